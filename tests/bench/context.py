@@ -5,7 +5,7 @@ import subprocess
 import time
 
 from harness.fleet import Fleet
-from harness.redis_server import Redis
+from harness.servers.redis import Redis
 
 from . import system
 from .driver import PROGRAMS, Driver

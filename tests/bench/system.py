@@ -6,8 +6,8 @@ import re
 import time
 from pathlib import Path
 
-from harness.kafka_server import jars
 from harness.machine import SUDO, run
+from harness.servers.kafka import jars
 
 
 def cpu_seconds(pid):

@@ -4,8 +4,8 @@ import contextlib
 import time
 from dataclasses import dataclass
 
-from harness.docker_engine import Docker
-from harness.proxy import Proxy
+from harness.servers.docker import Docker
+from harness.servers.proxy import Proxy
 
 WORKERS = 3
 ROUTES = WORKERS + 1  # One more runs while a worker is being replaced.

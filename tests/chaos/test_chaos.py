@@ -10,10 +10,10 @@ import pytest
 from checker import History, figures, violations
 from workload import Workload, leftovers
 
-from harness.docker_engine import Docker
-from harness.kafka_server import Kafka
 from harness.machine import wait_until
-from harness.redis_server import Redis
+from harness.servers.docker import Docker
+from harness.servers.kafka import Kafka
+from harness.servers.redis import Redis
 
 SIZE = os.environ.get("SFTEST_CHAOS") or "short"
 SEED = int(os.environ.get("SFTEST_CHAOS_SEED") or 1)

@@ -7,8 +7,8 @@ from compose import Stack
 from containers import Images
 from kubernetes import ENGINE_FLAGS, make_certificates
 
-from harness.docker_engine import Docker
 from harness.machine import home, locked, program, run
+from harness.servers.docker import Docker
 
 
 def pytest_configure(config):

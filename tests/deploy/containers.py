@@ -8,9 +8,9 @@ import tempfile
 from pathlib import Path
 
 from harness import images
-from harness.docker_engine import Docker
-from harness.kafka_server import jars
 from harness.machine import ROOT, conda, digest, program, run
+from harness.servers.docker import Docker
+from harness.servers.kafka import jars
 
 STAND_INS = Path(__file__).with_name("stand_ins.Dockerfile")
 WORKER = "sandfleet-test-worker"

@@ -7,7 +7,7 @@ import ssl
 import urllib.request
 
 from harness.machine import ROOT, conda, run
-from harness.server import Server
+from harness.servers.server import Server
 
 CHART = ROOT / "deploy/helm/sandfleet"
 RELEASE, NAMESPACE = "blue", "agents"

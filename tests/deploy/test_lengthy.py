@@ -4,10 +4,10 @@ import pytest
 from containers import FOR_BUBBLEWRAP, Container, build
 
 from harness import images
-from harness.docker_engine import Docker
-from harness.lint import project_files
+from harness.commands.lint import project_files
 from harness.machine import ROOT, run
 from harness.program import sandfleet
+from harness.servers.docker import Docker
 
 pytestmark = [pytest.mark.lengthy, pytest.mark.timeout(3600)]
 APT = "DEBIAN_FRONTEND=noninteractive apt-get -qq -y --no-install-recommends"

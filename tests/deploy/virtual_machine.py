@@ -8,7 +8,7 @@ import socket
 
 from harness import images
 from harness.machine import SUDO, cached, install, program, run, say, wait_until
-from harness.server import Server
+from harness.servers.server import Server
 
 PACKAGES = "linux-image-cloud-amd64, systemd-sysv, libpam-systemd, dbus-user-session, udev, qemu-guest-agent"
 PACKAGES += ", iproute2, socat, procps, docker.io, docker-cli, apparmor"

@@ -4,7 +4,7 @@
 
 #include "common/base/memory.h"
 #include "worker/guest/archive.h"
-#include "worker/guest/workspace.h"
+#include "worker/guest/files/workspace.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     char outer[] = "/tmp/fuzz-archive-XXXXXX";

@@ -13,10 +13,10 @@ import redis
 from confluent_kafka.admin import AdminClient, NewTopic
 
 from .client import TIMEOUT_S, Client, unique
-from .docker_engine import containers, docker
-from .e2b_live import live_account
+from .e2b.live import live_account
 from .machine import home, process_start, wait_until
 from .program import BINARY, Process, flags, sandfleet
+from .servers.docker import containers, docker
 
 PARTITIONS = 4
 

@@ -115,7 +115,7 @@ def conda(name, *specs):
     def build(prefix):
         say(f"Installing from conda-forge into {prefix}: {' '.join(specs)}")
         with locked("conda"):
-            run(python(), Path(__file__).with_name("conda_install.py"), prefix, home() / "cache/conda", *specs)
+            run(python(), ROOT / "tests/harness/commands/conda_install.py", prefix, home() / "cache/conda", *specs)
 
     return cached(f"conda-{name}", specs, build)
 

@@ -8,7 +8,7 @@ import urllib.request
 from pathlib import Path
 
 from .machine import SUDO, cached, locked, run
-from .server import Server
+from .servers.server import Server
 
 _OPENER = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 

@@ -7,11 +7,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 from . import images, machine
-from .docker_engine import Docker
-from .e2b_server import E2B
-from .kafka_server import Kafka
-from .redis_server import Redis
-from .s3_server import S3
+from .e2b.server import E2B
+from .servers.docker import Docker
+from .servers.kafka import Kafka
+from .servers.redis import Redis
+from .servers.s3 import S3
 
 # SFTEST_NAME_IMAGE names each in the engine, and SFTEST_NAME_ROOT its root directory.
 IMAGES = {

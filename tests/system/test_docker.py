@@ -7,9 +7,9 @@ import pytest
 
 from harness import images
 from harness.certificates import Certificates
-from harness.docker_engine import Docker
 from harness.machine import program, wait_until
-from harness.registry_server import Registry
+from harness.servers.docker import Docker
+from harness.servers.registry import Registry
 
 BASH = {"language": "bash"}
 

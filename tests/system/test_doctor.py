@@ -12,7 +12,7 @@ import pytest
 from harness import images
 from harness.machine import free_port, wait_until
 from harness.program import BINARY, assert_no_sanitizer_report, environment
-from harness.redis_server import Redis
+from harness.servers.redis import Redis
 
 NO_FLEET = {"SANDFLEET_BROKERS": None, "SANDFLEET_REDIS": None}
 NO_SANDBOX = ["--image=/nonexistent"]  # For the tests that are about something else.

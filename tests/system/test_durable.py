@@ -9,9 +9,9 @@ import msgpack
 import pytest
 
 from harness.client import unique
-from harness.docker_engine import Docker
 from harness.machine import SUDO, run, wait_until
-from harness.package_index import make_wheel
+from harness.servers.docker import Docker
+from harness.servers.package_index import make_wheel
 
 DURABLE = {"durable": True}
 MB = 1 << 20

@@ -6,7 +6,7 @@ import json
 
 import pytest
 
-from harness import e2b_requests
+from harness.e2b import recorded_requests
 from harness.fleet import Fleet
 from harness.machine import wait_until
 
@@ -54,7 +54,7 @@ def e2b(rig):
     wait_until(lambda: not rig.e2b.sandboxes(), "every sandbox to be killed", timeout=30)
     assert not unused
     for request in rig.e2b.requests():
-        e2b_requests.validate(request)
+        recorded_requests.validate(request)
 
 
 @pytest.fixture
@@ -64,7 +64,7 @@ def new_session(rig, e2b):
 
 
 def named(e2b, name):
-    return [request for request in e2b.requests() if e2b_requests.name(request) == name]
+    return [request for request in e2b.requests() if recorded_requests.name(request) == name]
 
 
 def test_a_warm_cell_is_one_request_on_a_kept_connection(e2b, session):
@@ -98,7 +98,7 @@ def test_the_checker_refuses_what_the_sdk_does_not_know(e2b, session):
         request = named(e2b, name)[0]
         body = json.dumps(json.loads(base64.b64decode(request["body"])) | change)
         with pytest.raises((AssertionError, ValueError)):
-            e2b_requests.validate(request | {"body": base64.b64encode(body.encode())})
+            recorded_requests.validate(request | {"body": base64.b64encode(body.encode())})
 
 
 def test_retry_after_is_obeyed(e2b, session):
@@ -259,7 +259,7 @@ def test_an_old_server_is_used_and_swept(services, new_fleet, paged_list):
     (ours,) = e2b.sandboxes()
     assert ours["request"]["secure"] is True
     for request in e2b.requests():
-        e2b_requests.validate(request)
+        recorded_requests.validate(request)
 
     foreign = e2b.create(ours["metadata"] | {"sandfleet_id": "foreign", "sandfleet_fleet": "another"})
     for number in range(5):

@@ -11,9 +11,9 @@ from pathlib import Path
 
 import pytest
 
-from harness.docker_engine import containers
 from harness.machine import ROOT, wait_until
 from harness.program import BINARY, environment, sandfleet
+from harness.servers.docker import containers
 
 
 def processes():

@@ -6,8 +6,8 @@ import pytest
 
 from harness import images
 from harness.client import inline_bytes
-from harness.docker_engine import docker
 from harness.machine import wait_until
+from harness.servers.docker import docker
 
 
 def test_every_language_keeps_its_own_variables_and_shares_the_files(session):

@@ -13,11 +13,11 @@ from confluent_kafka.admin import AdminClient
 
 from harness import images, program
 from harness.client import encode
-from harness.docker_engine import Docker, containers
-from harness.kafka_server import Kafka
 from harness.machine import run
-from harness.proxy import Proxy
-from harness.redis_server import Redis
+from harness.servers.docker import Docker, containers
+from harness.servers.kafka import Kafka
+from harness.servers.proxy import Proxy
+from harness.servers.redis import Redis
 
 
 def test_redis_keeps_or_loses_its_data_as_asked(private, certificates):

@@ -7,8 +7,8 @@ import pytest
 from confluent_kafka.admin import AclBinding, AclOperation, AclPermissionType, ResourcePatternType, ResourceType
 
 from harness.certificates import Certificates
-from harness.kafka_server import Kafka
 from harness.machine import run, wait_until
+from harness.servers.kafka import Kafka
 
 PASSWORDS = {"worker": "w0rker-s3cret", "orchestrator": "0rch-s3cret", "outsider": "0ut-s3cret"}
 WRONG = "n0t-the-s3cret"

@@ -13,8 +13,8 @@ from mcp.client.streamable_http import streamable_http_client
 from harness.client import unique
 from harness.gateway import events_of, key_of
 from harness.machine import wait_until
-from harness.package_index import make_wheel
 from harness.program import BINARY, environment
+from harness.servers.package_index import make_wheel
 
 CURRENT, PREVIOUS = "2026-07-28", "2025-11-25"
 META = {"io.modelcontextprotocol/protocolVersion": CURRENT, "io.modelcontextprotocol/clientCapabilities": {}}

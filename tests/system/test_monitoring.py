@@ -6,10 +6,10 @@ import re
 import socket
 
 from harness.gateway import Gateway
-from harness.kafka_server import Kafka
 from harness.machine import ROOT, run, wait_until
 from harness.monitoring import Prometheus, http, metric, probe, prometheus_program
-from harness.proxy import Proxy
+from harness.servers.kafka import Kafka
+from harness.servers.proxy import Proxy
 
 LISTEN = "127.0.0.1:0"
 ALERTS = ROOT / "deploy/monitoring/alerts.yml"

@@ -5,11 +5,11 @@ import json
 import pytest
 
 from harness.client import outcome
-from harness.docker_engine import Docker
 from harness.gate import Gate
 from harness.machine import SUDO, free_port, wait_until
-from harness.proxy import Proxy
-from harness.redis_server import Redis
+from harness.servers.docker import Docker
+from harness.servers.proxy import Proxy
+from harness.servers.redis import Redis
 
 
 def test_a_worker_names_what_is_down_and_waits_for_it(new_fleet, private, services):

@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from harness import images
-from harness.package_index import PackageIndex, make_wheel
+from harness.servers.package_index import PackageIndex, make_wheel
 
 bwrap_only = pytest.mark.parametrize("backend", ["bwrap"])
 

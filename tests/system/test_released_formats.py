@@ -1,4 +1,4 @@
-"""Today's program opens and honours what each release wrote. harness/capture.py makes the samples."""
+"""Today's program opens and honours what each release wrote. harness/commands/capture.py makes the samples."""
 
 import contextlib
 import hashlib
@@ -13,7 +13,6 @@ import pytest
 from harness import schemas
 from harness.guest import Guest
 from harness.machine import ROOT, wait_until
-from harness.package_index import PackageIndex
 from harness.replays import Replay, write_lines
 from harness.samples import (
     PARTITIONS,
@@ -28,6 +27,7 @@ from harness.samples import (
     stand_before_guest,
     write_frame,
 )
+from harness.servers.package_index import PackageIndex
 
 RELEASES = sorted((ROOT / "tests/fixtures").glob("v*"))
 # Of these only the presence and the type are promised, since they measure, name or explain.

@@ -16,8 +16,8 @@ import pytest
 from harness import images
 from harness.client import inline_bytes, unique
 from harness.machine import wait_until
-from harness.package_index import PackageIndex, real_wheels
-from harness.proxy import Proxy
+from harness.servers.package_index import PackageIndex, real_wheels
+from harness.servers.proxy import Proxy
 
 bwrap_only = pytest.mark.parametrize("backend", ["bwrap"])
 

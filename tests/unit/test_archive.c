@@ -6,8 +6,8 @@
 #include "common/wire/frame.h"
 #include "tests/unit/check.h"
 #include "worker/guest/archive.h"
+#include "worker/guest/files/workspace.h"
 #include "worker/guest/io.h"
-#include "worker/guest/workspace.h"
 
 static char top[64];
 

@@ -5,7 +5,7 @@
 #include <sys/stat.h>
 
 #include "common/base/memory.h"
-#include "worker/guest/workspace.h"
+#include "worker/guest/files/workspace.h"
 #include "worker/sandbox/cgroup.h"
 #include "worker/sandbox/small_file.h"
 

@@ -11,7 +11,7 @@ target_sources(sandfleet PRIVATE caller.c text_file.c run.c run_job.c run_output
 target_sources(sandfleet PRIVATE record.c replay.c replay_progress.c)
 target_link_libraries(sandfleet PRIVATE replay)
 target_sources(sandfleet PRIVATE answer.c terminal.c status.c status_close.c status_dead.c status_resend.c status_show.c)
-target_sources(sandfleet PRIVATE doctor.c doctor_backend.c doctor_kafka.c doctor_redis.c)
+target_sources(sandfleet PRIVATE doctor/doctor.c doctor/backend.c doctor/kafka.c doctor/redis.c)
 
 add_dependencies(sandfleet libsandfleet) # Whoever builds the program can try the library too.
 install(TARGETS sandfleet)

@@ -1,6 +1,6 @@
 set(sources attach.c bash.c blobs.c box.c calls.c capture.c changes.c channel.c config.c connection.c delivery.c
             events.c fault.c file_ops.c filter.c io.c job.c kernel.c kernels.c languages.c ops.c processes.c r_source.c
-            packer.c result.c running.c serve.c spawn.c template.c transfer.c unpacker.c variables.c workspace.c)
+            packer.c result.c running.c serve.c spawn.c template.c transfer.c unpacker.c variables.c files/workspace.c)
 
 # Each file in kernels/LANGUAGE is part of that language's driver.
 add_library(guest_drivers STATIC ${CMAKE_CURRENT_BINARY_DIR}/driver_files.c)

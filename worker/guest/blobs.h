@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/base/buffer.h"
-#include "worker/guest/workspace.h"
+#include "worker/guest/files/workspace.h"
 
 struct blob {
     const char *path; /* A plain path in the workspace, or NULL for a range of fd, which is borrowed. */

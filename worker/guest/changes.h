@@ -5,7 +5,7 @@
  * that could have had them are compared by content. */
 #pragma once
 
-#include "worker/guest/workspace.h"
+#include "worker/guest/files/workspace.h"
 
 #define CHANGES_MAX_LISTED 256
 

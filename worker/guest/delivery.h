@@ -2,7 +2,7 @@
  * it is not inline, and all get their names together at the end. */
 #pragma once
 
-#include "worker/guest/workspace.h"
+#include "worker/guest/files/workspace.h"
 
 struct delivery;
 

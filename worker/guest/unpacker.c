@@ -7,8 +7,8 @@
 
 #include "common/base/memory.h"
 #include "worker/guest/archive.h"
+#include "worker/guest/files/workspace.h"
 #include "worker/guest/io.h"
-#include "worker/guest/workspace.h"
 
 struct unpacker {
     const struct archive_root *roots;

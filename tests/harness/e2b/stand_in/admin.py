@@ -1,4 +1,4 @@
-"""What a test can do to the stand-in itself, under /stand-in/KEY. harness/e2b_server.py is its client."""
+"""What a test can do to the stand-in itself, under /stand-in/KEY. harness/e2b/server.py is its client."""
 
 from . import api
 from .cloud import Account

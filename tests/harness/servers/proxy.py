@@ -4,7 +4,7 @@ import contextlib
 import socket
 import threading
 
-from .machine import free_port
+from ..machine import free_port
 
 
 def _shut(connection):

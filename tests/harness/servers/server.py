@@ -9,7 +9,7 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from .machine import free_port, home, process_start, run, wait_until
+from ..machine import free_port, home, process_start, run, wait_until
 
 
 class Server:

@@ -5,7 +5,7 @@ import secrets
 import socket
 from pathlib import Path
 
-from .machine import SUDO, digest, program, run
+from ..machine import SUDO, digest, program, run
 from .server import Server
 
 

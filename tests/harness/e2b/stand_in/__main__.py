@@ -1,4 +1,4 @@
-"""Usage: python3 -m harness.e2b_stand_in PORT ROOT_DIRECTORY"""
+"""Usage: python3 -m harness.e2b.stand_in PORT ROOT_DIRECTORY"""
 
 import itertools
 import signal

@@ -4,10 +4,10 @@ import http.client
 import json
 import secrets
 
-from . import images
-from .e2b_stand_in.cloud import DEFAULT_KEY
-from .machine import ROOT, SUDO, program
-from .server import Server
+from .. import images
+from ..machine import ROOT, SUDO, program
+from ..servers.server import Server
+from .stand_in.cloud import DEFAULT_KEY
 
 
 class Account:
@@ -36,7 +36,7 @@ class Account:
         return json.loads(answer)
 
     def inject(self, on, **fault):
-        """e2b_stand_in/faults.py lists the faults."""
+        """stand_in/faults.py lists the faults."""
         self.call("POST", "faults", {"on": on, "times": 1, **fault})
 
     def unused_faults(self):
@@ -100,7 +100,7 @@ class E2B(Server):
         self.environment = self._default.environment
 
     def account(self, **plan):
-        """A new account. PLAN in e2b_stand_in/cloud.py has what may be set."""
+        """A new account. PLAN in stand_in/cloud.py has what may be set."""
         account = Account(self.port, f"e2b_{secrets.token_hex(20)}")
         account.call("PUT", "account", plan)
         return account
@@ -108,7 +108,7 @@ class E2B(Server):
     def launch(self):
         program("bwrap", "bubblewrap")
         python = ["env", f"PYTHONPATH={ROOT / 'tests'}", "/usr/bin/python3", "-B"]
-        self.spawn(*python, "-m", "harness.e2b_stand_in", self.port, images.standard().root)
+        self.spawn(*python, "-m", "harness.e2b.stand_in", self.port, images.standard().root)
 
     def answers(self):
         return self._default.unused_faults() is not None

@@ -6,7 +6,7 @@
 #include "common/base/random.h"
 #include "common/wire/policy.h"
 #include "worker/cli/answer.h"
-#include "worker/cli/doctor.h"
+#include "worker/cli/doctor/doctor.h"
 #include "worker/sandbox/bwrap_start.h"
 #include "worker/sandbox/docker.h"
 #include "worker/sandbox/link.h"

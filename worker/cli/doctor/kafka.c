@@ -5,7 +5,7 @@
 #include "common/net/kafka.h"
 #include "common/net/kafka_log.h"
 #include "common/net/topics.h"
-#include "worker/cli/doctor.h"
+#include "worker/cli/doctor/doctor.h"
 
 #define WAIT_MS 5000
 #define MESSAGE_MIN_BYTES 1000000 /* A record of the largest size, with its key and headers. */

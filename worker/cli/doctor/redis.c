@@ -4,7 +4,7 @@
 #include "common/base/memory.h"
 #include "common/view/view.h"
 #include "worker/cli/answer.h"
-#include "worker/cli/doctor.h"
+#include "worker/cli/doctor/doctor.h"
 #include "worker/fleet/fleet.h"
 
 #define URL_REMEDY "check --redis, its user and password, and that the server is up"

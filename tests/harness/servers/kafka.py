@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from .machine import cached, program, run, say
+from ..machine import cached, program, run, say
 from .proxy import Proxy
 from .server import Server
 

@@ -1,4 +1,4 @@
-"""Usage: python -m harness.capture FOLDER. Writes there a sample of each format that the built program has."""
+"""Usage: python -m harness.commands.capture FOLDER. Writes there a sample of each format that the built program has."""
 
 import contextlib
 import hashlib
@@ -12,13 +12,12 @@ from pathlib import Path
 
 import msgpack
 
-from . import images
-from .fleet import Fleet
-from .guest import Guest
-from .machine import wait_until
-from .package_index import PackageIndex, make_wheel
-from .replays import chat, step
-from .samples import (
+from .. import images
+from ..fleet import Fleet
+from ..guest import Guest
+from ..machine import wait_until
+from ..replays import chat, step
+from ..samples import (
     PARTITIONS,
     TO_SAVE,
     Samples,
@@ -31,7 +30,8 @@ from .samples import (
     stand_before_guest,
     write_frame,
 )
-from .services import Services
+from ..servers.package_index import PackageIndex, make_wheel
+from ..services import Services
 
 JOBS = [
     {"op": "open", "sandbox": {"memory_mb": 512}},

@@ -1,4 +1,4 @@
-#include "worker/guest/workspace.h"
+#include "worker/guest/files/workspace.h"
 
 #include <errno.h>
 #include <fcntl.h>

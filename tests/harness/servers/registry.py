@@ -4,7 +4,7 @@ import base64
 import json
 import socket
 
-from .machine import program
+from ..machine import program
 from .server import Server
 
 USER, PASSWORD = "puller", "open sesame"

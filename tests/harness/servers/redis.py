@@ -3,7 +3,7 @@
 import socket
 from urllib.parse import quote
 
-from .machine import program
+from ..machine import program
 from .server import Server
 
 

@@ -1,5 +1,5 @@
 /* sandfleet doctor */
-#include "worker/cli/doctor.h"
+#include "worker/cli/doctor/doctor.h"
 
 #include <stdarg.h>
 #include <stdio.h>

@@ -8,7 +8,7 @@ import threading
 import zipfile
 from pathlib import Path
 
-from .machine import cached, python, run, say
+from ..machine import cached, python, run, say
 
 REAL = ["bottleneck==1.6.0", "seaborn==0.13.2"]  # The first has a compiled extension.
 

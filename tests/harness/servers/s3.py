@@ -2,7 +2,7 @@
 
 import http.client
 
-from .machine import conda
+from ..machine import conda
 from .server import Server
 
 

@@ -12,7 +12,7 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from .machine import ROOT, home, program, run
+from ..machine import ROOT, home, program, run
 
 TOOLS = Path(sys.executable).parent
 BUILD = ROOT / "build-lint"
