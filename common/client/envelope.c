@@ -41,8 +41,7 @@ int envelope_make(struct envelope *envelope, const char *namespace, const void *
     if (!json_is_object(body))
         return error_set(err, ERROR_INVALID, "a job must be an object");
     *envelope = (struct envelope){.session = key_of(body)};
-    envelope->control =
-        value_has_text(body, "op", op_name(OP_CANCEL)) || value_has_text(body, "op", op_name(OP_TOOL_RESULT));
+    envelope->control = op_is_for_control(body);
     if (value_get(body, "id")) {
         buffer_append(&envelope->value, job, len);
     } else {
@@ -57,8 +56,7 @@ int envelope_make(struct envelope *envelope, const char *namespace, const void *
     envelope->reply_topic = read.reply_to ? text_copy(read.reply_to) : text_format("%s.replies", namespace);
     if (reading == JOB_VALID && read.session && !envelope->control) {
         envelope->closes = read.op == OP_CLOSE;
-        /* A reset asks for an empty session, so it loses nothing if there was none. */
-        envelope->may_continue = !envelope->closes && read.op != OP_RESET && !value_get(body, "continues");
+        envelope->may_continue = !op_traits(read.op)->discards && !value_get(body, "continues");
     }
     if (reading == JOB_VALID && json_array_size(value_get(body, "tools")))
         envelope->tools_hash = text_copy(read.hash);

@@ -7,55 +7,23 @@
 #include "common/wire/digest.h"
 #include "common/wire/job_fields.h"
 
-static const char *const op_names[] = {
-    [OP_EXECUTE] = "execute",
-    [OP_INVOKE] = "invoke",
-    [OP_COMMAND] = "command",
-    [OP_INSTALL] = "install",
-    [OP_WRITE_FILES] = "write_files",
-    [OP_READ_FILE] = "read_file",
-    [OP_LIST_FILES] = "list_files",
-    [OP_DELETE_FILE] = "delete_file",
-    [OP_HISTORY] = "history",
-    [OP_OPEN] = "open",
-    [OP_RESET] = "reset",
-    [OP_CLOSE] = "close",
-    [OP_FORK] = "fork",
-    [OP_CANCEL] = "cancel",
-    [OP_TOOL_RESULT] = "tool_result",
-};
-
 /* What a rejection needs in order to reach its caller, and the audit record to name them. */
 static const char *const envelope[] = {"id", "session", "user", "reply_to", "meta", "op", NULL};
 
-const char *op_name(enum op op) {
-    return op_names[op];
-}
-
-bool op_is_control(enum op op) {
-    return op == OP_CANCEL || op == OP_TOOL_RESULT;
-}
-
 static int read_op(struct job *job, struct error *err) {
     const json_t *op = value_get(job->body, "op");
-    if (!op)
+    if (!op || op_read(job->body, &job->op))
         return 0;
-    for (size_t i = 0; i < COUNT_OF(op_names); i++) {
-        if (value_equals_text(op, op_names[i])) {
-            job->op = (enum op)i;
-            return 0;
-        }
-    }
     scoped_buffer struct buffer known = {0};
-    for (size_t i = 0; i < COUNT_OF(op_names); i++)
-        buffer_printf(&known, "%s%s", i ? ", " : "", op_names[i]);
+    for (enum op each = 0; each < OP_COUNT; each++)
+        buffer_printf(&known, "%s%s", each ? ", " : "", op_name(each));
     if (!value_is_text(op))
         return error_set(err, ERROR_INVALID, "op: must be text, one of %s", known.data);
     return error_set(err, ERROR_INVALID, "op: must be one of %s, not \"%.64s\"", known.data, json_string_value(op));
 }
 
 static int check_route(const struct job *job, const struct job_source *source, struct error *err) {
-    bool control = op_is_control(job->op);
+    bool control = op_traits(job->op)->control;
     if (control != source->control)
         return error_set(err, ERROR_INVALID, "op: %s belongs on the topic %s.%s", op_name(job->op), source->namespace,
                          control ? "control" : "jobs");

@@ -2,32 +2,12 @@
 #pragma once
 
 #include "common/wire/codec.h"
+#include "common/wire/op.h"
 
 #define PROTOCOL_VERSION 1
 #define RECORD_MAX_BYTES ((size_t)900 * 1024)
 #define NAME_MAX_BYTES 128 /* Of an id, a session or a user. */
 #define META_MAX_BYTES 4096
-
-enum op {
-    OP_EXECUTE,
-    OP_INVOKE,
-    OP_COMMAND,
-    OP_INSTALL,
-    OP_WRITE_FILES,
-    OP_READ_FILE,
-    OP_LIST_FILES,
-    OP_DELETE_FILE,
-    OP_HISTORY,
-    OP_OPEN,
-    OP_RESET,
-    OP_CLOSE,
-    OP_FORK,
-    OP_CANCEL,
-    OP_TOOL_RESULT,
-};
-
-const char *op_name(enum op op);
-bool op_is_control(enum op op);
 
 struct job {
     /* The job in normal form, which owns all the text below: no null fields; `op` and, where it applies, `language`

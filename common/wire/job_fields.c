@@ -256,7 +256,7 @@ int job_fields_normalise(json_t *body, enum op op, enum encoding encoding, const
         return error_wrap(err, "%s", reading.where);
     if (value_get(body, "value") && value_get(body, "error"))
         return error_set(err, ERROR_INVALID, "error: must not come with a value");
-    if (value_get_flag(body, "continues") && !value_get(body, "session") && !op_is_control(op))
+    if (value_get_flag(body, "continues") && !value_get(body, "session") && !op_traits(op)->control)
         return error_set(err, ERROR_INVALID, "continues: needs a session");
     for (size_t i = 0; i < json_array_size(value_get(body, "into")); i++)
         if (json_equal(json_array_get(value_get(body, "into"), i), value_get(body, "session")))

@@ -180,8 +180,7 @@ static enum job_reading read_job(struct job *read, const struct order *order, co
         json_is_integer(session) ? text_format("%" JSON_INTEGER_FORMAT, json_integer_value(session)) : NULL;
     const char *key = digits ? digits : value_get_text(job, "session");
     struct job_source source = {.namespace = order->tenant->namespace,
-                                .control = value_has_text(job, "op", op_name(OP_CANCEL)) ||
-                                           value_has_text(job, "op", op_name(OP_TOOL_RESULT)),
+                                .control = op_is_for_control(job),
                                 .key = key,
                                 .key_len = key ? strlen(key) : 0,
                                 .value = bytes->data,
@@ -244,7 +243,7 @@ void hub_order(struct hub *hub, const struct identity *identity, const char *tra
     if (!prepare(order, job, encoding, &bytes))
         return;
     /* Control jobs have room on top, since the others may be waiting for them. */
-    size_t most = (size_t)hub->settings->max_requests * (op_is_control(order->op) ? 2 : 1);
+    size_t most = (size_t)hub->settings->max_requests * (op_traits(order->op)->control ? 2 : 1);
     if (hub->orders > most || tenant->held_bytes > HELD_MAX_BYTES) {
         scoped_text char *message = text_format("%zu jobs are waiting, which is the limit", hub->orders - 1);
         order_fail(order, 429, "TooManyRequests", message);

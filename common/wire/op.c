@@ -1,0 +1,45 @@
+#include "common/wire/op.h"
+
+#include <assert.h>
+
+static const struct op_traits ops[OP_COUNT] = {
+    [OP_EXECUTE] = {"execute", .runs_code = true, .changes_state = true, .in_history = true},
+    [OP_INVOKE] = {"invoke", .runs_code = true, .changes_state = true, .in_history = true},
+    [OP_COMMAND] = {"command", .runs_code = true, .changes_state = true, .in_history = true},
+    [OP_INSTALL] = {"install", .changes_state = true, .in_history = true},
+    [OP_WRITE_FILES] = {"write_files", .changes_state = true, .in_history = true},
+    [OP_READ_FILE] = {"read_file", .needs_session = true, .in_history = true},
+    [OP_LIST_FILES] = {"list_files", .needs_session = true, .in_history = true},
+    [OP_DELETE_FILE] = {"delete_file", .needs_session = true, .changes_state = true, .in_history = true},
+    [OP_HISTORY] = {"history", .needs_session = true},
+    [OP_OPEN] = {"open", .needs_session = true},
+    [OP_RESET] = {"reset", .needs_session = true, .changes_state = true, .discards = true},
+    [OP_CLOSE] = {"close", .needs_session = true, .changes_state = true, .discards = true},
+    [OP_FORK] = {"fork", .needs_session = true, .in_history = true},
+    [OP_CANCEL] = {"cancel", .control = true},
+    [OP_TOOL_RESULT] = {"tool_result", .control = true},
+};
+
+const struct op_traits *op_traits(enum op op) {
+    assert(op < OP_COUNT && ops[op].name);
+    return &ops[op];
+}
+
+const char *op_name(enum op op) {
+    return op_traits(op)->name;
+}
+
+bool op_read(const json_t *body, enum op *op) {
+    for (enum op each = 0; each < OP_COUNT; each++) {
+        if (value_has_text(body, "op", ops[each].name)) {
+            *op = each;
+            return true;
+        }
+    }
+    return false;
+}
+
+bool op_is_for_control(const json_t *body) {
+    enum op op;
+    return op_read(body, &op) && ops[op].control;
+}

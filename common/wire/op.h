@@ -1,0 +1,40 @@
+/* The table of ops: what validation, the clients and the fleet need to know about each kind of job. A new op takes a
+ * row here, its fields in job_fields.c and the schemas, and its steps in the guest. */
+#pragma once
+
+#include "common/base/value.h"
+
+enum op {
+    OP_EXECUTE,
+    OP_INVOKE,
+    OP_COMMAND,
+    OP_INSTALL,
+    OP_WRITE_FILES,
+    OP_READ_FILE,
+    OP_LIST_FILES,
+    OP_DELETE_FILE,
+    OP_HISTORY,
+    OP_OPEN,
+    OP_RESET,
+    OP_CLOSE,
+    OP_FORK,
+    OP_CANCEL,
+    OP_TOOL_RESULT,
+    OP_COUNT,
+};
+
+struct op_traits {
+    const char *name;
+    bool control;       /* It goes to the control topic, and waits behind no job. */
+    bool needs_session; /* It is rejected without one. */
+    bool runs_code;     /* It runs the caller's code or program. */
+    bool changes_state; /* It may change the session's files or variables, so the last checkpoint is out of date. */
+    bool in_history;    /* The session's history keeps its result. */
+    bool discards;      /* It throws away what the session held, so it succeeds on a lost session too. */
+};
+
+const struct op_traits *op_traits(enum op op);
+const char *op_name(enum op op);
+/* Reads the `op` of a job that has not been validated. False, with *op left alone, if it is absent or unknown. */
+bool op_read(const json_t *body, enum op *op);
+bool op_is_for_control(const json_t *body); /* Whether such a job goes to the control topic. */
