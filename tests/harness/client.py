@@ -2,6 +2,7 @@
 
 import base64
 import collections
+import contextlib
 import functools
 import json
 import secrets
@@ -73,9 +74,16 @@ class Reader:
         self._check = check
         self._lock = threading.Lock()
         self._partitions = []
-        self._next = collections.Counter()
         tuning = {"group.id": unique("reader"), "enable.auto.commit": False, "fetch.wait.max.ms": 100}
-        self._consumer = kafka.Consumer(config | tuning)
+        self._config = config | tuning | {"auto.offset.reset": "earliest"}
+        self._consumer = kafka.Consumer(self._config)
+
+    def start_over(self):
+        """Keeps the records read so far, and goes on from the start of a new topic of the same name."""
+        with self._lock:
+            self._consumer.close()
+            self._consumer = kafka.Consumer(self._config)
+            self._partitions = []
 
     def _assign(self):
         if not self._partitions:
@@ -95,7 +103,6 @@ class Reader:
             for message in [first, *self._consumer.consume(1000, 0)] if first is not None else []:
                 if message.error():  # librdkafka retries; a lasting fault ends in the wait's timeout.
                     continue
-                self._next[message.partition()] = message.offset() + 1
                 headers = dict(message.headers() or [])
                 place = message.partition(), message.offset(), message.timestamp()[1]
                 self._add(Record(message.key(), message.value(), headers, *place))
@@ -114,7 +121,12 @@ class Reader:
         for partition in self.until(self._assign, "partitions"):
             low, high = self._consumer.get_watermark_offsets(partition, timeout=TIMEOUT_S)
             ends[partition.partition] = high if high > low else 0
-        self.until(lambda: all(self._next[number] >= end for number, end in ends.items()), "the last record")
+
+        def at_end():  # A position also moves past the markers that end transactions, which no poll returns.
+            with self._lock:
+                return all(max(at.offset, 0) >= ends[at.partition] for at in self._consumer.position(self._partitions))
+
+        self.until(at_end, "the last record")
         return list(self.records)
 
     def close(self):
@@ -158,8 +170,51 @@ class Client:
         self._lock = threading.Lock()
         self._sent = collections.Counter()
         self._failures = []
+        self._producer = self._new_producer()
+
+    def _new_producer(self, config=None):
         tuning = {"enable.idempotence": True, "partitioner": "murmur2_random", "linger.ms": 0}
-        self._producer = kafka.Producer(tuning | self._config)
+        return kafka.Producer(tuning | self._config | (config or {}))
+
+    def forget_topic(self, topic):
+        """Drops what librdkafka remembers of a topic that was deleted: offsets, epochs and sequence numbers."""
+        self._producer = self._new_producer()
+        for reader in self._readers.values():
+            if reader.topic == topic:
+                reader.start_over()
+
+    @contextlib.contextmanager
+    def transaction(self, commit=True):
+        """What is sent in the block is one transaction, which stays open until the block commits or aborts it.
+
+        The block may call the function that it is given, to send one job outside the transaction.
+        """
+        plain, sent_before = self._producer, self._sent.copy()
+        identity = {"transactional.id": unique("transaction"), "transaction.timeout.ms": 600_000}
+        transactional = self._new_producer(identity)
+        transactional.init_transactions(TIMEOUT_S)
+        transactional.begin_transaction()
+
+        def send_outside(job, **record):
+            self._producer = plain
+            job_id = self.send(job, **record)
+            self._producer = transactional
+            sent_before[str(job_id)] += 1
+            return job_id
+
+        self._producer = transactional
+        try:
+            yield send_outside
+            self.flush()  # An abort would drop what has not reached the log.
+        finally:
+            self._producer = plain
+        if commit:
+            transactional.commit_transaction(TIMEOUT_S)
+        else:
+            transactional.abort_transaction(TIMEOUT_S)
+            self._sent = sent_before
+        # The broker writes the markers after it has answered, and lets no new transaction begin until it has.
+        self._new_producer(identity).init_transactions(TIMEOUT_S)
 
     def reader(self, name):
         """The reader of the topic NAMESPACE.name."""
@@ -183,7 +238,7 @@ class Client:
         assert not failures, f"Kafka refused records: {failures[:3]}"
 
     def send_raw(self, value, key=None, headers=None, topic="jobs", partition=-1, flush=True, time_ms=0):
-        """Produces any bytes to NAMESPACE.topic."""
+        """Produces any bytes to NAMESPACE.topic. `time_ms` is the record's timestamp, by default now."""
         if len(self._producer) >= 10_000:
             self.flush()
         self._producer.produce(
@@ -202,6 +257,7 @@ class Client:
         """Sends a job, with a new id if it has none, and returns the id.
 
         The key is the session, and `cancel` and `tool_result` go to the control topic, unless told otherwise.
+        `record` goes to send_raw(): `headers`, `partition`, `flush` and `time_ms`.
         """
         job = {"id": unique("job"), **job}
         if key is _SESSION_KEY:

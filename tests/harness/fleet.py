@@ -10,7 +10,7 @@ from pathlib import Path
 
 import confluent_kafka
 import redis
-from confluent_kafka.admin import AdminClient, NewTopic
+from confluent_kafka.admin import AdminClient, NewTopic, OffsetSpec
 
 from .client import TIMEOUT_S, Client, unique
 from .e2b.live import live_account
@@ -136,8 +136,43 @@ class Fleet:
         """Creates NAMESPACE.name and returns that."""
         topic, admin = f"{self.namespace}.{name}", self.admin()
         admin.create_topics([NewTopic(topic, partitions, config=config or {})])[topic].result(TIMEOUT_S)
-        wait_until(lambda: admin.list_topics(topic, timeout=TIMEOUT_S).topics[topic].partitions, topic)
+
+        def led():  # A partition is in the metadata a moment before its leader serves it.
+            with contextlib.suppress(confluent_kafka.KafkaException):
+                return len(self.offsets(name)) == partitions
+            return False
+
+        wait_until(led, topic)
         return topic
+
+    def delete_topic(self, name):
+        """Deletes NAMESPACE.name, and waits until the broker no longer lists it."""
+        topic, admin = f"{self.namespace}.{name}", self.admin()
+        admin.delete_topics([topic])[topic].result(TIMEOUT_S)
+        wait_until(lambda: topic not in admin.list_topics(timeout=TIMEOUT_S).topics, f"{topic} to go")
+        for client in self._clients:
+            client.forget_topic(topic)
+
+    def recreate_topic(self, name, partitions=None, config=None):
+        """Deletes NAMESPACE.name and creates it again, by default with as many partitions as it had."""
+        partitions = partitions or len(self.offsets(name))
+        self.delete_topic(name)
+        return self.create_topic(name, partitions, config)
+
+    def offsets(self, name, spec=None):
+        """Maps each partition of NAMESPACE.name to its end, or to the offset that an OffsetSpec names."""
+        topic, admin = f"{self.namespace}.{name}", self.admin()
+        numbers = admin.list_topics(topic, timeout=TIMEOUT_S).topics[topic].partitions
+        asked = {confluent_kafka.TopicPartition(topic, number): spec or OffsetSpec.latest() for number in numbers}
+        found = admin.list_offsets(asked, request_timeout=TIMEOUT_S) if asked else {}
+        return {place.partition: answer.result().offset for place, answer in found.items()}
+
+    def truncate_topic(self, name, before=None):
+        """Deletes the records of NAMESPACE.name: all, or those before the offset that `before` maps a partition to."""
+        topic, admin = f"{self.namespace}.{name}", self.admin()
+        places = [confluent_kafka.TopicPartition(topic, *place) for place in (before or self.offsets(name)).items()]
+        for deletion in admin.delete_records(places, request_timeout=TIMEOUT_S).values():
+            deletion.result()
 
     def redis_client(self):
         return redis.Redis.from_url(self.redis.url, socket_timeout=30)

@@ -9,7 +9,7 @@ import botocore.exceptions
 import confluent_kafka
 import pytest
 import redis
-from confluent_kafka.admin import AdminClient
+from confluent_kafka.admin import AdminClient, OffsetSpec
 
 from harness import images, program
 from harness.client import encode
@@ -87,6 +87,39 @@ def test_engine_with_tls_and_live_restore(private, certificates):
     engine.kill()
     engine.close()
     assert not engine.directory.exists()
+
+
+def test_a_topic_is_truncated_and_made_again(new_fleet):
+    fleet = new_fleet("bwrap")
+    fleet.create_topic("jobs", 1)
+    client = fleet.client()
+    for number in range(3):
+        client.send({"id": number})
+    fleet.truncate_topic("jobs", {0: 2})
+    assert [record.body["id"] for record in client.reader("jobs").read_all()] == [2]
+    fleet.truncate_topic("jobs")
+    assert fleet.offsets("jobs", OffsetSpec.earliest()) == fleet.offsets("jobs") == {0: 3}
+
+    fleet.recreate_topic("jobs")
+    assert fleet.offsets("jobs") == {0: 0}
+    client.send({"id": "new"}, time_ms=1234)
+    record = client.reader("jobs").read_all()[-1]
+    assert (record.body["id"], record.offset, record.time_ms) == ("new", 0, 1234)
+
+
+def test_transactions_are_committed_and_aborted(new_fleet):
+    fleet = new_fleet("bwrap")
+    fleet.create_topic("jobs", 1)
+    client = fleet.client()
+    with client.transaction():
+        client.send({"id": "committed"})
+        assert client.reader("jobs").read_all() == []
+    with client.transaction(commit=False) as send_outside:
+        client.send({"id": "aborted"})
+        send_outside({"id": "plain"})
+    assert fleet.offsets("jobs") == {0: 5}
+    found = [(record.offset, record.body["id"]) for record in client.reader("jobs").read_all()]
+    assert found == [(0, "committed"), (3, "plain")]
 
 
 def test_s3_checks_signatures(services):
