@@ -1,3 +1,4 @@
+/* How long to wait before trying a failed call again. Everything that retries a dependency uses this one schedule. */
 #pragma once
 
 #include <stdint.h>

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "common/base/memory.h"
+#include "common/base/utf8.h"
 
 char *buffer_reserve(struct buffer *buffer, size_t len) {
     size_t needed = buffer->len + len + 1;
@@ -39,6 +40,17 @@ void buffer_printf(struct buffer *buffer, const char *format, ...) {
     va_end(args);
     buffer_append(buffer, must(len < 0 ? NULL : text), (size_t)len);
     free(text);
+}
+
+void utf8_append_repaired(struct buffer *out, const char *bytes, size_t len) {
+    buffer_reserve(out, len);
+    for (size_t at = 0; at < len; at++) {
+        size_t valid = utf8_valid_prefix(bytes + at, len - at);
+        buffer_append(out, bytes + at, valid);
+        at += valid;
+        if (at < len)
+            buffer_append(out, "\xEF\xBF\xBD", 3);
+    }
 }
 
 void buffer_consume(struct buffer *buffer, size_t len) {

@@ -1,4 +1,5 @@
-/* A growing run of bytes. All zeroes is an empty one. Its user sets the limit. */
+/* A growing array of bytes, used to build text and to queue I/O. A zeroed struct is an empty buffer. A buffer has no
+ * size limit of its own, so its user must enforce one. */
 #pragma once
 
 #include <stddef.h>
@@ -12,7 +13,9 @@ struct buffer {
 
 void buffer_append(struct buffer *buffer, const void *bytes, size_t len);
 PRINTF(2) void buffer_printf(struct buffer *buffer, const char *format, ...);
-/* Room for len more bytes, of which buffer_commit() then counts those written. */
+/* Appends the bytes, with U+FFFD for each that is not part of a valid character. */
+void utf8_append_repaired(struct buffer *out, const char *bytes, size_t len);
+/* Returns room for len more bytes. Write into it, and then tell buffer_commit() how many were written. */
 char *buffer_reserve(struct buffer *buffer, size_t len);
 void buffer_commit(struct buffer *buffer, size_t len);
 void buffer_consume(struct buffer *buffer, size_t len); /* Drops bytes from the front. */

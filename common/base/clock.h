@@ -1,3 +1,5 @@
+/* The two clocks, and times as RFC 3339 text. Use the steady clock for timeouts and durations, and the wall clock only
+ * for times that leave the process. */
 #pragma once
 
 #include <stdbool.h>

@@ -1,4 +1,5 @@
-/* Messages on a Unix socket that carry descriptors, or name their sender. No call blocks. */
+/* Sends and receives messages on a Unix socket together with file descriptors, or with the sender's pid. The worker and
+ * the guest use it to pass pipes and sockets between processes. No call blocks. */
 #pragma once
 
 #include <sys/types.h>

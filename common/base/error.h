@@ -1,4 +1,5 @@
-/* A kind for the caller and a message for the operator. Add context on the way up; log once, at the top. */
+/* How a function reports failure. It returns -1 and fills a struct error with a kind, which the caller acts on, and a
+ * message, which the operator reads. Callers add context as the error passes up, and only the last one logs it. */
 #pragma once
 
 #define PRINTF(n) __attribute__((format(printf, n, (n) + 1)))

@@ -16,12 +16,12 @@ void log_set_level(enum log_level level) {
 
 void log_write(enum log_level level, const char *event, const char *fields, ...) {
     static const char *const names[] = {"debug", "info", "warn", "error"};
-    if (level < threshold && !strchr(fields, 'o')) /* Packing is what takes over an `o`'s reference. */
+    if (level < threshold && !strchr(fields, 'o')) /* An `o` argument must be packed to be released. */
         return;
     va_list args;
     va_start(args, fields);
-    json_error_t fault;
-    scoped_json json_t *given = json_vpack_ex(&fault, 0, fields, args);
+    json_error_t problem;
+    scoped_json json_t *given = json_vpack_ex(&problem, 0, fields, args);
     va_end(args);
     if (level < threshold)
         return;
@@ -31,7 +31,7 @@ void log_write(enum log_level level, const char *event, const char *fields, ...)
     if (given)
         json_object_update(line, given);
     else
-        json_object_set_new(line, "fields_lost", json_string(fault.text));
+        json_object_set_new(line, "fields_lost", json_string(problem.text));
     scoped_text char *text = json_dumps(line, JSON_COMPACT | JSON_REAL_PRECISION(9));
     if (text)
         (void)fprintf(stderr, "%s\n", text);

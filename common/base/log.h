@@ -1,4 +1,5 @@
-/* One JSON object a line on stderr. Any thread. Never pass a secret, code or output. */
+/* The program's log: one JSON object a line on stderr, named by its event. Any thread may write to it. Never pass it a
+ * secret, a job's code or a job's output. */
 #pragma once
 
 enum log_level { LOG_LEVEL_DEBUG, LOG_LEVEL_INFO, LOG_LEVEL_WARN, LOG_LEVEL_ERROR, LOG_LEVEL_OFF };

@@ -11,7 +11,7 @@
 /* Names and values in turn. Where a function takes labels, NULL is none. */
 #define LABELS(...) ((const char *const[]){__VA_ARGS__, NULL})
 
-/* Of durations, from 1 ms to 5 min. All zeroes is an empty one. */
+/* Counts durations from 1 ms to 5 min. A zeroed struct is an empty histogram. */
 struct histogram {
     uint64_t buckets[HISTOGRAM_BUCKETS], count;
     double sum_s;

@@ -1,3 +1,4 @@
+/* Random bytes from the kernel, for ids, tokens and the jitter of retries. */
 #pragma once
 
 #include <stddef.h>

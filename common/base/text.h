@@ -1,4 +1,4 @@
-/* Questions about C strings. */
+/* Small tests on C strings that several folders need. Functions that allocate strings are in memory.h. */
 #pragma once
 
 #include <stdbool.h>

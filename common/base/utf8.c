@@ -37,14 +37,3 @@ size_t utf8_unfinished_suffix(const char *bytes, size_t len) {
             return back;
     return 0;
 }
-
-void utf8_append_repaired(struct buffer *out, const char *bytes, size_t len) {
-    buffer_reserve(out, len);
-    for (size_t at = 0; at < len; at++) {
-        size_t valid = utf8_valid_prefix(bytes + at, len - at);
-        buffer_append(out, bytes + at, valid);
-        at += valid;
-        if (at < len)
-            buffer_append(out, "\xEF\xBF\xBD", 3);
-    }
-}

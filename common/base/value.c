@@ -37,11 +37,11 @@ json_t *value_opaque(const void *msgpack, size_t len) {
 json_t *value_pack(const char *format, ...) {
     va_list args;
     va_start(args, format);
-    json_error_t fault;
-    json_t *value = json_vpack_ex(&fault, 0, format, args);
+    json_error_t problem;
+    json_t *value = json_vpack_ex(&problem, 0, format, args);
     va_end(args);
     if (!value) {
-        (void)fprintf(stderr, "sandfleet: cannot pack %s: %s\n", format, fault.text);
+        (void)fprintf(stderr, "sandfleet: cannot pack %s: %s\n", format, problem.text);
         abort();
     }
     return value;

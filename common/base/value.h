@@ -16,7 +16,7 @@
 json_t *value_text(const char *bytes, size_t len); /* Repairs what is not UTF-8. */
 json_t *value_binary(const void *bytes, size_t len);
 json_t *value_opaque(const void *msgpack, size_t len);
-/* json_pack(), but a fault in the format or the arguments aborts. */
+/* json_pack(), but a mistake in the format or the arguments aborts. */
 __attribute__((returns_nonnull)) json_t *value_pack(const char *format, ...);
 
 bool value_is_text(const json_t *value);
