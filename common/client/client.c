@@ -41,16 +41,16 @@ struct client_call {
     UT_hash_handle hh;
 };
 
-/* Calls that have not been sent. Only the first is ever looked at, which keeps their order. */
-struct lane {
+/* The calls that wait to be sent to one topic. Only the first is ever sent, which keeps their order. */
+struct send_queue {
     char *topic;
-    struct client_call *queue;
+    struct client_call *calls;
     int64_t blocked_ms; /* How long the first has been waiting for its topics. */
-    bool resting;       /* Until the next tick, after a failure. */
+    bool paused;       /* Until the next tick, after a failure. */
     bool noticed;
 };
 
-enum { LANE_CONTROL, LANE_JOBS, LANE_COUNT };
+enum { QUEUE_CONTROL, QUEUE_JOBS, QUEUE_COUNT };
 
 struct client {
     const struct settings *settings;
@@ -59,26 +59,26 @@ struct client {
     struct inbox *inbox;
     uv_timer_t tick, soon;
     char token[TOKEN_DIGITS + 1];
-    struct lane lanes[LANE_COUNT];
+    struct send_queue queues[QUEUE_COUNT];
     struct client_call *calls; /* By number, oldest first. */
     uint64_t last_number;
     size_t bytes, undelivered;
     struct known_sessions sessions;
     int64_t last_tick_ms, silent_ms;
     bool probed, noticed, connected, closed;
-    struct client_failure failure; /* Of the call that is ending. */
+    struct client_failure failure; /* Why the call that is now ending failed. */
 };
 
-static struct lane *lane_of(const struct client_call *call) {
-    return &call->client->lanes[call->envelope.control ? LANE_CONTROL : LANE_JOBS];
+static struct send_queue *queue_of(const struct client_call *call) {
+    return &call->client->queues[call->envelope.control ? QUEUE_CONTROL : QUEUE_JOBS];
 }
 
 void client_abandon(struct client_call *call) {
-    struct lane *lane = lane_of(call);
+    struct send_queue *queue = queue_of(call);
     if (call->queued)
-        DL_DELETE(lane->queue, call);
-    if (!lane->queue)
-        *lane = (struct lane){.topic = lane->topic};
+        DL_DELETE(queue->calls, call);
+    if (!queue->calls)
+        *queue = (struct send_queue){.topic = queue->topic};
     HASH_DEL(call->client->calls, call); // NOLINT(clang-analyzer-core.NullDereference): it is in the table.
     call->client->bytes -= call->bytes;
     call->ended = true;
@@ -111,7 +111,7 @@ struct client_failure client_failure_of(const struct client *client) {
     return client->failure;
 }
 
-/* Not those that the callbacks make meanwhile. */
+/* Fails every call, except those that the callbacks submit meanwhile. */
 static void fail_all(struct client *client, enum blame blame, const char *reason) {
     for (uint64_t last = client->last_number; client->calls && client->calls->number <= last;)
         call_fail(client->calls, blame, reason); // NOLINT(clang-analyzer-unix.Malloc): it leaves the table.
@@ -145,11 +145,11 @@ static int by_number(const struct client_call *a, const struct client_call *b) {
 
 /* Safe even if the first copy arrived, because a job takes effect once. */
 static void requeue(struct client_call *call) {
-    struct lane *lane = lane_of(call);
+    struct send_queue *queue = queue_of(call);
     if (call->queued)
         return;
-    call->queued = lane->resting = true;
-    DL_INSERT_INORDER(lane->queue, call, by_number);
+    call->queued = queue->paused = true;
+    DL_INSERT_INORDER(queue->calls, call, by_number);
 }
 
 void client_on_accepted(struct client_call *call, void (*accepted)(void *arg)) {
@@ -187,11 +187,11 @@ static void call_send(struct client_call *call) {
         known_sessions_closed(&client->sessions, envelope->session, call->number);
     if (!call->was_sent && envelope->may_continue && known_sessions_has(&client->sessions, envelope->session))
         envelope_flip_continues(envelope);
-    DL_DELETE(lane_of(call)->queue, call);
+    DL_DELETE(queue_of(call)->calls, call);
     call->queued = false;
     call->was_sent = true;
     call->sends++;
-    struct message message = {.topic = lane_of(call)->topic,
+    struct message message = {.topic = queue_of(call)->topic,
                               .key = envelope->session,
                               .key_len = envelope->session ? strlen(envelope->session) : 0,
                               .value = envelope->value.data,
@@ -199,26 +199,26 @@ static void call_send(struct client_call *call) {
     send_marked(client, message, call, on_delivered, call);
 }
 
-static void pump(struct client *client) {
-    for (struct lane *lane = client->lanes; lane < client->lanes + LANE_COUNT; lane++) {
-        while (!client->closed && lane->queue && !lane->resting) {
+static void send_queued(struct client *client) {
+    for (struct send_queue *queue = client->queues; queue < client->queues + QUEUE_COUNT; queue++) {
+        while (!client->closed && queue->calls && !queue->paused) {
             struct error err;
-            int writable = inbox_prepare(client->inbox, lane->topic, false, &err);
-            int readable = inbox_prepare(client->inbox, lane->queue->envelope.reply_topic, true, &err);
+            int writable = inbox_prepare(client->inbox, queue->topic, false, &err);
+            int readable = inbox_prepare(client->inbox, queue->calls->envelope.reply_topic, true, &err);
             if (writable < 0 || readable < 0) {
-                call_end(lane->queue, NULL, &err);
+                call_end(queue->calls, NULL, &err);
                 continue;
             }
             if (!writable || !readable)
                 break;
-            lane->blocked_ms = 0;
-            call_send(lane->queue);
+            queue->blocked_ms = 0;
+            call_send(queue->calls);
         }
     }
 }
 
 static void on_soon(uv_timer_t *soon) {
-    pump(soon->data);
+    send_queued(soon->data);
 }
 
 static void notice(struct client *client, bool *noticed, const char *reason) {
@@ -234,11 +234,11 @@ static char *describe_outage(const struct client *client) {
                        cause ? cause : "", cause ? ")" : "");
 }
 
-static bool lane_waits_for(const struct lane *lane, const char *topic) {
-    return lane->queue && (strcmp(lane->topic, topic) == 0 || strcmp(lane->queue->envelope.reply_topic, topic) == 0);
+static bool queue_waits_for(const struct send_queue *queue, const char *topic) {
+    return queue->calls && (strcmp(queue->topic, topic) == 0 || strcmp(queue->calls->envelope.reply_topic, topic) == 0);
 }
 
-static void lane_blocked(struct client *client, struct lane *lane, const char *topic, const struct error *err) {
+static void queue_blocked(struct client *client, struct send_queue *queue, const char *topic, const struct error *err) {
     bool missing = err->kind == ERROR_GONE;
     bool callers_own = strstr(topic, ".replies.") != NULL;
     int64_t limit_ms = missing && callers_own ? OWN_TOPIC_WAIT_MS : client->connected ? INT64_MAX : CONNECT_WAIT_MS;
@@ -247,24 +247,24 @@ static void lane_blocked(struct client *client, struct lane *lane, const char *t
             ? text_format("%s (%s)", err->message, callers_own ? "create it first" : "a worker creates it as it starts")
         : err->kind == ERROR_INVALID || client->connected ? text_copy(err->message)
                                                           : describe_outage(client);
-    lane->resting = true;
-    if (err->kind != ERROR_INVALID && lane->blocked_ms < limit_ms && lane->blocked_ms < client->options.wait_ms) {
-        if (lane->blocked_ms >= NOTICE_AFTER_MS)
-            notice(client, &lane->noticed, reason);
+    queue->paused = true;
+    if (err->kind != ERROR_INVALID && queue->blocked_ms < limit_ms && queue->blocked_ms < client->options.wait_ms) {
+        if (queue->blocked_ms >= NOTICE_AFTER_MS)
+            notice(client, &queue->noticed, reason);
         return;
     }
     enum blame blame = callers_own && err->kind != ERROR_TRANSIENT ? BLAME_JOB : missing ? BLAME_WORKERS : BLAME_QUEUE;
-    for (uint64_t last = client->last_number; lane_waits_for(lane, topic) && lane->queue->number <= last;)
-        call_fail(lane->queue, blame, reason);
+    for (uint64_t last = client->last_number; queue_waits_for(queue, topic) && queue->calls->number <= last;)
+        call_fail(queue->calls, blame, reason);
 }
 
 static void on_looked_up(void *arg, const char *topic, const struct error *err) {
     struct client *client = arg;
     client->connected |= !err || err->kind != ERROR_TRANSIENT;
-    for (struct lane *lane = client->lanes; err && lane < client->lanes + LANE_COUNT; lane++)
-        if (lane_waits_for(lane, topic))
-            lane_blocked(client, lane, topic, err);
-    pump(client);
+    for (struct send_queue *queue = client->queues; err && queue < client->queues + QUEUE_COUNT; queue++)
+        if (queue_waits_for(queue, topic))
+            queue_blocked(client, queue, topic, err);
+    send_queued(client);
 }
 
 static void on_overrun(void *arg) {
@@ -317,7 +317,8 @@ static bool has_hash(const struct client_call *call, const void *hash, size_t le
     return own && strlen(own) == len && memcmp(own, hash, len) == 0;
 }
 
-/* With the calls but the one that has this mark. Each callback may end any of them, so each search starts afresh. */
+/* Gives a tool call to the other calls that wait for the same job. A callback may end any call, so each search starts
+ * from the beginning. */
 static void share_tool_call(struct client *client, const rd_kafka_message_t *record, uint64_t mark) {
     size_t len;
     const void *hash = header_of(record, JOB_HEADER, &len);
@@ -389,7 +390,7 @@ static void probe(struct client *client, const char *reply_topic) {
         json_object_set_new(job, "reply_to", json_string(reply_topic));
     scoped_buffer struct buffer value = {0};
     codec_encode(ENCODING_JSON, job, &value);
-    struct message message = {.topic = client->lanes[LANE_CONTROL].topic, .value = value.data, .value_len = value.len};
+    struct message message = {.topic = client->queues[QUEUE_CONTROL].topic, .value = value.data, .value_len = value.len};
     send_marked(client, message, NULL, on_probe_delivered, client);
     inbox_refresh(client->inbox);
     client->probed = true;
@@ -427,11 +428,11 @@ static void on_tick(uv_timer_t *tick) {
     int64_t now_ms = clock_steady_ms(), elapsed_ms = now_ms - client->last_tick_ms;
     elapsed_ms = elapsed_ms < 2L * TICK_MS ? elapsed_ms : 2L * TICK_MS;
     client->last_tick_ms = now_ms;
-    for (struct lane *lane = client->lanes; lane < client->lanes + LANE_COUNT; lane++) {
-        lane->blocked_ms += lane->queue ? elapsed_ms : 0;
-        lane->resting = false;
+    for (struct send_queue *queue = client->queues; queue < client->queues + QUEUE_COUNT; queue++) {
+        queue->blocked_ms += queue->calls ? elapsed_ms : 0;
+        queue->paused = false;
     }
-    pump(client);
+    send_queued(client);
     if (!client->closed)
         watch_silence(client, elapsed_ms);
 }
@@ -461,8 +462,8 @@ struct client *client_open(uv_loop_t *loop, const struct settings *settings, con
         return NULL;
     }
     random_hex(client->token, TOKEN_DIGITS);
-    client->lanes[LANE_JOBS].topic = text_format("%s.jobs", settings->namespaces.items[0]);
-    client->lanes[LANE_CONTROL].topic = text_format("%s.control", settings->namespaces.items[0]);
+    client->queues[QUEUE_JOBS].topic = text_format("%s.jobs", settings->namespaces.items[0]);
+    client->queues[QUEUE_CONTROL].topic = text_format("%s.control", settings->namespaces.items[0]);
     uv_timer_init(loop, &client->tick);
     uv_timer_init(loop, &client->soon);
     client->tick.data = client->soon.data = client;
@@ -503,7 +504,7 @@ struct client_call *client_submit(struct client *client, const void *job, size_t
                                  .queued = true};
     client->bytes += call->bytes;
     HASH_ADD(hh, client->calls, number, sizeof call->number, call);
-    DL_APPEND(lane_of(call)->queue, call);
+    DL_APPEND(queue_of(call)->calls, call);
     uv_timer_start(&client->soon, on_soon, 0, 0);
     return call;
 }
@@ -511,19 +512,19 @@ struct client_call *client_submit(struct client *client, const void *job, size_t
 bool client_is_ready(struct client *client) {
     struct error err;
     scoped_text char *replies = text_format("%s.replies", client->settings->namespaces.items[0]);
-    int writable = inbox_prepare(client->inbox, client->lanes[LANE_JOBS].topic, false, &err);
+    int writable = inbox_prepare(client->inbox, client->queues[QUEUE_JOBS].topic, false, &err);
     return inbox_prepare(client->inbox, replies, true, &err) > 0 && writable > 0;
 }
 
 bool client_has_unsent(const struct client *client) {
-    return client->lanes[LANE_CONTROL].queue || client->lanes[LANE_JOBS].queue;
+    return client->queues[QUEUE_CONTROL].calls || client->queues[QUEUE_JOBS].calls;
 }
 
 static void on_tick_closed(uv_handle_t *tick) {
     struct client *client = tick->data;
     known_sessions_free(&client->sessions);
-    for (int i = 0; i < LANE_COUNT; i++)
-        free(client->lanes[i].topic);
+    for (int i = 0; i < QUEUE_COUNT; i++)
+        free(client->queues[i].topic);
     free(client);
 }
 

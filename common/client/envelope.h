@@ -1,4 +1,5 @@
-/* A caller's job, made ready for Kafka: where it goes, under which key, and where its replies will come. No I/O. */
+/* Prepares a caller's job for Kafka. It works out the job's topic, key and reply topic, and adds the fields that the
+ * client fills in. client.c keeps one envelope for each call. No I/O. */
 #pragma once
 
 #include "common/wire/job.h"

@@ -8,14 +8,14 @@
 
 #define SILENCE_MS 10000
 
-struct shelf {
+struct dead_reader {
     rd_kafka_t *kafka;
     char *topic;
     struct offset_span *spans; /* What is left to read. */
     int count;
 };
 
-static int shelf_open(struct shelf *shelf, const struct settings *settings, struct error *err) {
+static int reader_open(struct dead_reader *reader, const struct settings *settings, struct error *err) {
     static const atomic_bool never;
     if (!settings->brokers)
         return error_set(err, ERROR_INVALID, "this needs the fleet's --brokers");
@@ -25,17 +25,17 @@ static int shelf_open(struct shelf *shelf, const struct settings *settings, stru
     /* The end of a partition, rather than a count, since compaction and transactions leave gaps. */
     (void)rd_kafka_conf_set(conf, "enable.partition.eof", "true", NULL, 0);
     (void)rd_kafka_conf_set(conf, "enable.auto.commit", "false", NULL, 0);
-    shelf->topic = text_format("%s.dead", settings->namespaces.items[0]);
-    if ((shelf->kafka = kafka_open(RD_KAFKA_CONSUMER, conf, err)))
-        shelf->spans = offsets_spans(shelf->kafka, shelf->topic, &shelf->count, &never, err);
-    return shelf->spans ? 0 : -1;
+    reader->topic = text_format("%s.dead", settings->namespaces.items[0]);
+    if ((reader->kafka = kafka_open(RD_KAFKA_CONSUMER, conf, err)))
+        reader->spans = offsets_spans(reader->kafka, reader->topic, &reader->count, &never, err);
+    return reader->spans ? 0 : -1;
 }
 
-static void shelf_close(struct shelf *shelf) {
-    if (shelf->kafka)
-        rd_kafka_destroy(shelf->kafka);
-    free(shelf->spans);
-    free(shelf->topic);
+static void reader_close(struct dead_reader *reader) {
+    if (reader->kafka)
+        rd_kafka_destroy(reader->kafka);
+    free(reader->spans);
+    free(reader->topic);
 }
 
 static char *text_of(const struct header *headers, size_t count, const char *name) {
@@ -73,21 +73,21 @@ static void visit_record(const rd_kafka_message_t *record, letter_fn *visit, voi
 }
 
 /* Returns how many it visited. */
-static int64_t shelf_read(struct shelf *shelf, letter_fn *visit, void *arg, struct error *err) {
-    rd_kafka_topic_t *topic = must(rd_kafka_topic_new(shelf->kafka, shelf->topic, NULL));
-    rd_kafka_queue_t *queue = rd_kafka_queue_new(shelf->kafka);
+static int64_t reader_read(struct dead_reader *reader, letter_fn *visit, void *arg, struct error *err) {
+    rd_kafka_topic_t *topic = must(rd_kafka_topic_new(reader->kafka, reader->topic, NULL));
+    rd_kafka_queue_t *queue = rd_kafka_queue_new(reader->kafka);
     int64_t visited = 0;
     int unfinished = 0;
-    for (int i = 0; i < shelf->count; i++)
-        if (shelf->spans[i].first < shelf->spans[i].end)
-            unfinished += rd_kafka_consume_start_queue(topic, i, shelf->spans[i].first, queue) == 0;
+    for (int i = 0; i < reader->count; i++)
+        if (reader->spans[i].first < reader->spans[i].end)
+            unfinished += rd_kafka_consume_start_queue(topic, i, reader->spans[i].first, queue) == 0;
     while (unfinished && visited >= 0) {
         rd_kafka_message_t *record = rd_kafka_consume_queue(queue, SILENCE_MS);
         if (!record || (record->err && record->err != RD_KAFKA_RESP_ERR__PARTITION_EOF)) {
-            visited = error_set(err, ERROR_TRANSIENT, "read %s: %s", shelf->topic,
+            visited = error_set(err, ERROR_TRANSIENT, "read %s: %s", reader->topic,
                                 record ? rd_kafka_err2str(record->err) : "the brokers did not answer");
-        } else if (shelf->spans[record->partition].first < shelf->spans[record->partition].end) {
-            struct offset_span *span = &shelf->spans[record->partition];
+        } else if (reader->spans[record->partition].first < reader->spans[record->partition].end) {
+            struct offset_span *span = &reader->spans[record->partition];
             if (!record->err && record->offset < span->end) {
                 visit_record(record, visit, arg);
                 visited++;
@@ -98,7 +98,7 @@ static int64_t shelf_read(struct shelf *shelf, letter_fn *visit, void *arg, stru
         if (record)
             rd_kafka_message_destroy(record);
     }
-    for (int i = 0; i < shelf->count; i++)
+    for (int i = 0; i < reader->count; i++)
         rd_kafka_consume_stop(topic, i);
     rd_kafka_queue_destroy(queue);
     rd_kafka_topic_destroy(topic);
@@ -107,15 +107,15 @@ static int64_t shelf_read(struct shelf *shelf, letter_fn *visit, void *arg, stru
 
 int64_t letters_read_last(const struct settings *settings, int64_t count, letter_fn *visit, void *arg,
                           struct error *err) {
-    __attribute__((cleanup(shelf_close))) struct shelf shelf = {0};
-    if (shelf_open(&shelf, settings, err) < 0)
+    __attribute__((cleanup(reader_close))) struct dead_reader reader = {0};
+    if (reader_open(&reader, settings, err) < 0)
         return -1;
     int64_t total = 0;
-    for (struct offset_span *span = shelf.spans; span < shelf.spans + shelf.count; span++) {
+    for (struct offset_span *span = reader.spans; span < reader.spans + reader.count; span++) {
         total += span->end - span->first;
         span->first = span->end - span->first > count ? span->end - count : span->first;
     }
-    return shelf_read(&shelf, visit, arg, err) < 0 ? -1 : total;
+    return reader_read(&reader, visit, arg, err) < 0 ? -1 : total;
 }
 
 int letters_read_at(const struct settings *settings, const char *place, letter_fn *visit, void *arg,
@@ -125,15 +125,15 @@ int letters_read_at(const struct settings *settings, const char *place, letter_f
     if (!first || first > 9 || !second || second > 18 || place[first + 1 + second])
         return error_set(err, ERROR_INVALID, "a dead letter is named PARTITION:OFFSET, as in the list");
     int64_t partition = strtoll(place, NULL, 10), offset = strtoll(place + first + 1, NULL, 10);
-    __attribute__((cleanup(shelf_close))) struct shelf shelf = {0};
-    if (shelf_open(&shelf, settings, err) < 0)
+    __attribute__((cleanup(reader_close))) struct dead_reader reader = {0};
+    if (reader_open(&reader, settings, err) < 0)
         return -1;
-    for (int i = 0; i < shelf.count; i++) {
-        bool here = i == partition && offset >= shelf.spans[i].first && offset < shelf.spans[i].end;
-        shelf.spans[i] = (struct offset_span){offset, offset + here};
+    for (int i = 0; i < reader.count; i++) {
+        bool here = i == partition && offset >= reader.spans[i].first && offset < reader.spans[i].end;
+        reader.spans[i] = (struct offset_span){offset, offset + here};
     }
-    int64_t visited = shelf_read(&shelf, visit, arg, err);
+    int64_t visited = reader_read(&reader, visit, arg, err);
     if (!visited)
-        return error_set(err, ERROR_GONE, "%s has no letter at %s", shelf.topic, place);
+        return error_set(err, ERROR_GONE, "%s has no letter at %s", reader.topic, place);
     return visited < 0 ? -1 : 0;
 }

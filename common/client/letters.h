@@ -1,4 +1,5 @@
-/* Reading a namespace's dead letters, in no consumer group. It blocks. */
+/* Reads a namespace's dead letter topic, for `sandfleet status dead` and its resend. A dead letter is a record that
+ * could not be answered, or a result that could not be delivered. These calls block, and join no consumer group. */
 #pragma once
 
 #include <librdkafka/rdkafka.h>

@@ -1,4 +1,4 @@
-/* Bytes both ways on a socket, which may carry TLS. Loop thread only. */
+/* A two-way byte stream on a socket, with or without TLS. The link to a guest runs over one. Loop thread only. */
 #pragma once
 
 #include "common/net/http.h"

@@ -87,7 +87,7 @@ static void release(struct http_call *call) {
 static void on_stall(uv_timer_t *stall) {
     struct http_call *call = stall->data;
     if (call->send_held)
-        return; /* The wait is ours, not the server's. */
+        return; /* We paused the transfer, so the server is not being slow. */
     error_set(&call->err, ERROR_TRANSIENT, "the server was silent for %lld ms", (long long)call->stall_ms);
     finish(call);
 }
@@ -106,7 +106,7 @@ static size_t on_header(char *line, size_t size, size_t len, void *arg) {
         long status = 0;
         curl_easy_getinfo(call->easy, CURLINFO_RESPONSE_CODE, &status);
         call->response.status = (int)status;
-        buffer_free(headers); /* Those of a 100. */
+        buffer_free(headers); /* Drops the headers of a 100 Continue. */
         return len;
     }
     if (headers->len + len > MAX_HEADER_BYTES) {

@@ -1,4 +1,5 @@
-/* The start of every libcurl transfer, on the loop or on a thread. */
+/* Creates the libcurl handle that every HTTP transfer starts from, so that transfers on the loop and on threads share
+ * the same safe defaults. */
 #pragma once
 
 #include <curl/curl.h>

@@ -1,4 +1,4 @@
-/* Shared by the files that drive libcurl. */
+/* What http.c and duplex.c share in order to run libcurl transfers on the event loop. http_multi.c implements it. */
 #pragma once
 
 #include <curl/curl.h>

@@ -1,3 +1,5 @@
+/* Drives a libcurl multi handle from libuv, and turns libcurl's failures into our errors. http_internal.h declares
+ * it. */
 #include <string.h>
 #include <utlist.h>
 

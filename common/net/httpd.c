@@ -1,4 +1,4 @@
-/* The daemon and its connections. */
+/* Runs libmicrohttpd's daemon and tracks its connections. httpd_exchange.c handles each request. */
 #include <fcntl.h>
 #include <gnutls/gnutls.h>
 #include <string.h>

@@ -1,3 +1,4 @@
+/* The state that the files of the HTTP server share. Other folders use httpd.h. */
 #pragma once
 
 #include <microhttpd.h>

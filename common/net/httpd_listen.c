@@ -1,3 +1,4 @@
+/* Resolves the address that the HTTP server was given, and opens its listening socket. */
 #include <netdb.h>
 #include <stdio.h>
 #include <string.h>

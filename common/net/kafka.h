@@ -1,4 +1,5 @@
-/* librdkafka on the event loop. Loop thread only. */
+/* What every Kafka client in the program shares: its configuration, the reading of a record, and a watch that serves a
+ * librdkafka queue from the event loop. Watches are for the loop thread only. */
 #pragma once
 
 #include <librdkafka/rdkafka.h>

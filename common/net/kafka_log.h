@@ -1,4 +1,5 @@
-/* librdkafka's log and errors as lines of ours, without secrets or repeats. Any thread. */
+/* Writes librdkafka's log lines and errors to our log, with secrets masked and repeats dropped. It also keeps the
+ * latest error, so that a client can say why it cannot connect. Any thread. */
 #pragma once
 
 #include <librdkafka/rdkafka.h>

@@ -33,7 +33,7 @@ struct ensure {
     struct ensure *prev, *next;
 };
 
-/* Delivery reports only move a send from `flying` to `ended`. Callers hear of it outside librdkafka's callback, where
+/* Delivery reports only move a send from `in_flight` to `ended`. Callers hear of it outside librdkafka's callback, where
  * they are free to send or to close. */
 struct producer {
     uv_loop_t *loop;
@@ -41,7 +41,7 @@ struct producer {
     rd_kafka_t *kafka;
     rd_kafka_queue_t *queue;
     struct kafka_watch *watch;
-    struct send *flying, *ended;
+    struct send *in_flight, *ended;
     struct ensure *ensures;
     size_t pending_bytes;
     unsigned missing_topics;
@@ -77,7 +77,7 @@ static void send_end(struct producer *producer, struct send *send, const char *t
                   is_missing_topic(code) ? "the topic does not exist" : rd_kafka_err2str(code));
         producer->missing_topics += is_missing_topic(code);
     }
-    DL_DELETE(producer->flying, send);
+    DL_DELETE(producer->in_flight, send);
     DL_APPEND(producer->ended, send);
 }
 
@@ -85,7 +85,7 @@ static void on_delivery(rd_kafka_t *kafka, const rd_kafka_message_t *message, vo
     send_end(producer, message->_private, rd_kafka_topic_name(message->rkt), message->err);
 }
 
-static void tell_callers(struct producer *producer, size_t limit) {
+static void report_ended(struct producer *producer, size_t limit) {
     for (; producer->ended && limit; limit--) {
         struct send *send = producer->ended;
         DL_DELETE(producer->ended, send);
@@ -123,15 +123,15 @@ static void detach(struct producer *producer) {
     rd_kafka_poll(producer->kafka, 0);
     rd_kafka_queue_destroy(producer->queue);
     rd_kafka_destroy(producer->kafka);
-    while (producer->flying)
-        send_end(producer, producer->flying, "Kafka", RD_KAFKA_RESP_ERR__PURGE_QUEUE);
+    while (producer->in_flight)
+        send_end(producer, producer->in_flight, "Kafka", RD_KAFKA_RESP_ERR__PURGE_QUEUE);
 }
 
 /* After a fatal error, such as a gap in the idempotent sequence, a client refuses everything for ever. */
-static void renew_if_spent(struct producer *producer) {
+static void renew_if_needed(struct producer *producer) {
     char reason[256];
     bool fatal = rd_kafka_fatal_error(producer->kafka, reason, sizeof reason) != RD_KAFKA_RESP_ERR_NO_ERROR;
-    if (!fatal && (producer->flying || producer->missing_topics < MISSING_TOPIC_LIMIT))
+    if (!fatal && (producer->in_flight || producer->missing_topics < MISSING_TOPIC_LIMIT))
         return;
     struct error err;
     rd_kafka_t *fresh = make_client(producer, &err);
@@ -146,13 +146,13 @@ static void renew_if_spent(struct producer *producer) {
 static bool serve(void *arg) {
     struct producer *producer = arg;
     rd_kafka_poll(producer->kafka, 0);
-    renew_if_spent(producer);
+    renew_if_needed(producer);
     /* Only those ended so far: a caller that resends what is refused at once must not hold the loop. */
     size_t count;
     struct send *send;
     DL_COUNT(producer->ended, send, count);
     producer->serving = true;
-    tell_callers(producer, count);
+    report_ended(producer, count);
     producer->serving = false;
     if (producer->closed)
         free(producer);
@@ -206,7 +206,7 @@ void producer_send(struct producer *producer, const struct message *message, don
     for (size_t i = 0; i < message->header_count; i++)
         send->bytes += strlen(message->headers[i].name) + message->headers[i].len;
     producer->pending_bytes += send->bytes;
-    DL_APPEND(producer->flying, send);
+    DL_APPEND(producer->in_flight, send);
     rd_kafka_resp_err_t code = producer->closed ? RD_KAFKA_RESP_ERR__DESTROY : produce(producer, message, send);
     if (code)
         send_end(producer, send, message->topic, code);
@@ -266,7 +266,7 @@ void producer_close(struct producer *producer) {
         ensure->abandoned = true;
         ensure->done(ensure->arg, &closed);
     }
-    tell_callers(producer, SIZE_MAX);
+    report_ended(producer, SIZE_MAX);
     if (!producer->serving)
         free(producer);
 }

@@ -9,7 +9,7 @@
 #include "common/base/memory.h"
 
 #define CHECK_INTERVAL_MS 1000
-#define MAX_SILENT_CHECKS 4 /* Counted, not timed: a worker that was itself frozen should read before it judges. */
+#define MAX_SILENT_CHECKS 4 /* A count and not a time, so that a frozen worker does not blame Redis. */
 #define MAX_WORDS 8
 
 struct request {

@@ -1,5 +1,6 @@
-/* One pipelined connection, from dialling until its first fault. hiredis speaks the protocol; the socket is driven
- * here because its 0.14 has no TLS and no time limits, and resolves names on the calling thread. */
+/* One pipelined connection to Redis, which ends at its first failure; its user then opens another. hiredis encodes and
+ * parses the protocol. The socket is driven here, because hiredis 0.14 has no TLS and no time limits, and resolves
+ * names on the calling thread. */
 #pragma once
 
 #include <hiredis/hiredis.h>

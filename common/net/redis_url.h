@@ -1,5 +1,5 @@
-/* redis[s]://[[USER]:PASSWORD@]HOST[:PORT][/DB] or unix://[[USER]:PASSWORD@]/PATH, with the query parameters db,
- * ssl_ca_certs, ssl_certfile and ssl_keyfile. */
+/* Parses the --redis setting for redis_connection.h. It is redis[s]://[[USER]:PASSWORD@]HOST[:PORT][/DB] or
+ * unix://[[USER]:PASSWORD@]/PATH, with the query parameters db, ssl_ca_certs, ssl_certfile and ssl_keyfile. */
 #pragma once
 
 #include <stdbool.h>

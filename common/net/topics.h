@@ -1,5 +1,5 @@
-/* Questions to the brokers that librdkafka can only ask by blocking: never on the loop thread. Each gives up within a
- * few seconds, and sooner once *abandoned is set. */
+/* Looks up and creates Kafka topics. librdkafka can only do so by blocking, so never call these on the loop thread.
+ * Each gives up within a few seconds, and sooner once *abandoned is set. */
 #pragma once
 
 #include <librdkafka/rdkafka.h>

@@ -19,9 +19,9 @@ struct census {
     census_fn *done;
     void *arg;
 
-    /* A measurement that outlasts its census serves the next. */
+    /* Kafka is asked on a thread. If that outlasts one census, the next one uses its answer. */
     uv_work_t work;
-    json_t *measured; /* The thread's, while `measuring`. */
+    json_t *measured; /* Only the thread uses it while `measuring` is set. */
     bool measuring, timer_closed;
     atomic_bool closed;
 };
@@ -124,7 +124,7 @@ static void on_answered(void *arg, json_t *answer, const struct error *err) {
     finish_if_whole(census);
 }
 
-void census_take(struct census *census, int64_t patience_ms, census_fn *done, void *arg) {
+void census_take(struct census *census, int64_t timeout_ms, census_fn *done, void *arg) {
     census->done = done;
     census->arg = arg;
     census->report = must(json_array());
@@ -137,7 +137,7 @@ void census_take(struct census *census, int64_t patience_ms, census_fn *done, vo
     if (!census->measuring)
         uv_queue_work(census->timer.loop, &census->work, measure, on_measured);
     census->measuring = true;
-    uv_timer_start(&census->timer, finish, (uint64_t)patience_ms, 0);
+    uv_timer_start(&census->timer, finish, (uint64_t)timeout_ms, 0);
 }
 
 struct view *census_view(const struct census *census) {

@@ -1,4 +1,5 @@
-/* The two encodings of a value. Decoding takes memory in proportion to the bytes present, whatever they declare. */
+/* Encodes and decodes a value (value.h) as JSON or MessagePack. Jobs, replies and frames all pass through here.
+ * Decoding takes memory in proportion to the bytes present, whatever lengths they declare. */
 #pragma once
 
 #include "common/base/buffer.h"

@@ -1,4 +1,4 @@
-/* What codec.c chooses between. */
+/* The JSON and MessagePack halves of the codec, which codec.c chooses between. Other folders use codec.h. */
 #pragma once
 
 #include "common/wire/codec.h"

@@ -1,3 +1,5 @@
+/* The JSON half of the codec. Jansson parses and prints; this file enforces the limits before it does, and converts the
+ * values that JSON cannot hold. */
 #include <stdio.h>
 #include <string.h>
 
@@ -79,10 +81,10 @@ json_t *codec_json_decode(const char *bytes, size_t len, struct error *err) {
     size_t mark = byte_order_mark(bytes, len);
     if (check_size(bytes, len, err) < 0)
         return NULL;
-    json_error_t fault;
-    json_t *value = json_loadb(bytes + mark, len - mark, JSON_DECODE_ANY | JSON_ALLOW_NUL, &fault);
+    json_error_t problem;
+    json_t *value = json_loadb(bytes + mark, len - mark, JSON_DECODE_ANY | JSON_ALLOW_NUL, &problem);
     if (!value)
-        error_set(err, ERROR_INVALID, "invalid JSON at line %d, column %d: %s", fault.line, fault.column, fault.text);
+        error_set(err, ERROR_INVALID, "invalid JSON at line %d, column %d: %s", problem.line, problem.column, problem.text);
     return value;
 }
 

@@ -1,5 +1,5 @@
-/* msgpack-c reads the scalars. Containers are walked here, because it allocates whatever length they declare and
- * stops at a depth of 32. */
+/* The MessagePack half of the codec. msgpack-c reads the scalars. Containers are walked here, because that library
+ * allocates whatever length they declare and stops at a depth of 32. */
 #include <math.h>
 #include <msgpack.h>
 

@@ -1,3 +1,4 @@
+/* SHA-256 as hexadecimal text, which identifies a job's content and names cached and stored files. */
 #pragma once
 
 #include <stddef.h>

@@ -1,4 +1,5 @@
-/* The fields of a job: what each may hold, and its normal form. For job.c. */
+/* The table of a job's fields: which ops take each, what it may hold, and its normal form. job.c checks every job
+ * against it, using the rules of job_rules.h. */
 #pragma once
 
 #include "common/wire/job.h"

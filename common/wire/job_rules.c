@@ -147,7 +147,7 @@ static json_t *outside(struct reading *reading, const json_t *path) {
     return rule_refuse(reading, "must stay inside " WORKSPACE ", which \"%.200s\" leaves", json_string_value(path));
 }
 
-/* By its text alone: links are the guest's to refuse. */
+/* Judges a path by its text alone. The guest is what refuses symbolic links that lead outside. */
 json_t *rule_path(struct reading *reading, const struct field *field, json_t *value) {
     if (!is_text(reading, &(struct field){.most = PATH_MAX_BYTES}, value))
         return NULL;

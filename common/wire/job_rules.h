@@ -1,4 +1,5 @@
-/* The kinds of value that a job's fields hold. */
+/* The rules that the table in job_fields.c is built from. A rule checks one kind of value, such as a name, a path or a
+ * list, and returns it in normal form. */
 #pragma once
 
 #include "common/wire/job.h"

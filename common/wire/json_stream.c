@@ -116,7 +116,7 @@ static void lend(const struct json_stream *stream, struct json_item *item) {
 }
 
 /* Goes back, because whole lines may have been taken for the rest of a line that was cut short. */
-static enum json_stream_step fault(struct json_stream *stream, struct json_item *item, struct error *err,
+static enum json_stream_step syntax_error(struct json_stream *stream, struct json_item *item, struct error *err,
                                    const char *message) {
     lend(stream, item);
     error_set(err, ERROR_INVALID, "%s", message);
@@ -155,22 +155,22 @@ static enum json_stream_step scan(struct json_stream *stream, struct json_item *
         char c = stream->text.data[stream->now.at];
         if (stream->now.at - stream->start.at >= stream->max_bytes) {
             scoped_text char *message = text_format("the value is over the limit of %zu bytes", stream->max_bytes);
-            return fault(stream, item, err, message);
+            return syntax_error(stream, item, err, message);
         }
         if (stream->quoted) {
             if (c == '\n' || c == '\r')
-                return fault(stream, item, err, "the value is cut short: a line ends inside a string");
+                return syntax_error(stream, item, err, "the value is cut short: a line ends inside a string");
             stream->quoted = stream->escaped || c != '"';
             stream->escaped = !stream->escaped && c == '\\';
         } else if (!is_space(c)) {
             if (stream->depth && !stream->wants_value && at_sibling(stream, c))
-                return fault(stream, item, err, "the value is cut short: the next one begins before it ends");
+                return syntax_error(stream, item, err, "the value is cut short: the next one begins before it ends");
             stream->wants_value = c == '[' || c == ',' || c == ':';
             stream->values += c == '[' || c == '{' || c == ',';
             stream->quoted = c == '"';
             stream->depth += c == '[' || c == '{';
             if (stream->depth > JSON_STREAM_MAX_DEPTH)
-                return fault(stream, item, err, "the value is nested too deeply");
+                return syntax_error(stream, item, err, "the value is nested too deeply");
             if ((c == ']' || c == '}') && --stream->depth == 0) {
                 advance(stream);
                 lend(stream, item);
@@ -179,7 +179,7 @@ static enum json_stream_step scan(struct json_stream *stream, struct json_item *
             }
         }
     }
-    return stream->ended ? fault(stream, item, err, "the value is cut short: the input ends inside it")
+    return stream->ended ? syntax_error(stream, item, err, "the value is cut short: the input ends inside it")
                          : JSON_STREAM_MORE;
 }
 
@@ -227,7 +227,7 @@ enum json_stream_step json_stream_next(struct json_stream *stream, struct json_i
         stream->depth = stream->values = 0;
         stream->quoted = stream->escaped = false;
         if (first != '{' && first != '[')
-            return fault(stream, item, err, "a JSON object was expected");
+            return syntax_error(stream, item, err, "a JSON object was expected");
     }
     if (stream->state == INSIDE)
         return scan(stream, item, err);

@@ -1,6 +1,6 @@
 /* Cuts a file into JSON values, however it was saved: one a line, pretty-printed, or in arrays; with a byte order mark,
  * CRLF or blank lines; in UTF-8 or UTF-16. It goes by quotes and brackets alone, so the caller still decodes each item.
- * After a fault it goes on at the next line that can begin a value. No I/O; it holds one item at a time. */
+ * After an error it goes on at the next line that can begin a value. No I/O; it holds one item at a time. */
 #pragma once
 
 #include <stdbool.h>
@@ -29,7 +29,7 @@ enum json_stream_step {
 struct json_stream;
 
 struct json_stream *json_stream_open(size_t max_item_bytes);
-/* From now on, the further lines that a fault made it skip are a fault of their own. */
+/* From now on, the further lines that are skipped after an error are reported as an error of their own. */
 void json_stream_report_skips(struct json_stream *stream);
 void json_stream_feed(struct json_stream *stream, const void *bytes, size_t len); /* Copies. */
 void json_stream_end(struct json_stream *stream);

@@ -1,4 +1,5 @@
-/* Results and events. A "result" here is the part that is stored: it has nothing of the record that it answers. */
+/* Builds the results and events that a worker sends back. A "result" here is only the part that Redis stores. Encoding
+ * adds the fields of the record that it answers, so one result can answer several copies of a job. */
 #pragma once
 
 #include "common/wire/job.h"

@@ -1,4 +1,5 @@
-/* W3C Trace Context's traceparent, which a job carries as a header. */
+/* Validates a W3C Trace Context `traceparent`. A job carries one as a Kafka header, and the gateway and the worker put
+ * it in their logs. */
 #pragma once
 
 #include <stdbool.h>

@@ -208,7 +208,7 @@ static void the_best_wheel_that_suits_is_kept(void **state) {
     assert_int_equal(wheels.count, 2);
     wheel_examine(wheels.items[0], "my-app", &target, "Name: my-app\nVersion: 2.0\n");
     wheel_examine(wheels.items[1], "my-app", &target, "Name: my-app\nVersion: 2.0\n");
-    assert_true(!wheels.items[0]->fault && wheels.items[1]->fault);
+    assert_true(!wheels.items[0]->defect && wheels.items[1]->defect);
     wheels_clear(&wheels);
     target_clear(&target);
     assert_int_equal(python_target(&target, "{\"version\": [3, 1000000000, 0]}"), -1);

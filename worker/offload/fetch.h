@@ -1,4 +1,5 @@
-/* One HTTP request, for threads that may block. Each thread keeps its own connections. */
+/* Makes one blocking HTTP request. The S3 store and the package catalog call it from the threads of threads.h. Each
+ * thread keeps its own connections. */
 #pragma once
 
 #include <curl/curl.h>

@@ -1,4 +1,5 @@
-/* Files, for threads that may block. A full disk is ERROR_FULL. */
+/* Blocking file operations, which the store and the package cache call from the threads of threads.h. A full disk is
+ * reported as ERROR_FULL. */
 #pragma once
 
 #include <dirent.h>

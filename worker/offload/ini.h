@@ -1,4 +1,5 @@
-/* Configuration files as pip and the AWS tools write them. */
+/* Reads INI files as pip and the AWS tools write them, so that a worker finds the machine's package index and S3
+ * credentials. */
 #pragma once
 
 /* The last value of that key, or NULL, also if the file cannot be read. In a key, case does not count and _ is -. The

@@ -1,4 +1,5 @@
-/* Downloads, each in a file named by the hash of its key. Workers may share the folder. All but cache_path() block. */
+/* The disk cache of the catalog's downloads: index pages, metadata and wheels. Each is a file named by the hash of its
+ * key, and several workers may share the folder. Every function but cache_path() blocks. */
 #pragma once
 
 #include <stdbool.h>

@@ -29,7 +29,7 @@ static void add_header(struct fetch *fetch, const char *header) {
     fetch->headers = must(curl_slist_append(fetch->headers, header));
 }
 
-/* Into a new spool if there is one, and else into the fetch's body. */
+/* Downloads into a new spool file if one is asked for, and otherwise into the fetch's body. */
 static int request(struct catalog *catalog, const struct source *source, struct fetch *fetch, struct error *err) {
     scoped_text char *origin = url_origin(fetch->url);
     if (!origin)
@@ -113,7 +113,7 @@ char *catalog_fetch(struct catalog *catalog, const struct wheel *wheel, struct e
     return path;
 }
 
-/* False if the index has none to give, and the wheel itself must tell. */
+/* False if the index does not serve the metadata separately, so that it must be read from the wheel. */
 static bool fetch_metadata(struct catalog *catalog, const struct wheel *wheel, struct buffer *text) {
     if (!wheel->metadata_hash)
         return false;
@@ -135,10 +135,10 @@ static int examine(void *arg, const char *name, struct wheel *wheel, struct erro
         scoped_fd int fd = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
         if (fd < 0)
             return files_error(err, wheel->filename);
-        struct error fault;
+        struct error cause;
         buffer_free(&text);
-        if (metadata_extract(fd, name, &text, &fault) < 0) {
-            wheel->fault = text_copy(fault.message);
+        if (metadata_extract(fd, name, &text, &cause) < 0) {
+            wheel->defect = text_copy(cause.message);
             return 0;
         }
     }
@@ -231,7 +231,7 @@ static int list_source(struct catalog *catalog, struct listing *listing, struct 
     return list_folder(listing, source->place, true, err) < 0 ? -1 : list_folder(listing, own, false, err);
 }
 
-/* One source that fails is enough: without it, another's package of the same name might be taken for its own. */
+/* Fails if any source does. Otherwise a package of the same name in another source could be installed in its place. */
 static int list(void *arg, const char *name, struct wheels *wheels, struct error *err) {
     struct catalog *catalog = arg;
     if (*catalog->abandon)

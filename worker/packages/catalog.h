@@ -1,4 +1,5 @@
-/* The resolver's provider: lists and fetches wheels from the sources, through the cache. Everything blocks. */
+/* Does the resolver's I/O: it lists and fetches wheels from the configured sources, through the cache. Every function
+ * blocks. */
 #pragma once
 
 #include <stdatomic.h>

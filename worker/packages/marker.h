@@ -1,4 +1,5 @@
-/* PEP 508 environment markers, such as `python_version < "3.11" and extra == "plot"`. */
+/* Evaluates a PEP 508 environment marker, such as `python_version < "3.11" and extra == "plot"`. The resolver uses it
+ * to decide whether a requirement applies to the sandbox's Python. */
 #pragma once
 
 #include "common/base/value.h"

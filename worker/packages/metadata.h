@@ -1,4 +1,4 @@
-/* What a wheel says of itself. */
+/* Extracts and parses a wheel's METADATA file, from which the resolver learns its requirements and extras. */
 #pragma once
 
 #include "worker/packages/requirement.h"

@@ -1,4 +1,4 @@
-/* Names of projects and extras. */
+/* Validates and normalises the names of projects and extras, so that different spellings of one name compare equal. */
 #pragma once
 
 #include <stddef.h>

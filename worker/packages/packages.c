@@ -13,7 +13,7 @@
 #include "worker/packages/marker.h"
 
 #define RESOLVING_THREADS 4
-#define READING_THREADS 2 /* Apart, so that a slow index does not hold up wheels that are here. */
+#define READING_THREADS 2 /* A separate pool, so that a slow index does not hold up cached wheels. */
 #define WANTED_MAX_COUNT 100
 #define NAMES_MAX_BYTES 1024
 
@@ -37,7 +37,7 @@ struct install {
     wheel_read_fn *on_read;
     void *arg;
 
-    /* A thread's, while busy. The chosen wheels no longer change once it is resolved. */
+    /* Only the thread uses these while busy is set. The chosen wheels no longer change once it is resolved. */
     struct requirements wanted;
     struct target target;
     int64_t max_bytes;

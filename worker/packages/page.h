@@ -1,4 +1,5 @@
-/* The links of an index's page for a project (PEP 503, with 592, 658 and 714). No I/O. */
+/* Parses the links on a package index's page for one project (PEP 503, with 592, 658 and 714). The catalog turns them
+ * into wheels. No I/O. */
 #pragma once
 
 #include <stdbool.h>

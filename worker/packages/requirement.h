@@ -1,4 +1,5 @@
-/* PEP 508 requirements, such as `pandas[excel] >=2; python_version >= "3.9"`. */
+/* Parses a PEP 508 requirement, such as `pandas[excel] >=2; python_version >= "3.9"`. Requirements come from a job,
+ * from the operator's list of allowed packages and from wheels' metadata. */
 #pragma once
 
 #include "common/base/settings.h"

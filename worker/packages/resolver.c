@@ -36,10 +36,10 @@ struct project {
 struct demand {
     const struct requirement *requirement;
     struct project *project;
-    const struct project *asker; /* NULL for the job. */
+    const struct project *required_by; /* NULL for the job. */
     bool chosen;                 /* The job asked for it, itself or by an extra. */
     struct levels causes;
-    size_t settled_at; /* The depth at which it was held against the pin. */
+    size_t settled_at; /* The depth at which it was checked against the pin. */
 };
 
 struct search {
@@ -50,7 +50,7 @@ struct search {
     struct demand *demands;
     size_t count, steps, examined;
     struct error *err;
-    bool careful;   /* No version may break the needs of a package that stays installed. */
+    bool keep_installed_working;   /* No version may break the needs of a package that stays installed. */
     bool explained; /* err holds a dead end. The first is kept, since it is about the newest versions. */
 };
 
@@ -116,7 +116,7 @@ static bool applies(const struct search *search, const struct requirement *requi
 /* The project's own requirements, or those that one of its extras adds. */
 static enum outcome add_requirements(struct search *search, const struct project *project, const char *extra,
                                      const struct demand *reason) {
-    struct demand demand = {.asker = project, .chosen = reason && reason->chosen};
+    struct demand demand = {.required_by = project, .chosen = reason && reason->chosen};
     if (reason)
         demand.causes = reason->causes;
     levels_add(&demand.causes, project->level);
@@ -180,7 +180,7 @@ static bool is_candidate(const struct search *search, const struct project *proj
         if (strcmp(limits->items[i].name, project->name) == 0 &&
             !specifier_matches(limits->items[i].specifier, &wheel->version))
             return false;
-    for (size_t n = 0; search->careful && n < search->target->needs.count; n++)
+    for (size_t n = 0; search->keep_installed_working && n < search->target->needs.count; n++)
         if (breaks(search, n, project, &wheel->version))
             return false;
     return meets_demands(search, project, &wheel->version) &&
@@ -214,8 +214,8 @@ static void describe_demands(const struct search *search, const struct project *
             continue;
         buffer_printf(out, "%s%s%s", out->len ? " and " : "", wanted->name,
                       wanted->has_url ? " from a URL, which is refused" : wanted->specifier);
-        if (demand->asker)
-            buffer_printf(out, " (needed by %s %s)", demand->asker->name, demand->asker->pin->text);
+        if (demand->required_by)
+            buffer_printf(out, " (needed by %s %s)", demand->required_by->name, demand->required_by->pin->text);
     }
     const struct requirement *limit = requirements_find(&search->allowlist->entries, project->name);
     if (limit && *limit->specifier)
@@ -259,7 +259,7 @@ static enum outcome add_extras(struct search *search, const struct demand *deman
     const struct project *project = demand->project;
     const struct text_list *extras = &demand->requirement->extras;
     for (size_t i = 0; i < extras->count; i++) {
-        if (!demand->asker && !text_list_has(&project->wheel->metadata.extras, extras->items[i])) {
+        if (!demand->required_by && !text_list_has(&project->wheel->metadata.extras, extras->items[i])) {
             error_set(search->err, ERROR_INVALID, "%s %s has no extra called %s", project->name, project->pin->text,
                       extras->items[i]);
             return refuse(search, "PackageNotFound");
@@ -286,7 +286,7 @@ static enum outcome meet_conflict(struct search *search, const struct demand *de
     return DEAD_END;
 }
 
-/* Holds each new demand against its project's pin, if that has one. */
+/* Checks each new demand against its project's pinned version, if there is one. */
 static enum outcome settle(struct search *search, size_t depth, struct levels *blame) {
     for (struct demand *demand = search->demands; demand < search->demands + search->count; demand++) {
         if (demand->settled_at != UNSETTLED || !demand->project->pin)
@@ -311,14 +311,15 @@ static enum outcome examine(struct search *search, const struct project *project
         return refuse(search, NULL);
     }
     wheel->examined = true;
-    if (!wheel->fault)
+    if (!wheel->defect)
         return SOLVED;
-    scoped_text char *why = text_format("%s cannot be used: %s", wheel->filename, wheel->fault);
+    scoped_text char *why = text_format("%s cannot be used: %s", wheel->filename, wheel->defect);
     explain(search, project, "PackageNotFound", why);
     return DEAD_END;
 }
 
-/* A dead end that the project had a part in adds to blame. One that it had not replaces blame, and sets *jump. */
+/* If the project helped to cause a dead end, its causes are added to blame. Otherwise they replace blame, and *jump is
+ * set, since no other version of this project can help. */
 static enum outcome try_pin(struct search *search, struct project *project, const struct version *version,
                             struct wheel *wheel, struct levels *blame, bool *jump) {
     if (++search->steps > RESOLVE_MAX_STEPS)
@@ -427,10 +428,10 @@ static void warn_of_breakage(const struct search *search, const struct project *
 int resolve(struct resolution *resolution, const struct requirements *wanted, const struct target *target,
             const struct allowlist *allowlist, const struct provider *provider, struct error *err) {
     *resolution = (struct resolution){0};
-    struct search search = {resolution, target, allowlist, provider, .err = err, .careful = target->needs.count > 0};
+    struct search search = {resolution, target, allowlist, provider, .err = err, .keep_installed_working = target->needs.count > 0};
     enum outcome outcome = search_for(search, wanted);
-    if (outcome != SOLVED && search.careful && resolution->refusal) {
-        search.careful = false;
+    if (outcome != SOLVED && search.keep_installed_working && resolution->refusal) {
+        search.keep_installed_working = false;
         outcome = search_for(search, wanted);
     }
     if (outcome != SOLVED)

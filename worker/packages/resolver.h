@@ -17,7 +17,7 @@ bool allowlist_has(const struct allowlist *allowlist, const char *name);
 /* An error from either ends the resolution. */
 struct provider {
     int (*list)(void *arg, const char *name, struct wheels *wheels, struct error *err);
-    /* Calls wheel_examine(), or sets the wheel's fault. */
+    /* Calls wheel_examine(), or sets the wheel's defect. */
     int (*examine)(void *arg, const char *name, struct wheel *wheel, struct error *err);
     void *arg;
 };

@@ -96,7 +96,7 @@ static int add_source(struct sources *sources, const char *text, enum source_kin
     return 0;
 }
 
-/* A fault in pip's set-up must not stop a worker that may never install anything. Takes list, or NULL. */
+/* A mistake in pip's set-up must not stop a worker that may never install anything. Takes list, or NULL. */
 static void add_pip_sources(struct sources *sources, char *list, const char *option, enum source_kind kind) {
     scoped_text char *taken = list;
     struct error err;

@@ -1,4 +1,5 @@
-/* Where wheels come from. An index's URL may hold a secret in any part, so messages use only a source's label. */
+/* The wheelhouses and indexes that wheels come from, read from the settings or from pip's configuration. An index's URL
+ * may hold a secret in any part, so messages use only a source's label. */
 #pragma once
 
 #include "common/base/settings.h"

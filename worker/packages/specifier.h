@@ -1,4 +1,4 @@
-/* PEP 440 version specifiers, such as ">=1.2, !=1.4.*". An empty one matches everything. */
+/* Tests a version against a PEP 440 specifier, such as ">=1.2, !=1.4.*". An empty specifier matches every version. */
 #pragma once
 
 #include "worker/packages/version.h"

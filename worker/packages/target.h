@@ -1,4 +1,5 @@
-/* The Python that wheels are chosen for, as its sandbox describes it. */
+/* The Python that wheels are chosen for, as its sandbox describes it: the wheel tags that it accepts, the values of its
+ * markers, and the packages that it already has. */
 #pragma once
 
 #include "common/base/value.h"

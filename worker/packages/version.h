@@ -1,4 +1,4 @@
-/* PEP 440 versions. */
+/* Parses and orders PEP 440 versions, for specifiers and for the resolver's choice of the newest wheel. */
 #pragma once
 
 #include <stdbool.h>

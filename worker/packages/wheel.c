@@ -70,7 +70,7 @@ static void free_wheel(struct wheel *wheel) {
     free(wheel->url);
     free(wheel->hash);
     free(wheel->metadata_hash);
-    free(wheel->fault);
+    free(wheel->defect);
     metadata_clear(&wheel->metadata);
     free(wheel);
 }
@@ -138,5 +138,5 @@ static int check(struct wheel *wheel, const char *name, const struct target *tar
 void wheel_examine(struct wheel *wheel, const char *name, const struct target *target, const char *text) {
     struct error err;
     if (metadata_parse(&wheel->metadata, text, &err) < 0 || check(wheel, name, target, &err) < 0)
-        wheel->fault = text_copy(err.message);
+        wheel->defect = text_copy(err.message);
 }

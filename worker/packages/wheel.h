@@ -1,4 +1,5 @@
-/* A project's wheels, and which of them suit a Python. No I/O. */
+/* The list of a project's wheels that suit the target Python. The catalog fills it, and the resolver chooses from it.
+ * No I/O. */
 #pragma once
 
 #include "worker/packages/metadata.h"
@@ -18,7 +19,7 @@ struct wheel {
 
     /* Once it has been looked into. */
     bool examined;
-    char *fault; /* Why it cannot be used, or NULL. */
+    char *defect; /* Why it cannot be used, or NULL. */
     struct metadata metadata;
 };
 
@@ -34,5 +35,5 @@ struct wheels {
 struct wheel *wheels_offer(struct wheels *wheels, const char *name, const struct target *target,
                            const struct page_link *link);
 void wheels_clear(struct wheels *wheels);
-/* Reads the text of its METADATA, and sets `metadata` or `fault`. */
+/* Reads the text of its METADATA, and sets `metadata` or `defect`. */
 void wheel_examine(struct wheel *wheel, const char *name, const struct target *target, const char *text);

@@ -35,7 +35,7 @@ static char *first_of(const char *variable, const char *second, const char *key)
     return value ? value : from_profile(key);
 }
 
-/* It goes into a header. */
+/* The value is sent in an HTTP header, so it must be safe there. */
 static bool is_one_word(const char *text) {
     while (text && *text > ' ' && *text < 0x7F)
         text++;

@@ -1,4 +1,5 @@
-/* Where S3 is and who we are to it, from the AWS_* variables and the files that the AWS tools share. */
+/* Finds the S3 endpoint, region and credentials, in the AWS_* variables and the files that the AWS tools share. s3.c
+ * reads them once, when the store opens. */
 #pragma once
 
 #include "common/base/error.h"

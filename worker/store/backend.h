@@ -1,4 +1,5 @@
-/* What a kind of store does. A key is a path below the store's root that begins with a namespace. */
+/* The interface that each kind of store implements: directory.c and s3.c. The rest of the folder calls it from threads.
+ * A key is a path below the store's root that begins with a namespace. */
 #pragma once
 
 #include <stdatomic.h>

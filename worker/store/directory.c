@@ -1,4 +1,5 @@
-/* Callers may write below a namespace's folder, so no link below the root is ever followed. */
+/* The store's backend for a local or shared directory. Callers may write below a namespace's folder, so no symbolic
+ * link below the root is ever followed. */
 #include <errno.h>
 #include <fcntl.h>
 #include <string.h>

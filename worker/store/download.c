@@ -1,3 +1,5 @@
+/* The download functions of store.h. Each piece of an object is read on a thread, and handed to the caller on the
+ * loop. */
 #include <assert.h>
 
 #include "common/base/memory.h"
@@ -10,7 +12,7 @@ struct store_download {
     chunk_fn *done;
     void *arg;
 
-    /* A thread's, while busy. */
+    /* Only the thread uses these while busy is set. */
     size_t max_len;
     struct cursor cursor;
     struct buffer bytes;

@@ -1,3 +1,4 @@
+/* The state and helpers that the files behind store.h share. Other folders use store.h. */
 #pragma once
 
 #include "worker/offload/threads.h"
@@ -11,7 +12,7 @@ struct store {
     uv_timer_t expiry;
 };
 
-void store_count_failure(const struct error *err); /* Unless the request was at fault. Takes NULL too. */
+void store_count_failure(const struct error *err); /* Counts an outage, unless err is NULL or a bad request. */
 char *store_object_key(const char *namespace, const char *sha256);
 /* NULL and ERROR_INVALID unless uri is plainly below this namespace. */
 char *store_key_of(const struct store *store, const char *namespace, const char *uri, struct error *err);

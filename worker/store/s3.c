@@ -1,4 +1,5 @@
-/* An upload is spooled to a local file, since its key is its hash. A download is a series of ranges of one version. */
+/* The store's backend for S3. An upload is first written to a local file, since its key is its hash. A download is a
+ * series of range requests for one version of the object. */
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
@@ -40,7 +41,7 @@ static char *s3_key_of(const struct backend *base, const char *uri) {
     return strncmp(uri, root, strlen(root)) == 0 ? text_copy(uri + strlen(root)) : NULL;
 }
 
-/* With a NULL key, the bucket's own. */
+/* The path of an object, or of the bucket if key is NULL. */
 static char *path_of(const struct s3 *self, const char *start, const char *key) {
     struct buffer path = {0};
     buffer_printf(&path, "%s", start);
@@ -93,7 +94,7 @@ static int refusal(const struct s3 *self, const struct fetch *fetch, struct erro
                      elsewhere ? "; set AWS_REGION to " : "", elsewhere ? region : "");
 }
 
-/* Fails unless the status is 2xx. What fails quickly, and may pass, is tried again. */
+/* Fails unless the status is 2xx. A transient failure is retried if it came quickly. */
 static int perform(const struct s3 *self, const char *key, struct sigv4_request request, struct fetch *fetch,
                    struct error *err) {
     scoped_text char *path = path_of(self, self->address.path, key);

@@ -1,4 +1,4 @@
-/* AWS Signature Version 4 for S3, in a request's headers or in a URL. No I/O. */
+/* Signs the requests of s3.c with AWS Signature Version 4, in their headers or in a URL. No I/O. */
 #pragma once
 
 #include <curl/curl.h>

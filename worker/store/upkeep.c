@@ -1,4 +1,5 @@
-/* Renewing and deleting one object. */
+/* The functions of store.h that renew one object, so that it does not expire, or delete it. The work runs on a
+ * thread. */
 #include <string.h>
 
 #include "common/base/memory.h"

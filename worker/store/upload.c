@@ -1,4 +1,5 @@
-/* An object's name is its hash, which is known only at its end, so it is first written to a spool. */
+/* The upload functions of store.h. An object's name is its hash, which is known only at its end, so its bytes first go
+ * to a temporary file, the spool. */
 #include <assert.h>
 
 #include "common/base/memory.h"
@@ -11,7 +12,7 @@ struct store_upload {
     uploaded_fn *done;
     void *arg;
 
-    /* A thread's, while busy. */
+    /* Only the thread uses these while busy is set. */
     struct buffer bytes;
     bool last, failed;
     struct spool spool;

@@ -1,4 +1,4 @@
-/* S3's answers, read for the text of their elements. */
+/* Reads the text of elements from S3's XML responses, which is all that s3.c needs of errors and listings. */
 #pragma once
 
 #include "common/base/buffer.h"

@@ -1,4 +1,7 @@
-"""Artifacts, checked against their hashes. All of this blocks."""
+"""Downloads artifacts and checks them against their hashes.
+
+Every function here blocks, so the asyncio client calls them on a thread.
+"""
 
 from __future__ import annotations
 

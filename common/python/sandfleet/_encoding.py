@@ -1,4 +1,7 @@
-"""From Python's values to a job's record. What JSON would silently change is refused instead."""
+"""Turns Python values into a job's record.
+
+A value that JSON would silently change is refused.
+"""
 
 from __future__ import annotations
 

@@ -1,3 +1,8 @@
+"""The package's exceptions.
+
+Transports raise Unreachable and its kin when no result comes. Result.raise_for_status() raises a JobError.
+"""
+
 from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any

@@ -1,4 +1,7 @@
-"""One job's conversation with the fleet, without the waiting, which is all that blocking and asyncio differ in."""
+"""The state of one job: its events, its tool calls and its result.
+
+The blocking and asyncio clients both use it, and add only their own way of waiting.
+"""
 
 from __future__ import annotations
 

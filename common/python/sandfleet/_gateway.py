@@ -1,4 +1,7 @@
-"""Through the gateway. Each request in flight has a thread and a connection, and both are used again."""
+"""The transport that sends jobs through the HTTP gateway.
+
+Each request in flight has a thread and a connection, and both are reused.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,8 @@
-"""Straight to the queue. A header marks each call, so it gets its own replies whatever ids others use."""
+"""The transport that sends jobs straight to Kafka.
+
+One thread reads the replies. Each job carries a header that is unique to its call, so the call gets its own replies
+whatever ids other callers use.
+"""
 
 from __future__ import annotations
 

@@ -1,4 +1,7 @@
-"""Every op, written once. R is a Result or a coroutine that gives one, and J the matching kind of job."""
+"""One method for each op, shared by the blocking and asyncio clients and their sessions.
+
+R is a Result or a coroutine that gives one, and J is the matching kind of job.
+"""
 
 from __future__ import annotations
 

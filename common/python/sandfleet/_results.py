@@ -1,4 +1,7 @@
-"""What comes back. Fields that this version does not know stay in `raw`."""
+"""The objects that callers get back: results, errors, artifacts and streamed output.
+
+Fields that this version does not know stay in `raw`.
+"""
 
 from __future__ import annotations
 

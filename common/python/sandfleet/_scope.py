@@ -1,4 +1,7 @@
-"""What a client or a session adds to its jobs, and what it remembers of them."""
+"""The state behind a client or a session.
+
+It adds their default fields to each job, and remembers whether the session exists, in order to set `continues`.
+"""
 
 from __future__ import annotations
 

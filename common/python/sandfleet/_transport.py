@@ -1,4 +1,7 @@
-"""What Kafka and the gateway both provide. Each does its waiting on threads of its own."""
+"""The interface that the Kafka and gateway transports implement, and the Call that they carry.
+
+Each transport does its waiting on threads of its own.
+"""
 
 from __future__ import annotations
 
