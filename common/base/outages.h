@@ -1,4 +1,5 @@
-/* How often each service that the process depends on has failed it. Any thread. */
+/* Counts the failures of each service that the process depends on, for the metric sandfleet_dependency_errors_total.
+ * Any thread. */
 #pragma once
 
 #include "common/base/buffer.h"

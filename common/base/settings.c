@@ -6,13 +6,13 @@
 #include <string.h>
 
 #include "common/base/memory.h"
-#include "common/base/settings_value.h"
+#include "common/base/settings/value.h"
 
 #define AT(field) offsetof(struct settings, field)
 #define OPTIONS_FILE_MAX_BYTES (256 * KIB)
 
-/* A row, where its value goes, and what the user said about it. */
-struct slot {
+/* The parser's state for one setting: its row, where its value goes, and what the user gave for it. */
+struct entry {
     const struct setting *row;
     void *values;
     bool own, taken;
@@ -23,7 +23,7 @@ struct slot {
 struct parser {
     struct settings *settings;
     struct command_line *line;
-    struct slot *slots; /* The command's own first, so that they hide the table's. */
+    struct entry *entries; /* The command's own first, so that they hide the table's. */
     size_t count;
     struct error *err;
 };
@@ -33,11 +33,11 @@ static const char *variable_value(const char *name) {
     return value && *value ? value : NULL;
 }
 
-static struct slot *find_flag(const struct parser *parser, const char *name, size_t len, char letter) {
+static struct entry *find_flag(const struct parser *parser, const char *name, size_t len, char letter) {
     for (size_t i = 0; i < parser->count; i++) {
-        const struct setting *row = parser->slots[i].row;
+        const struct setting *row = parser->entries[i].row;
         if (letter ? row->letter == letter : strlen(row->flag) == len && memcmp(row->flag, name, len) == 0)
-            return &parser->slots[i];
+            return &parser->entries[i];
     }
     return NULL;
 }
@@ -47,24 +47,24 @@ static int read_flag(struct parser *parser, char *const *args, bool more) {
     const char *flag = args[0];
     bool long_form = flag[1] == '-';
     size_t len = long_form ? strcspn(flag, "=") : 2;
-    struct slot *slot = find_flag(parser, flag + 2, len - 2, (char)(long_form ? '\0' : flag[1]));
-    if (!slot)
+    struct entry *entry = find_flag(parser, flag + 2, len - 2, (char)(long_form ? '\0' : flag[1]));
+    if (!entry)
         return error_set(parser->err, ERROR_INVALID, "unknown flag %.*s; see --help", (int)len, flag);
-    if (!slot->taken)
+    if (!entry->taken)
         return error_set(parser->err, ERROR_INVALID, "%.*s does not apply to this command", (int)len, flag);
-    (void)snprintf(slot->origin, sizeof slot->origin, "%.*s", (int)len, flag);
+    (void)snprintf(entry->origin, sizeof entry->origin, "%.*s", (int)len, flag);
 
     const char *value = flag[len] ? flag + len + long_form : NULL;
-    bool is_switch = slot->row->kind == SETTING_FLAG;
+    bool is_switch = entry->row->kind == SETTING_FLAG;
     bool uses_next = !value && more && (!is_switch || !strcmp(args[1], "true") || !strcmp(args[1], "false"));
     if (uses_next)
         value = args[1];
     else if (!value && is_switch)
         value = "true";
     /* A command's own text may be anything: `-c ''` is an empty program. */
-    if (!value || (!slot->own && (!*value || (uses_next && strncmp(value, "--", 2) == 0))))
-        return error_set(parser->err, ERROR_INVALID, "%s needs a value", slot->origin);
-    text_list_add(&slot->flags, value, strlen(value));
+    if (!value || (!entry->own && (!*value || (uses_next && strncmp(value, "--", 2) == 0))))
+        return error_set(parser->err, ERROR_INVALID, "%s needs a value", entry->origin);
+    text_list_add(&entry->flags, value, strlen(value));
     return uses_next;
 }
 
@@ -90,34 +90,34 @@ static int read_arguments(struct parser *parser, int argc, char *const *argv) {
     return 0;
 }
 
-static int assign_kilobytes(const struct slot *slot, const char *text, struct error *err) {
+static int assign_kilobytes(const struct entry *entry, const char *text, struct error *err) {
     double kb;
     const char *rest = setting_read_number(text, &kb);
-    if (!rest || *rest || kb < slot->row->least * 1024)
-        return error_set(err, ERROR_INVALID, "expected at least %.0f kilobytes, not \"%.80s\"", slot->row->least * 1024,
-                         text);
+    if (!rest || *rest || kb < entry->row->least * 1024)
+        return error_set(err, ERROR_INVALID, "expected at least %.0f kilobytes, not \"%.80s\"",
+                         entry->row->least * 1024, text);
     scoped_text char *mb = text_format("%" PRId64, ((int64_t)kb + 1023) / 1024);
-    return setting_assign(slot->row, slot->values, mb, err);
+    return setting_assign(entry->row, entry->values, mb, err);
 }
 
 /* 1 if a variable set it, 0 if none is set, or -1. */
-static int apply_variable(struct slot *slot, struct error *err) {
-    const struct setting *row = slot->row;
+static int apply_variable(struct entry *entry, struct error *err) {
+    const struct setting *row = entry->row;
     char own_name[SETTING_VARIABLE_SIZE];
     setting_variable(row, own_name);
-    const char *name = !slot->own && variable_value(own_name) ? own_name : row->alias;
-    const char *text = slot->taken ? variable_value(name) : NULL;
+    const char *name = !entry->own && variable_value(own_name) ? own_name : row->alias;
+    const char *text = entry->taken ? variable_value(name) : NULL;
     if (!text)
         return 0;
     int status;
     if (row->kind == SETTING_PAIRS)
-        status = setting_add_pairs((void *)((char *)slot->values + row->at), text, ";\n", err);
+        status = setting_add_pairs((void *)((char *)entry->values + row->at), text, ";\n", err);
     else if (name == row->alias && row->alias_in_kb)
-        status = assign_kilobytes(slot, text, err);
+        status = assign_kilobytes(entry, text, err);
     else
-        status = setting_assign(row, slot->values, text, err);
-    if (!*slot->origin)
-        (void)snprintf(slot->origin, sizeof slot->origin, "%s", name);
+        status = setting_assign(row, entry->values, text, err);
+    if (!*entry->origin)
+        (void)snprintf(entry->origin, sizeof entry->origin, "%s", name);
     return status < 0 ? error_wrap(err, "%s", name) : 1;
 }
 
@@ -136,50 +136,50 @@ static int add_options_file(struct text_list *options, const char *path, struct 
     return setting_add_pairs(options, text + (strncmp(text, "\xEF\xBB\xBF", 3) == 0 ? 3 : 0), "\n", err);
 }
 
-static int apply_flags(const struct slot *slot, struct error *err) {
-    for (size_t i = 0; i < slot->flags.count; i++)
-        if (setting_assign(slot->row, slot->values, slot->flags.items[i], err) < 0)
-            return error_wrap(err, "%s", slot->origin);
+static int apply_flags(const struct entry *entry, struct error *err) {
+    for (size_t i = 0; i < entry->flags.count; i++)
+        if (setting_assign(entry->row, entry->values, entry->flags.items[i], err) < 0)
+            return error_wrap(err, "%s", entry->origin);
     return 0;
 }
 
-static const struct slot *slot_at(const struct parser *parser, size_t at) {
-    const struct slot *slot = parser->slots;
-    while (slot->own || slot->row->at != at)
-        slot++;
-    return slot;
+static const struct entry *entry_at(const struct parser *parser, size_t at) {
+    const struct entry *entry = parser->entries;
+    while (entry->own || entry->row->at != at)
+        entry++;
+    return entry;
 }
 
 static int apply_values(struct parser *parser) {
-    const struct slot *options = slot_at(parser, AT(kafka_options));
-    for (struct slot *slot = parser->slots; slot < parser->slots + parser->count; slot++) {
+    const struct entry *options = entry_at(parser, AT(kafka_options));
+    for (struct entry *entry = parser->entries; entry < parser->entries + parser->count; entry++) {
         /* Kafka's properties add up, so that one -X does not drop the credentials in a variable. */
-        int found = slot->flags.count && slot != options ? 1 : apply_variable(slot, parser->err);
-        if (found < 0 || (slot != options && apply_flags(slot, parser->err) < 0))
+        int found = entry->flags.count && entry != options ? 1 : apply_variable(entry, parser->err);
+        if (found < 0 || (entry != options && apply_flags(entry, parser->err) < 0))
             return -1;
-        if (!found && slot->row->initial &&
-            setting_assign(slot->row, slot->values, slot->row->initial, parser->err) < 0)
-            return error_wrap(parser->err, "the default of --%s", slot->row->flag);
+        if (!found && entry->row->initial &&
+            setting_assign(entry->row, entry->values, entry->row->initial, parser->err) < 0)
+            return error_wrap(parser->err, "the default of --%s", entry->row->flag);
     }
     const char *path = parser->settings->kafka_options_file;
     if (path && add_options_file(&parser->settings->kafka_options, path, parser->err) < 0)
-        return error_wrap(parser->err, "%s", slot_at(parser, AT(kafka_options_file))->origin);
+        return error_wrap(parser->err, "%s", entry_at(parser, AT(kafka_options_file))->origin);
     return apply_flags(options, parser->err);
 }
 
-static double number_in(const struct slot *slot) {
-    const void *field = (const char *)slot->values + slot->row->at;
-    if (slot->row->kind == SETTING_FLAG)
+static double number_in(const struct entry *entry) {
+    const void *field = (const char *)entry->values + entry->row->at;
+    if (entry->row->kind == SETTING_FLAG)
         return *(const bool *)field;
-    return slot->row->kind == SETTING_REAL ? *(const double *)field : (double)*(const int64_t *)field;
+    return entry->row->kind == SETTING_REAL ? *(const double *)field : (double)*(const int64_t *)field;
 }
 
-static void copy_number(const struct slot *to, const struct slot *from) {
+static void copy_number(const struct entry *to, const struct entry *from) {
     size_t size = to->row->kind == SETTING_FLAG ? sizeof(bool) : sizeof(int64_t);
     memcpy((char *)to->values + to->row->at, (const char *)from->values + from->row->at, size);
 }
 
-/* Where one setting is above its bound, the one that nobody set gives way. */
+/* Where one setting is above the setting that bounds it, the one that the user did not set is changed to match. */
 static int reconcile_bounds(const struct parser *parser) {
     static const size_t pairs[][2] = {
         {AT(defaults.timeout_ms), AT(caps.timeout_ms)},
@@ -194,7 +194,7 @@ static int reconcile_bounds(const struct parser *parser) {
         {AT(pool_size), AT(max_sandboxes)},
     };
     for (size_t i = 0; i < COUNT_OF(pairs); i++) {
-        const struct slot *low = slot_at(parser, pairs[i][0]), *high = slot_at(parser, pairs[i][1]);
+        const struct entry *low = entry_at(parser, pairs[i][0]), *high = entry_at(parser, pairs[i][1]);
         if (number_in(low) <= number_in(high))
             continue;
         if (*low->origin && *high->origin)
@@ -209,20 +209,20 @@ static int reconcile_bounds(const struct parser *parser) {
 
 static int check_together(const struct parser *parser) {
     struct settings *settings = parser->settings;
-    const char *origin = slot_at(parser, AT(namespaces))->origin;
+    const char *origin = entry_at(parser, AT(namespaces))->origin;
     if (!settings->namespaces.count)
         return error_set(parser->err, ERROR_INVALID, "%s names no namespace", origin);
     if (settings->namespaces.count > 1 && !(parser->line->command & (COMMAND_WORKER | COMMAND_DOCTOR)))
         return error_set(parser->err, ERROR_INVALID, "%s: this command takes one namespace", origin);
     if (!settings->replication)
         return error_set(parser->err, ERROR_INVALID, "%s: expected -1 or at least 1",
-                         slot_at(parser, AT(replication))->origin);
-    settings->backend_stated = *slot_at(parser, AT(backend))->origin;
-    settings->image_stated = *slot_at(parser, AT(image))->origin;
-    settings->log_level_stated = *slot_at(parser, AT(log_level))->origin;
-    for (const struct slot *slot = parser->slots; slot < parser->slots + parser->count; slot++)
-        if (!slot->own && slot->flags.count && slot->row->commands == COMMANDS_WORKING)
-            settings->worker_flag = slot->row->flag;
+                         entry_at(parser, AT(replication))->origin);
+    settings->backend_stated = *entry_at(parser, AT(backend))->origin;
+    settings->image_stated = *entry_at(parser, AT(image))->origin;
+    settings->log_level_stated = *entry_at(parser, AT(log_level))->origin;
+    for (const struct entry *entry = parser->entries; entry < parser->entries + parser->count; entry++)
+        if (!entry->own && entry->flags.count && entry->row->commands == COMMANDS_WORKING)
+            settings->worker_flag = entry->row->flag;
     return reconcile_bounds(parser);
 }
 
@@ -257,21 +257,21 @@ int settings_read(struct settings *settings, struct command_line *line, int argc
                   struct error *err) {
     *settings = (struct settings){0};
     size_t count = line->own_count + settings_count;
-    struct parser parser = {settings, line, memory_zeroed(count * sizeof(struct slot)), count, err};
+    struct parser parser = {settings, line, memory_zeroed(count * sizeof(struct entry)), count, err};
     for (size_t i = 0; i < count; i++) {
-        struct slot *slot = &parser.slots[i];
-        slot->own = i < line->own_count;
-        slot->row = slot->own ? &line->own[i] : &settings_table[i - line->own_count];
-        slot->values = slot->own ? line->own_values : settings;
-        slot->taken = slot->own || (slot->row->commands & line->command);
+        struct entry *entry = &parser.entries[i];
+        entry->own = i < line->own_count;
+        entry->row = entry->own ? &line->own[i] : &settings_table[i - line->own_count];
+        entry->values = entry->own ? line->own_values : settings;
+        entry->taken = entry->own || (entry->row->commands & line->command);
     }
     int status = read_arguments(&parser, argc, argv);
     if (status == 0 && (apply_values(&parser) < 0 || check_together(&parser) < 0))
         status = -1;
     fill_directories(settings);
     for (size_t i = 0; i < count; i++)
-        text_list_free(&parser.slots[i].flags);
-    free(parser.slots);
+        text_list_free(&parser.entries[i].flags);
+    free(parser.entries);
     return status;
 }
 

@@ -1,4 +1,6 @@
-/* Every setting, read from one table that also drives the variables and --help. Flag beats variable beats default. */
+/* The program's settings, and the parser that reads them from the command line and the environment. One table
+ * (settings/table.c) defines each setting's flag, variable, default and help. A flag beats a variable, which beats
+ * the default. A command adds flags of its own through `struct command_line`. */
 #pragma once
 
 #include <stdbool.h>
@@ -6,17 +8,13 @@
 #include <stdint.h>
 
 #include "common/base/buffer.h"
+#include "common/base/text_list.h"
 #include "common/base/value.h"
 
 #define DEFAULT_IMAGE "python:3.12-slim"
 #define NAMESPACE_MAX_BYTES 32
 #define SANDBOX_MIN_MEMORY_MB 16
 #define SANDBOX_MIN_CPUS 0.01
-
-struct text_list {
-    char **items;
-    size_t count;
-};
 
 /* What a sandbox may use: once as defaults, once as caps. */
 struct sandbox_limits {
@@ -38,9 +36,9 @@ struct settings {
 
     char *backend, *image;
     bool backend_stated, image_stated;                 /* By a flag or a variable. */
-    struct text_list allowed_backends, allowed_images; /* Besides those two. */
+    struct text_list allowed_backends, allowed_images; /* Besides `backend` and `image`. */
     struct sandbox_limits defaults, caps;
-    char *run_dir; /* Bubblewrap's sockets. Workers that share it adopt each other's sandboxes. */
+    char *run_dir; /* Holds local sandboxes' sockets. Workers that share it adopt each other's sandboxes. */
     char *docker_runtime, *docker_network;
     bool nested_bwrap, templates, docker_direct;
     struct text_list preload;
@@ -98,7 +96,7 @@ struct setting {
     size_t at;           /* The field's offset. */
     const char *initial; /* As a user would write it. NULL leaves the field zero. */
     const char *help;
-    unsigned commands;                      /* Which take it. Not read in a command's own flags. */
+    unsigned commands;                      /* The commands that take it. Unused in own flags. */
     char letter;                            /* A short form. */
     const char *operand;                    /* What --help calls the value, if its kind does not say enough. */
     const char *alias;                      /* A second variable, which loses to the first. */
@@ -143,8 +141,3 @@ bool namespace_is_valid(const char *name);
 /* "500ms", "1.5s", "5m", "1h", "7d", or bare seconds. */
 bool duration_parse(const char *text, int64_t *ms);
 void duration_format(char out[32], int64_t ms);
-
-void text_list_add(struct text_list *list, const char *text, size_t len); /* Copies. */
-bool text_list_has(const struct text_list *list, const char *text);
-json_t *text_list_value(const struct text_list *list); /* A new array. */
-void text_list_free(struct text_list *list);

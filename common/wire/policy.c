@@ -35,24 +35,24 @@ static json_t *default_image(const struct settings *settings, const char *backen
     return real_image(backend, inherited || !strcmp(backend, settings->backend) ? settings->image : DEFAULT_IMAGE);
 }
 
-static int refuse_unlisted(const char *field, const char *stated, const char *usual, const struct text_list *others,
+static int refuse_unlisted(const char *field, const char *stated, const char *defaults, const struct text_list *others,
                            struct error *err) {
     scoped_buffer struct buffer allowed = {0};
-    buffer_printf(&allowed, "%s", usual);
+    buffer_printf(&allowed, "%s", defaults);
     for (size_t i = 0; i < others->count; i++)
-        if (strcmp(others->items[i], usual) != 0)
+        if (strcmp(others->items[i], defaults) != 0)
             buffer_printf(&allowed, ", %s", others->items[i]);
     return error_set(err, ERROR_INVALID, "sandbox.%s: \"%.200s\" is not allowed; this fleet has %s", field, stated,
                      allowed.data);
 }
 
 static int check_image(const struct settings *settings, const char *backend, const char *image, struct error *err) {
-    scoped_json json_t *usual = default_image(settings, backend);
+    scoped_json json_t *defaults = default_image(settings, backend);
     bool bwrap = strcmp(backend, "bwrap") == 0;
-    if (value_equals_text(usual, image) || (!strcmp(image, settings->image) && !strcmp(backend, settings->backend)))
+    if (value_equals_text(defaults, image) || (!strcmp(image, settings->image) && !strcmp(backend, settings->backend)))
         return 0;
     if (!text_list_has(&settings->allowed_images, image) && strcmp(image, settings->image) != 0)
-        return refuse_unlisted("image", image, json_string_value(usual), &settings->allowed_images, err);
+        return refuse_unlisted("image", image, json_string_value(defaults), &settings->allowed_images, err);
     /* Running it on the host's /usr instead would be an answer that misleads. */
     if (bwrap != policy_image_is_path(image) && strcmp(image, "host") != 0)
         return error_set(err, ERROR_INVALID, "sandbox.image: \"%.200s\" is not an image for backend %s", image,
@@ -96,13 +96,14 @@ int policy_check(const struct settings *settings, const struct job *job, struct 
 }
 
 json_t *policy_options(const struct settings *settings, const json_t *stated) {
-    const struct sandbox_limits *usual = &settings->defaults;
+    const struct sandbox_limits *defaults = &settings->defaults;
     const char *backend = stated_backend(settings, stated), *image = value_get_text(stated, "image");
-    json_t *options = value_pack(
-        "{ss sn sI sf sI sI sb sb sf sb sn sb}", "backend", backend, "image", "memory_mb", (json_int_t)usual->memory_mb,
-        "cpus", usual->cpus, "disk_mb", (json_int_t)usual->disk_mb, "max_processes", (json_int_t)usual->max_processes,
-        "subprocesses", usual->subprocesses, "network", usual->network, "idle_timeout_s",
-        (double)usual->idle_timeout_ms / 1000, "durable", false, "allowed_imports", "filesystem", true);
+    json_t *options =
+        value_pack("{ss sn sI sf sI sI sb sb sf sb sn sb}", "backend", backend, "image", "memory_mb",
+                   (json_int_t)defaults->memory_mb, "cpus", defaults->cpus, "disk_mb", (json_int_t)defaults->disk_mb,
+                   "max_processes", (json_int_t)defaults->max_processes, "subprocesses", defaults->subprocesses,
+                   "network", defaults->network, "idle_timeout_s", (double)defaults->idle_timeout_ms / 1000, "durable",
+                   false, "allowed_imports", "filesystem", true);
     json_object_update_existing(options, (json_t *)stated);
     json_object_set_new(options, "image", image ? real_image(backend, image) : default_image(settings, backend));
     return options;

@@ -1,4 +1,5 @@
-/* Holds a valid job to the operator's defaults, caps and lists. */
+/* Applies the operator's settings to a job that is already valid. It rejects what is above a cap or missing from an
+ * allowed list, and fills in the default of each sandbox option that the job leaves out. */
 #pragma once
 
 #include "common/base/settings.h"

@@ -3,7 +3,7 @@
 #include <string.h>
 #include <sys/param.h>
 
-#include "worker/sandbox/docker_wire.h"
+#include "worker/sandbox/docker/wire.h"
 
 static void transcribe(const uint8_t *data, size_t size, size_t step, struct buffer *transcript) {
     struct docker_output output = {0};
@@ -11,7 +11,8 @@ static void transcribe(const uint8_t *data, size_t size, size_t step, struct buf
     for (size_t at = 0; at < size && readable; at += step)
         readable = docker_output_read(&output, (const char *)data + at, MIN(size - at, step), transcript);
     assert(transcript->len == 0 || transcript->data[0] == '\0');
-    buffer_printf(transcript, "%d %d %s", readable, output.greeted, output.complaint.len ? output.complaint.data : "");
+    buffer_printf(transcript, "%d %d %s", readable, output.guest_spoke,
+                  output.error_text.len ? output.error_text.data : "");
     docker_output_free(&output);
 }
 

@@ -2,7 +2,7 @@
 #include <assert.h>
 #include <string.h>
 
-#include "worker/sandbox/e2b_wire.h"
+#include "worker/sandbox/e2b/wire.h"
 
 static void transcribe(const uint8_t *data, size_t size, size_t step, struct buffer *transcript) {
     scoped_buffer struct buffer in = {0};

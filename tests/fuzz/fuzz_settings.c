@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "common/base/memory.h"
-#include "common/base/settings_value.h"
+#include "common/base/settings/value.h"
 #include "common/base/utf8.h"
 
 static void read_as_values(const char *text) {

@@ -1,13 +1,13 @@
 /* Both versions' layouts, on plain folders: a machine has only one of them. */
 #include "tests/unit/check.h"
 
-#include <fcntl.h>
+#include <ftw.h>
+#include <stdio.h>
 #include <sys/stat.h>
 
 #include "common/base/memory.h"
-#include "worker/guest/files/workspace.h"
-#include "worker/sandbox/cgroup.h"
-#include "worker/sandbox/small_file.h"
+#include "worker/sandbox/local/cgroup.h"
+#include "worker/sandbox/local/small_file.h"
 
 static const struct quota quota = {.memory_bytes = 1 << 20, .processes = 10, .cpu_quota_us = 50000};
 
@@ -16,9 +16,13 @@ static int enter_folder(void **state) {
     return mkdtemp(folder) && chdir(folder) == 0 ? mkdir("fs", 0755) : -1;
 }
 
+static int remove_entry(const char *path, const struct stat *status, int type, struct FTW *position) {
+    return remove(path);
+}
+
 static int remove_folder(void **state) {
     scoped_text char *folder = *state;
-    return tree_remove(AT_FDCWD, folder);
+    return nftw(folder, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
 }
 
 static void put(const char *folder, const char *name, const char *text) {
@@ -32,63 +36,63 @@ static void check(const char *folder, const char *name, const char *expected) {
     assert_string_equal(text, expected);
 }
 
-static void version_2_uses_the_nearest_cgroup_that_shares_out_memory(void **state) {
+static void version_2_uses_the_nearest_cgroup_whose_children_get_memory(void **state) {
     put("fs", "cgroup.controllers", "cpu memory pids");
     put("fs/user", "cgroup.subtree_control", "cpuset cpu memory pids\n");
     put("fs/user", "cgroup.procs", "");
     put("fs/user/shell", "cgroup.procs", "1\n2\n");
     put("fs/user/sandbox.id", "cgroup.procs", "");
-    struct cgroup_home home;
-    cgroup_home_find(&home, "fs", "0::/user/shell\n");
-    scoped_text char *folders = cgroup_folders(&home, "id");
+    struct cgroup_parent parent;
+    cgroup_parent_find(&parent, "fs", "0::/user/shell\n");
+    scoped_text char *folders = cgroup_folders(&parent, "id");
     assert_string_equal(folders, "fs/user/sandbox.id\n");
     struct cgroup cgroup;
-    assert_int_equal(cgroup_make(&cgroup, &home, "id", &quota, &(struct error){0}), 0);
+    assert_int_equal(cgroup_make(&cgroup, &parent, "id", &quota, &(struct error){0}), 0);
     check("fs/user/sandbox.id", "memory.max", "1048576");
     check("fs/user/sandbox.id", "memory.swap.max", "0");
     check("fs/user/sandbox.id", "pids.max", "12");
     check("fs/user/sandbox.id", "cpu.max", "50000 100000");
     cgroup_close(&cgroup);
-    cgroup_home_free(&home);
+    cgroup_parent_free(&parent);
 }
 
-static void version_2_steps_aside_in_a_cgroup_of_its_own(void **state) {
+static void version_2_moves_to_a_child_of_a_cgroup_of_its_own(void **state) {
     scoped_text char *self = text_format("%d", getpid());
     put("fs", "cgroup.controllers", "cpuset memory pids");
     put("fs", "cgroup.procs", self);
-    struct cgroup_home home;
-    cgroup_home_find(&home, "fs", "0::/\n");
+    struct cgroup_parent parent;
+    cgroup_parent_find(&parent, "fs", "0::/\n");
     check("fs/worker", "cgroup.procs", self);
     check("fs", "cgroup.subtree_control", "+memory +pids");
-    cgroup_home_free(&home);
+    cgroup_parent_free(&parent);
 }
 
 static void version_2_may_offer_nothing(void **state) {
     put("fs", "cgroup.controllers", "memory");
     put("fs", "cgroup.procs", "1\n2\n");
-    struct cgroup_home home;
-    cgroup_home_find(&home, "fs", "0::/\n");
-    scoped_text char *folders = cgroup_folders(&home, "id");
+    struct cgroup_parent parent;
+    cgroup_parent_find(&parent, "fs", "0::/\n");
+    scoped_text char *folders = cgroup_folders(&parent, "id");
     assert_string_equal(folders, "");
-    cgroup_home_free(&home);
+    cgroup_parent_free(&parent);
 }
 
 static void version_1_finds_each_controller_by_itself(void **state) {
     put("fs/memory", "memory.limit_in_bytes", "");
     put("fs/cpu", "tasks", "");
     put("fs/cpu/own", "cpu.cfs_quota_us", "");
-    struct cgroup_home home;
-    cgroup_home_find(&home, "fs", "4:cpuset:/other\n3:memory:/docker/unseen\n2:cpuacct,cpu:/own\n1:pids:/\n");
-    scoped_text char *folders = cgroup_folders(&home, "id");
+    struct cgroup_parent parent;
+    cgroup_parent_find(&parent, "fs", "4:cpuset:/other\n3:memory:/docker/unseen\n2:cpuacct,cpu:/own\n1:pids:/\n");
+    scoped_text char *folders = cgroup_folders(&parent, "id");
     assert_string_equal(folders, "fs/memory/sandbox.id\nfs/cpu/own/sandbox.id\n");
-    cgroup_home_free(&home);
+    cgroup_parent_free(&parent);
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        cmocka_unit_test_setup_teardown(version_2_uses_the_nearest_cgroup_that_shares_out_memory, enter_folder,
+        cmocka_unit_test_setup_teardown(version_2_uses_the_nearest_cgroup_whose_children_get_memory, enter_folder,
                                         remove_folder),
-        cmocka_unit_test_setup_teardown(version_2_steps_aside_in_a_cgroup_of_its_own, enter_folder, remove_folder),
+        cmocka_unit_test_setup_teardown(version_2_moves_to_a_child_of_a_cgroup_of_its_own, enter_folder, remove_folder),
         cmocka_unit_test_setup_teardown(version_2_may_offer_nothing, enter_folder, remove_folder),
         cmocka_unit_test_setup_teardown(version_1_finds_each_controller_by_itself, enter_folder, remove_folder),
     };

@@ -4,13 +4,13 @@
 #include <string.h>
 
 #include "common/base/memory.h"
-#include "worker/sandbox/docker_wire.h"
+#include "worker/sandbox/docker/wire.h"
 
 #define UPGRADE "HTTP/1.1 101 UPGRADED\r\n\r\n"
 
 static void an_address_is_read_as_docker_reads_it(void **state) {
     static const struct {
-        const char *host, *tls, *dialled, *url; /* A NULL url means a refusal. */
+        const char *host, *tls, *remote, *url; /* A NULL url means a refusal. */
     } cases[] = {
         {NULL, NULL, NULL, "http://docker"},
         {"unix:///a b/sock", "1", NULL, "http://docker"},
@@ -30,7 +30,7 @@ static void an_address_is_read_as_docker_reads_it(void **state) {
         struct docker_endpoint endpoint;
         struct error err;
         struct docker_variables variables = {.host = cases[i].host, .tls = cases[i].tls, .cert_path = "/dev/null"};
-        assert_int_equal(docker_endpoint_read(&endpoint, &variables, cases[i].dialled, &err), cases[i].url ? 0 : -1);
+        assert_int_equal(docker_endpoint_read(&endpoint, &variables, cases[i].remote, &err), cases[i].url ? 0 : -1);
         if (cases[i].url)
             assert_string_equal(endpoint.url, cases[i].url);
         else
@@ -48,12 +48,12 @@ static void a_dropped_limit_is_named(void **state) {
     text_list_free(&dropped);
 }
 
-static void check_stream(const char *bytes, size_t len, bool readable, size_t guest_len, const char *complaint) {
+static void check_stream(const char *bytes, size_t len, bool readable, size_t guest_len, const char *error_text) {
     struct docker_output output = {0};
     scoped_buffer struct buffer out = {0};
     assert_int_equal(docker_output_read(&output, bytes, len, &out), readable);
     assert_int_equal(out.len, guest_len);
-    assert_string_equal(output.complaint.len ? output.complaint.data : "", complaint);
+    assert_string_equal(output.error_text.len ? output.error_text.data : "", error_text);
     docker_output_free(&output);
 }
 
@@ -67,26 +67,26 @@ static void only_the_guests_bytes_pass(void **state) {
     check_stream(unframed, sizeof unframed - 1, false, 0, "");
 }
 
-static void only_an_engine_with_the_hosts_kernel_and_no_selinux_gets_the_share(void **state) {
+static void only_an_engine_with_the_hosts_kernel_and_no_selinux_gets_the_mounts(void **state) {
     static const struct {
-        const char *chosen, *usual, *guard;
-        bool shares;
+        const char *chosen, *usual, *security_option;
+        bool may_mount;
     } cases[] = {
         {NULL, "runc", "name=apparmor", true}, {"crun", "runsc", NULL, true},         {NULL, "runsc", NULL, false},
         {"kata", "runc", NULL, false},         {NULL, "runc", "name=selinux", false}, {NULL, NULL, NULL, false},
     };
     for (size_t i = 0; i < COUNT_OF(cases); i++) {
         scoped_json json_t *info =
-            value_pack("{ss*s[s*]}", "DefaultRuntime", cases[i].usual, "SecurityOptions", cases[i].guard);
+            value_pack("{ss*s[s*]}", "DefaultRuntime", cases[i].usual, "SecurityOptions", cases[i].security_option);
         struct settings settings = {.docker_runtime = (char *)cases[i].chosen};
-        assert_int_equal(docker_may_share(&settings, info), cases[i].shares);
+        assert_int_equal(docker_may_mount(&settings, info), cases[i].may_mount);
     }
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(an_address_is_read_as_docker_reads_it),
-        cmocka_unit_test(only_an_engine_with_the_hosts_kernel_and_no_selinux_gets_the_share),
+        cmocka_unit_test(only_an_engine_with_the_hosts_kernel_and_no_selinux_gets_the_mounts),
         cmocka_unit_test(a_dropped_limit_is_named),
         cmocka_unit_test(only_the_guests_bytes_pass),
     };

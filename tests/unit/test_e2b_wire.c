@@ -3,7 +3,7 @@
 #include <string.h>
 
 #include "common/base/memory.h"
-#include "worker/sandbox/e2b_wire.h"
+#include "worker/sandbox/e2b/wire.h"
 
 static void assert_urls(struct e2b_variables variables, const char *given_domain, const char *api, const char *envd) {
     struct e2b_account account;

@@ -1,4 +1,6 @@
-/* What a backend does. All else is written once, in sandboxes.c and link.c. Loop thread only. */
+/* The interface that each backend implements in its own folder, and the helpers that all of them use. A backend only
+ * creates, connects to, extends, destroys and lists sandboxes. Everything else is written once, in sandboxes.c and
+ * link.c. Loop thread only. */
 #pragma once
 
 #include "common/net/http.h"

@@ -1,3 +1,4 @@
+/* Holds the guest's executable, which the build embeds in the worker, for backends to put in each sandbox. */
 #include "common/base/embedded.h"
 #include "worker/sandbox/backend.h"
 

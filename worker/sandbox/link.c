@@ -1,5 +1,6 @@
 #include "worker/sandbox/link.h"
 
+#include <assert.h>
 #include <sys/param.h>
 
 #include "common/base/log.h"
@@ -10,8 +11,8 @@
 #define TICK_MIN_MS 20
 #define TICK_MAX_MS 5000
 #define SILENCE_MIN_MS 5000
-#define GREETING_MIN_MS 20000
-#define REST_MAX_MS 30000
+#define WELCOME_MIN_MS 20000
+#define UNPINGED_MAX_MS 30000
 #define EXTEND_MAX_MS 60000
 #define UNSENT_MAX_BYTES (8 * FRAME_MAX_BYTES)
 #define IDLE_BUFFER_BYTES (16 * KIB)
@@ -19,14 +20,14 @@
 struct link {
     struct site *site;
     struct sandbox_ref ref;
-    struct stream *stream;  /* NULL once broken or closed. */
-    struct buffer in, held; /* `held` goes out with the next frame, which is a ping at the latest. */
-    bool ready, sent;       /* `sent`: since the last tick. */
-    struct error fault;     /* Found inside a call to the link, and so left for the timer to report. */
+    struct stream *stream;       /* NULL once broken or closed. */
+    struct buffer in, held_acks; /* Acks go out with the next frame, which is a ping at the latest. */
+    bool ready, sent;            /* `sent`: since the last tick. */
+    struct error deferred_error; /* Found inside a call to the link, so the timer reports it. */
 
     /* Time is counted in ticks, so that a worker that was itself frozen does not blame the guest. */
     uv_timer_t timer;
-    int64_t tick_ms, silent_ms, rested_ms, patience_ms, lifetime_ms, extend_in_ms;
+    int64_t tick_ms, silent_ms, unpinged_ms, max_silence_ms, lifetime_ms, extend_in_ms;
 
     const struct link_hooks *hooks;
     void *arg;
@@ -43,14 +44,15 @@ static void stop(struct link *link) {
 
 static void on_ended(void *arg, const struct error *err) {
     struct link *link = arg;
+    assert(err->kind);
     struct error copy = *err; /* It may be the stream's. */
     stop(link);
     link->hooks->broken(link->arg, &copy);
 }
 
-static void on_fault(uv_timer_t *timer) {
+static void report_deferred_error(uv_timer_t *timer) {
     struct link *link = timer->data;
-    on_ended(link, &link->fault);
+    on_ended(link, &link->deferred_error);
 }
 
 int link_send(struct link *link, const json_t *frame, struct error *err) {
@@ -60,22 +62,22 @@ int link_send(struct link *link, const json_t *frame, struct error *err) {
     if (!link->stream)
         return 0;
     if (link->stream->unsent_bytes(link->stream) > UNSENT_MAX_BYTES) {
-        error_set(&link->fault, ERROR_TRANSIENT, "the sandbox does not read what it is sent");
+        error_set(&link->deferred_error, ERROR_TRANSIENT, "the sandbox does not read what it is sent");
         stop(link);
-        uv_timer_start(&link->timer, on_fault, 0, 0);
+        uv_timer_start(&link->timer, report_deferred_error, 0, 0);
         return 0;
     }
     if (value_has_text(frame, "type", "ack")) { /* A write of its own would wake every process on the way. */
-        buffer_append(&link->held, bytes.data, bytes.len);
+        buffer_append(&link->held_acks, bytes.data, bytes.len);
         return 0;
     }
-    if (link->held.len)
-        buffer_append(&link->held, bytes.data, bytes.len);
-    const struct buffer *out = link->held.len ? &link->held : &bytes;
+    if (link->held_acks.len)
+        buffer_append(&link->held_acks, bytes.data, bytes.len);
+    const struct buffer *out = link->held_acks.len ? &link->held_acks : &bytes;
     link->stream->write(link->stream, out->data, out->len);
-    buffer_free(&link->held);
+    buffer_free(&link->held_acks);
     link->sent = true;
-    link->rested_ms = 0;
+    link->unpinged_ms = 0;
     return 0;
 }
 
@@ -84,7 +86,7 @@ static void on_extended(void *arg, const struct error *err) {
         log_warn("extend_failed", "{ss}", "error", err->message);
 }
 
-/* Asks for two periods more than the lifetime, so that one failure costs nothing. */
+/* Asks for two periods more than the lifetime, so that the sandbox survives one failed extension. */
 static void extend_if_due(struct link *link) {
     if (!link->site->backend->extend || link->extend_in_ms > 0)
         return;
@@ -100,24 +102,24 @@ static void schedule_tick(struct link *link) {
     uv_timer_start(&link->timer, on_tick, tick_ms - due_ms % (tick_ms / TICK_MIN_MS), 0);
 }
 
-/* Between jobs a guest that has answered is left alone for a while, unless the timeouts are short. */
-static bool is_resting(const struct link *link) {
+/* Between jobs, a guest that has answered is pinged less often, unless the timeouts are short. */
+static bool may_skip_ping(const struct link *link) {
     return link->ready && !link->listener && !link->silent_ms && link->tick_ms == TICK_MAX_MS &&
-           link->rested_ms + link->tick_ms <= MIN(REST_MAX_MS, link->lifetime_ms / 4);
+           link->unpinged_ms + link->tick_ms <= MIN(UNPINGED_MAX_MS, link->lifetime_ms / 4);
 }
 
 static void on_tick(uv_timer_t *timer) {
     struct link *link = timer->data;
     struct error err;
     schedule_tick(link);
-    if (link->silent_ms >= (link->ready ? link->patience_ms : MAX(link->patience_ms, GREETING_MIN_MS))) {
+    if (link->silent_ms >= (link->ready ? link->max_silence_ms : MAX(link->max_silence_ms, WELCOME_MIN_MS))) {
         error_set(&err, ERROR_TRANSIENT, "the sandbox has not answered for %lld s", (long long)link->silent_ms / 1000);
         on_ended(link, &err);
         return;
     }
-    bool conversing = link->sent && link->silent_ms == 0; /* Each end has just heard from the other. */
-    if (is_resting(link))
-        link->rested_ms += link->tick_ms;
+    bool both_heard = link->sent && link->silent_ms == 0; /* Each end has just heard from the other. */
+    if (may_skip_ping(link))
+        link->unpinged_ms += link->tick_ms;
     else
         link->silent_ms += link->tick_ms;
     if (!link->ready)
@@ -125,7 +127,7 @@ static void on_tick(uv_timer_t *timer) {
     link->extend_in_ms -= link->tick_ms;
     extend_if_due(link);
     scoped_json json_t *ping = value_pack("{ss}", "type", "ping");
-    if (!conversing && link->silent_ms)
+    if (!both_heard && link->silent_ms)
         link_send(link, ping, &err);
     link->sent = false;
 }
@@ -173,18 +175,18 @@ struct link *link_open(struct sandboxes *all, const struct sandbox_ref *ref, con
     const struct settings *settings = context->settings;
     struct link *link = memory_zeroed(sizeof *link);
     *link = (struct link){.ref = *ref,
-                          .patience_ms = MAX(settings->unreachable_timeout_ms, SILENCE_MIN_MS),
+                          .max_silence_ms = MAX(settings->unreachable_timeout_ms, SILENCE_MIN_MS),
                           .lifetime_ms = backend_lifetime_ms(settings, hello->options),
                           .hooks = hooks,
                           .arg = arg};
     uv_timer_init(context->loop, &link->timer);
     link->timer.data = link;
-    link->site = sandboxes_find(all, ref, &link->fault);
+    link->site = sandboxes_find(all, ref, &link->deferred_error);
     if (!link->site) {
-        uv_timer_start(&link->timer, on_fault, 0, 0);
+        uv_timer_start(&link->timer, report_deferred_error, 0, 0);
         return link;
     }
-    int64_t shortest_ms = MIN(link->lifetime_ms, link->patience_ms);
+    int64_t shortest_ms = MIN(link->lifetime_ms, link->max_silence_ms);
     link->tick_ms = MAX(TICK_MIN_MS, MIN(TICK_MAX_MS, shortest_ms / 4));
     schedule_tick(link);
     link->stream = link->site->backend->connect(link->site, ref, &stream_hooks, link);
@@ -193,8 +195,8 @@ struct link *link_open(struct sandboxes *all, const struct sandbox_ref *ref, con
                                            (json_int_t)link->lifetime_ms, "ephemeral", settings->embedded);
     if (hello->preload)
         json_object_set_new(frame, "preload", text_list_value(&settings->preload));
-    if (link_send(link, frame, &link->fault) < 0)
-        uv_timer_start(&link->timer, on_fault, 0, 0);
+    if (link_send(link, frame, &link->deferred_error) < 0)
+        uv_timer_start(&link->timer, report_deferred_error, 0, 0);
     return link;
 }
 
@@ -206,7 +208,7 @@ void link_listen(struct link *link, frame_fn *listener, void *arg) {
 static void free_link(uv_handle_t *timer) {
     struct link *link = timer->data;
     buffer_free(&link->in);
-    buffer_free(&link->held);
+    buffer_free(&link->held_acks);
     free(link);
 }
 

@@ -1,5 +1,6 @@
-/* A stream of frames to one guest. Loop thread only. While open it pings the guest, and extends the sandbox's life
- * on a backend that needs that. A guest that stops answering pings breaks it. */
+/* A link is the worker's connection to the guest in one sandbox. It turns a backend's byte stream into frames, and
+ * opens with a hello that the guest answers with a welcome. While it is open it pings the guest, and extends the
+ * sandbox's life on a backend that needs that. It breaks if the guest stops answering. Loop thread only. */
 #pragma once
 
 #include "worker/sandbox/sandboxes.h"

@@ -1,4 +1,5 @@
-/* A sandbox's limits as plain numbers, which any thread may hold. */
+/* What every backend that builds its own sandbox needs to know: the fixed user and paths inside it, and a session's
+ * limits as plain numbers. Unlike the JSON options, a quota may be passed to another thread. */
 #pragma once
 
 #include <sys/param.h>
@@ -8,9 +9,9 @@
 #define SANDBOX_UID 65534 /* "nobody" in nearly every image. It is the group too. */
 #define SANDBOX_GUEST_FOLDER "/.sandfleet"
 #define SANDBOX_GUEST_PATH SANDBOX_GUEST_FOLDER "/guest"
-#define SANDBOX_DOORS_PATH SANDBOX_GUEST_FOLDER "/doors" /* See docker_door.h. */
+#define SANDBOX_RECEIVERS_PATH SANDBOX_GUEST_FOLDER "/doors" /* See docker/receiver.h. */
 #define SANDBOX_HOSTS "127.0.0.1 localhost sandbox\n::1 localhost\n"
-#define CPU_PERIOD_US 100000                     /* That of a new cgroup. */
+#define CPU_PERIOD_US 100000                     /* The period that a new cgroup has. */
 #define MEMORY_RESERVE_BYTES ((int64_t)24 << 20) /* Enough for the guest and a fresh interpreter. */
 
 struct quota {

@@ -13,23 +13,14 @@
 #include "common/base/memory.h"
 #include "worker/offload/files.h"
 #include "worker/sandbox/backend.h"
-#include "worker/sandbox/cgroup.h"
-#include "worker/sandbox/small_file.h"
+#include "worker/sandbox/local/cgroup.h"
+#include "worker/sandbox/local/small_file.h"
 
 #define LABELS_FORMAT "1 %s %s"
 #define DEATH_TIMEOUT_MS 20000
 #define DEATH_POLL_MAX_US 20000
 #define STALE_AFTER_S 120 /* Longer than making a sandbox can take. */
 #define STAT_FIELDS_FROM_STATE_TO_START 19
-
-char *run_dir_default(void) {
-    const char *runtime = getenv("XDG_RUNTIME_DIR");
-    if (runtime && *runtime == '/' && access(runtime, W_OK) == 0)
-        return text_format("%s/sandfleet", runtime);
-    if (geteuid() == 0 && access("/run", W_OK) == 0)
-        return text_copy("/run/sandfleet");
-    return text_format("/tmp/sandfleet-%u", geteuid());
-}
 
 char *run_dir_prepare(const char *run_dir, struct error *err) {
     struct stat entry, folder, pid_namespace = {0};

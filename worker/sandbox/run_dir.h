@@ -14,7 +14,6 @@
 
 #include "common/base/settings.h"
 
-char *run_dir_default(void); /* To be freed. */
 /* Makes it if need be, and refuses one that another user could write to. Returns text, to be freed, that is the same
  * for exactly those workers that can share its sandboxes; or NULL. */
 char *run_dir_prepare(const char *run_dir, struct error *err);

@@ -1,5 +1,6 @@
 #include "worker/sandbox/sandboxes.h"
 
+#include <assert.h>
 #include <string.h>
 #include <utlist.h>
 
@@ -8,33 +9,35 @@
 #include "common/base/memory.h"
 #include "worker/sandbox/sites.h"
 
-#define MAX_PLACES 256
+#define MAX_SITES 256
 #define REDIAL_MS 5000
 
 static const struct backend *const backends[] = {&docker_backend, &bwrap_backend, &e2b_backend};
 
-/* A site, and the names that it has had: an engine that is replaced can still say that the old sandboxes are gone. */
-struct place {
+/* A site, and every name that it has had. An engine that is replaced gets a new name, but must still answer for the
+ * old one, so that its old sandboxes are reported gone. */
+struct site_entry {
     struct sandboxes *all;
     struct site *site;
     struct text_list names;
-    bool own, prepared, dialling;
+    bool own; /* The settings name it. Otherwise it is another worker's, found by its address. */
+    bool prepared, dialling;
     char wanted[sizeof((struct sandbox_ref){0}).site]; /* The name that a dialled site must prove to have. */
     int64_t dial_at_ms;
-    struct place *next;
+    struct site_entry *next;
 };
 
 struct sandboxes {
     struct backend_context context;
-    struct place *places;
+    struct site_entry *entries;
     json_t *names;
 };
 
 /* One public call, made of any number of calls to backends. */
 struct call {
     struct sandboxes *all;
-    size_t unfinished; /* One is the public function's own, until it returns. */
-    struct error err;  /* The first; its kind is 0 if there is none. */
+    size_t unfinished; /* Parts in progress, plus one until the public function returns. */
+    struct error err;  /* The first error; its kind is 0 if there is none. */
     done_fn *done;
     created_fn *created;
     listed_fn *listed;
@@ -44,9 +47,10 @@ struct call {
     struct buffer refs;
 };
 
+/* One call to a backend, as part of a public call. */
 struct part {
     struct call *call;
-    struct place *place;
+    struct site_entry *entry;
 };
 
 static const struct backend *find_backend(const char *name) {
@@ -56,37 +60,37 @@ static const struct backend *find_backend(const char *name) {
     return NULL;
 }
 
-static struct place *find_own(const struct sandboxes *all, const char *backend) {
-    for (struct place *place = all->places; place && backend; place = place->next)
-        if (place->own && strcmp(place->site->backend->name, backend) == 0)
-            return place;
+static struct site_entry *find_own(const struct sandboxes *all, const char *backend) {
+    for (struct site_entry *entry = all->entries; entry && backend; entry = entry->next)
+        if (entry->own && strcmp(entry->site->backend->name, backend) == 0)
+            return entry;
     return NULL;
 }
 
-static struct place *find_named(const struct sandboxes *all, const char *name) {
-    for (struct place *place = all->places; place; place = place->next)
-        if (text_list_has(&place->names, name))
-            return place;
+static struct site_entry *find_named(const struct sandboxes *all, const char *name) {
+    for (struct site_entry *entry = all->entries; entry; entry = entry->next)
+        if (text_list_has(&entry->names, name))
+            return entry;
     return NULL;
 }
 
-static void learn_name(struct place *place) {
-    const char *name = place->site->name;
-    if (!*name || find_named(place->all, name))
+static void learn_name(struct site_entry *entry) {
+    const char *name = entry->site->name;
+    if (!*name || find_named(entry->all, name))
         return;
-    text_list_add(&place->names, name, strlen(name));
-    json_array_append_new(place->all->names, json_string(name));
+    text_list_add(&entry->names, name, strlen(name));
+    json_array_append_new(entry->all->names, json_string(name));
 }
 
-static struct place *add_place(struct sandboxes *all, const struct backend *backend, const char *address,
-                               struct error *err) {
+static struct site_entry *add_site(struct sandboxes *all, const struct backend *backend, const char *address,
+                                   struct error *err) {
     struct site *site = backend->open(&all->context, address, err);
     if (!site)
         return NULL;
-    struct place *place = memory_zeroed(sizeof *place);
-    *place = (struct place){.all = all, .site = site, .own = !address};
-    LL_APPEND(all->places, place);
-    return place;
+    struct site_entry *entry = memory_zeroed(sizeof *entry);
+    *entry = (struct site_entry){.all = all, .site = site, .own = !address};
+    LL_APPEND(all->entries, entry);
+    return entry;
 }
 
 struct sandboxes *sandboxes_open(uv_loop_t *loop, const struct settings *settings, struct error *err) {
@@ -98,7 +102,7 @@ struct sandboxes *sandboxes_open(uv_loop_t *loop, const struct settings *setting
         const struct backend *backend = find_backend(name);
         if (!backend)
             error_set(err, ERROR_INVALID, "--backend: this build has no %s", name);
-        if (!backend || (!find_own(all, name) && !add_place(all, backend, NULL, err))) {
+        if (!backend || (!find_own(all, name) && !add_site(all, backend, NULL, err))) {
             sandboxes_close(all);
             return NULL;
         }
@@ -115,45 +119,45 @@ const json_t *sandboxes_sites(const struct sandboxes *all) {
 }
 
 struct site *sandboxes_find(struct sandboxes *all, const struct sandbox_ref *ref, struct error *err) {
-    struct place *place = find_named(all, ref->site);
+    struct site_entry *entry = find_named(all, ref->site);
     if (!backend_id_is_valid(ref->id))
         error_set(err, ERROR_GONE, "no sandbox can have that id");
     else if (all->context.closing)
         error_set(err, ERROR_TRANSIENT, "shutting down");
-    else if (!place)
+    else if (!entry)
         error_set(err, ERROR_TRANSIENT, "this worker cannot reach %s, which has the sandbox", ref->site);
     else
-        return place->site;
+        return entry->site;
     sandboxes_discover(all, ref);
     return NULL;
 }
 
 static void on_dialled(void *arg, const struct error *err) {
-    struct place *place = arg;
-    place->dialling = false;
-    place->dial_at_ms = clock_steady_ms() + REDIAL_MS;
-    if (err || strcmp(place->site->name, place->wanted) != 0)
+    struct site_entry *entry = arg;
+    entry->dialling = false;
+    entry->dial_at_ms = clock_steady_ms() + REDIAL_MS;
+    if (err || strcmp(entry->site->name, entry->wanted) != 0)
         return;
-    place->prepared = true;
-    learn_name(place);
-    log_info("site_found", "{ssss}", "site", place->site->name, "address", place->site->address);
+    entry->prepared = true;
+    learn_name(entry);
+    log_info("site_found", "{ssss}", "site", entry->site->name, "address", entry->site->address);
 }
 
 void sandboxes_discover(struct sandboxes *all, const struct sandbox_ref *ref) {
-    struct place *own = find_own(all, ref->backend), *place;
+    struct site_entry *own = find_own(all, ref->backend), *entry;
     if (!own || !ref->address[0] || all->context.closing || find_named(all, ref->site))
         return;
     size_t count = 0;
-    for (place = all->places; place && strcmp(place->site->address, ref->address) != 0; place = place->next)
+    for (entry = all->entries; entry && strcmp(entry->site->address, ref->address) != 0; entry = entry->next)
         count++;
     struct error err;
-    if (!place && count < MAX_PLACES)
-        place = add_place(all, own->site->backend, ref->address, &err);
-    if (!place || place->dialling || clock_steady_ms() < place->dial_at_ms)
+    if (!entry && count < MAX_SITES)
+        entry = add_site(all, own->site->backend, ref->address, &err);
+    if (!entry || entry->dialling || clock_steady_ms() < entry->dial_at_ms)
         return;
-    place->dialling = true;
-    memcpy(place->wanted, ref->site, sizeof place->wanted);
-    place->site->backend->prepare(place->site, on_dialled, place);
+    entry->dialling = true;
+    memcpy(entry->wanted, ref->site, sizeof entry->wanted);
+    entry->site->backend->prepare(entry->site, on_dialled, entry);
 }
 
 static struct call *call_open(struct sandboxes *all, struct call callbacks) {
@@ -168,6 +172,8 @@ static void report(void *arg, const struct error *closing) {
     struct call *call = arg;
     const struct error *err = call->err.kind ? &call->err : NULL;
     const struct sandbox_ref *refs = (const struct sandbox_ref *)call->refs.data;
+    assert(call->unfinished == 0);
+    assert(!call->created || err || call->refs.len == sizeof *refs);
     if (call->created)
         call->created(call->arg, err ? NULL : refs, err);
     else if (call->listed)
@@ -179,15 +185,16 @@ static void report(void *arg, const struct error *closing) {
     free(call);
 }
 
-/* Ends the public function. A backend may have answered already, and the caller must not hear of it yet. */
-static void call_leave(struct call *call) {
+/* Called as the public function returns. If every part has finished already, the callback waits for the loop's next
+ * turn. */
+static void call_release(struct call *call) {
     if (--call->unfinished == 0)
         backend_after(&call->all->context, 0, report, call);
 }
 
-static struct part *part_open(struct call *call, struct place *place) {
+static struct part *part_open(struct call *call, struct site_entry *entry) {
     struct part *part = memory_zeroed(sizeof *part);
-    *part = (struct part){.call = call, .place = place};
+    *part = (struct part){.call = call, .entry = entry};
     call->unfinished++;
     return part;
 }
@@ -195,6 +202,7 @@ static struct part *part_open(struct call *call, struct place *place) {
 static void part_end(void *arg, const struct error *err) {
     struct part *part = arg;
     struct call *call = part->call;
+    assert(call->unfinished > 0);
     if (err && (!call->err.kind || err->kind == ERROR_INVALID))
         call->err = *err;
     free(part);
@@ -207,10 +215,10 @@ static void on_prepared(void *arg, const struct error *failure) {
     struct error err;
     if (failure) {
         err = *failure;
-        error_wrap(&err, "%s", part->place->site->backend->name);
+        error_wrap(&err, "%s", part->entry->site->backend->name);
     } else {
-        part->place->prepared = true;
-        learn_name(part->place);
+        part->entry->prepared = true;
+        learn_name(part->entry);
     }
     part_end(part, failure ? &err : NULL);
 }
@@ -219,15 +227,15 @@ void sandboxes_prepare(struct sandboxes *all, done_fn *done, void *arg) {
     struct call *call = call_open(all, (struct call){.done = done, .arg = arg});
     if (all->context.closing)
         error_set(&call->err, ERROR_TRANSIENT, "shutting down");
-    for (struct place *place = all->places; place && !all->context.closing; place = place->next)
-        if (place->own && !place->prepared)
-            place->site->backend->prepare(place->site, on_prepared, part_open(call, place));
-    call_leave(call);
+    for (struct site_entry *entry = all->entries; entry && !all->context.closing; entry = entry->next)
+        if (entry->own && !entry->prepared)
+            entry->site->backend->prepare(entry->site, on_prepared, part_open(call, entry));
+    call_release(call);
 }
 
 static void on_created(void *arg, const struct sandbox_ref *ref, const struct error *err) {
     struct part *part = arg;
-    learn_name(part->place);
+    learn_name(part->entry);
     if (!err)
         buffer_append(&part->call->refs, ref, sizeof *ref);
     part_end(part, err);
@@ -240,16 +248,16 @@ void sandboxes_create(struct sandboxes *all, const struct sandbox_spec *spec, cr
     call->spec = (struct sandbox_spec){value_get_text(copy, "id"), value_get_text(copy, "fleet"),
                                        value_get_text(copy, "namespace"), spec->options, spec->stated};
     const char *backend = value_get_text(spec->options, "backend");
-    struct place *place = find_own(all, backend);
+    struct site_entry *entry = find_own(all, backend);
     if (!backend_id_is_valid(spec->id))
         error_set(&call->err, ERROR_INVALID, "not a valid id for a sandbox");
-    else if (!place)
+    else if (!entry)
         error_set(&call->err, ERROR_INVALID, "sandbox.backend: this worker has no %s", backend ? backend : "such one");
-    else if (all->context.closing || !place->prepared)
+    else if (all->context.closing || !entry->prepared)
         error_set(&call->err, ERROR_TRANSIENT, "%s is not ready", backend);
     else
-        place->site->backend->create(place->site, &call->spec, on_created, part_open(call, place));
-    call_leave(call);
+        entry->site->backend->create(entry->site, &call->spec, on_created, part_open(call, entry));
+    call_release(call);
 }
 
 void sandboxes_destroy(struct sandboxes *all, const struct sandbox_ref *ref, done_fn *done, void *arg) {
@@ -259,13 +267,13 @@ void sandboxes_destroy(struct sandboxes *all, const struct sandbox_ref *ref, don
         site->backend->destroy(site, ref, part_end, part_open(call, NULL));
     else if (call->err.kind == ERROR_GONE)
         call->err.kind = 0;
-    call_leave(call);
+    call_release(call);
 }
 
 static void on_listed(void *arg, const struct sandbox_ref *refs, size_t count, const struct error *err) {
     struct part *part = arg;
     if (!err && count) {
-        learn_name(part->place);
+        learn_name(part->entry);
         buffer_append(&part->call->refs, refs, count * sizeof *refs);
     }
     part_end(part, NULL);
@@ -273,22 +281,22 @@ static void on_listed(void *arg, const struct sandbox_ref *refs, size_t count, c
 
 void sandboxes_list(struct sandboxes *all, const char *fleet, const char *namespace, listed_fn *listed, void *arg) {
     struct call *call = call_open(all, (struct call){.listed = listed, .arg = arg});
-    for (struct place *place = all->places; place && !all->context.closing; place = place->next)
-        if (place->prepared)
-            place->site->backend->list(place->site, fleet, namespace, on_listed, part_open(call, place));
-    call_leave(call);
+    for (struct site_entry *entry = all->entries; entry && !all->context.closing; entry = entry->next)
+        if (entry->prepared)
+            entry->site->backend->list(entry->site, fleet, namespace, on_listed, part_open(call, entry));
+    call_release(call);
 }
 
 void sandboxes_close(struct sandboxes *all) {
     all->context.closing = true;
     while (http_fail_all(all->context.http) + backend_fail_waits(&all->context) > 0)
         continue;
-    while (all->places) {
-        struct place *place = all->places;
-        all->places = place->next;
-        place->site->backend->close(place->site);
-        text_list_free(&place->names);
-        free(place);
+    while (all->entries) {
+        struct site_entry *entry = all->entries;
+        all->entries = entry->next;
+        entry->site->backend->close(entry->site);
+        text_list_free(&entry->names);
+        free(entry);
     }
     http_close(all->context.http);
     json_decref(all->names);

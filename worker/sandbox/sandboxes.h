@@ -1,5 +1,9 @@
-/* Every backend that the operator allows, behind one door. Loop thread only. Each call ends in bounded time, and its
- * callback runs exactly once, never before the call returns. */
+/* The worker's interface to sandboxes, whatever their backend. It opens a site (one engine, run directory or
+ * account) for each backend that the operator allows, and passes each call to the right site through backend.h.
+ * link.h then connects to the guest in a sandbox.
+ *
+ * Loop thread only. Each call ends in bounded time, and its callback runs exactly once, never before the call
+ * returns. */
 #pragma once
 
 #include <uv.h>
@@ -10,7 +14,7 @@
 /* All that another worker needs to find a sandbox. Stored in Redis, so it holds no secret. */
 struct sandbox_ref {
     char id[40];       /* Chosen by the fleet, [a-z0-9-]. Docker's name for the container. */
-    char backend[16];  /* docker, bwrap, e2b */
+    char backend[16];  /* The backend's name. */
     char site[40];     /* [a-z0-9-]: one engine, run directory or account. Lasts as long as its sandboxes can. */
     char address[256]; /* Where a worker elsewhere could dial the site, or empty. */
     char handle[128];  /* The backend's own name for it, or empty. */
@@ -45,7 +49,7 @@ typedef void created_fn(void *arg, const struct sandbox_ref *ref, const struct e
 void sandboxes_create(struct sandboxes *all, const struct sandbox_spec *spec, created_fn *created, void *arg);
 /* Copies ref. Succeeds once the sandbox and its processes are gone, or if they were already. */
 void sandboxes_destroy(struct sandboxes *all, const struct sandbox_ref *ref, done_fn *done, void *arg);
-/* Those with both labels, in any state, on each site that answers. */
+/* Lists the sandboxes that have both labels, in any state, on each site that answers. */
 typedef void listed_fn(void *arg, const struct sandbox_ref *refs, size_t count);
 void sandboxes_list(struct sandboxes *all, const char *fleet, const char *namespace, listed_fn *listed, void *arg);
 

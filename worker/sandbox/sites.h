@@ -1,4 +1,5 @@
-/* What link.c needs of sandboxes.c. */
+/* Gives access to the sites inside `struct sandboxes`, for code that calls a backend directly: link.c and the
+ * doctor. sandboxes.c implements it. The rest of the worker uses sandboxes.h. */
 #pragma once
 
 #include "worker/sandbox/backend.h"

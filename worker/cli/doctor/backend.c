@@ -7,8 +7,8 @@
 #include "common/wire/policy.h"
 #include "worker/cli/answer.h"
 #include "worker/cli/doctor/doctor.h"
-#include "worker/sandbox/bwrap_start.h"
-#include "worker/sandbox/docker.h"
+#include "worker/sandbox/bwrap/start.h"
+#include "worker/sandbox/docker/docker.h"
 #include "worker/sandbox/link.h"
 #include "worker/sandbox/sites.h"
 
@@ -35,7 +35,7 @@ static void on_docker_answer(void *answer, const struct docker_answer *reply, co
     answer_value(answer, reply->json && !absent ? reply->json : json_null(), absent ? NULL : err);
 }
 
-static void judge_engine_limits(struct doctor *doctor, const json_t *info) {
+static void check_engine_limits(struct doctor *doctor, const json_t *info) {
     static const char *const limits[][2] = {
         {"MemoryLimit", "memory_mb"}, {"CpuCfsQuota", "cpus"}, {"PidsLimit", "max_processes"}};
     scoped_buffer struct buffer lacking = {0};
@@ -64,7 +64,7 @@ static bool check_engine(struct trial *trial, struct docker_site *docker) {
     }
     doctor_report(doctor, "docker.engine", VERDICT_OK, NULL, "%s speaks API %s", docker->endpoint.name,
                   docker->version);
-    judge_engine_limits(doctor, info);
+    check_engine_limits(doctor, info);
     docker_find_image(docker, trial->image, false, on_docker_answer, &trial->answer);
     scoped_json json_t *image = await(trial, &err);
     scoped_text char *pull = text_format("docker pull %s, and check again", trial->image);
@@ -87,16 +87,16 @@ static bool check_docker(struct trial *trial) {
     return ready;
 }
 
-static void judge_cgroups(struct doctor *doctor, const struct cgroup_home *home) {
-    bool rlimits = !home->folders[CONTROLLER_MEMORY] || !home->folders[CONTROLLER_PIDS];
-    if (rlimits || !home->folders[CONTROLLER_CPU])
+static void check_cgroups(struct doctor *doctor, const struct cgroup_parent *parent) {
+    bool rlimits = !parent->folders[CONTROLLER_MEMORY] || !parent->folders[CONTROLLER_PIDS];
+    if (rlimits || !parent->folders[CONTROLLER_CPU])
         doctor_report(doctor, "bwrap.cgroups", VERDICT_WARN,
                       "run the worker in a cgroup that it may write to, as systemd's Delegate=yes gives", "%s",
                       rlimits ? "it may make no cgroups: memory is limited only for each process"
                               : "cpus cannot be enforced");
     else
         doctor_report(doctor, "bwrap.cgroups", VERDICT_OK, NULL, "version %d limits memory, CPU and processes",
-                      home->version);
+                      parent->version);
 }
 
 /* The host's own files first, which tells a fault of the machine from one of the image. */
@@ -118,7 +118,7 @@ static bool check_bwrap(struct trial *trial) {
         return false;
     }
     doctor_report(doctor, "bwrap.namespaces", VERDICT_OK, NULL, "%s makes user namespaces", machine.program);
-    judge_cgroups(doctor, &machine.cgroups);
+    check_cgroups(doctor, &machine.cgroups);
     bool usable = bwrap_machine_find(&with_image, trial->image, &err) == 0;
     doctor_report(doctor, "bwrap.image", usable ? VERDICT_OK : VERDICT_FAIL,
                   usable ? NULL : "set --image to a readable root directory, or leave it out for the host's /usr", "%s",

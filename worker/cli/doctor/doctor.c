@@ -1,4 +1,3 @@
-/* sandfleet doctor */
 #include "worker/cli/doctor/doctor.h"
 
 #include <stdarg.h>

@@ -1,4 +1,6 @@
-/* What the files of `sandfleet doctor` share. Each check runs the loop until it is done. */
+/* `sandfleet doctor` checks a worker's set-up, and prints a finding for each check. doctor.c has the command, the
+ * output and the store's check; Kafka, Redis and the backends have a file each. Each check runs the loop until it is
+ * done. */
 #pragma once
 
 #include "worker/cli/command.h"

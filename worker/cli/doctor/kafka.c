@@ -1,4 +1,5 @@
-/* The brokers, and each topic's settings. */
+/* The doctor's checks of Kafka: that the brokers answer, and that each topic exists, has leaders and has settings
+ * that suit a fleet. */
 #include <string.h>
 
 #include "common/base/memory.h"

@@ -1,4 +1,5 @@
-/* Whether Redis takes a worker, and keeps what it is given. It asks INFO, as managed servers often refuse CONFIG. */
+/* The doctor's checks of Redis: that a worker can use it, and that it will not evict or forget what it is given.
+ * They read INFO, because managed servers often refuse CONFIG. */
 #include <string.h>
 
 #include "common/base/memory.h"
@@ -16,7 +17,7 @@ static void on_up(void *answer) {
 
 static void on_mail(void *answer, const char *channel, struct bytes message) {}
 
-/* As a worker does, with its scripts and channels. */
+/* Connects as a worker does, which loads its scripts and subscribes to its channels. */
 static int connect_as_worker(struct doctor *doctor, struct error *err) {
     static const struct redis_hooks hooks = {.up = on_up, .down = answer_done, .mail = on_mail};
     __attribute__((cleanup(text_list_free))) struct text_list channels = {0};
@@ -39,7 +40,7 @@ static void on_info(void *answer, const redisReply *reply, const struct error *e
     answer_value(answer, text, err);
 }
 
-/* Only this refusal, since another may repeat the password. */
+/* Only this error's text is shown, because another may repeat the password. */
 static void on_login(void *answer, const redisReply *reply, const struct error *err) {
     if (!err && reply->type == REDIS_REPLY_ERROR && strncmp(reply->str, "WRONGPASS", 9) == 0)
         on_info(answer, reply, NULL);
@@ -158,7 +159,8 @@ void doctor_check_redis(struct doctor *doctor) {
     if (!doctor->settings->redis) {
         doctor_report(doctor, "redis", VERDICT_FAIL, "give --redis URL", "a worker needs Redis as well as the brokers");
     } else if (connect_as_worker(doctor, &err) < 0) {
-        /* Redis hangs up on a stranger's long command, and its reason can be lost. A short one gets it. */
+        /* Redis closes the connection on a long command from a client that has not logged in, and its error can be
+         * lost. A short command gets the error. */
         struct error plain = {0};
         json_decref(err.kind == ERROR_INVALID ? NULL : ask_info(doctor, &plain));
         doctor_report(doctor, "redis", VERDICT_FAIL, URL_REMEDY, "%s",

@@ -1,0 +1,179 @@
+/* The table of all settings, which drives the parser, --help and the manual. After changing a row, run
+ * `build/tests/unit/test_configuration --write` to bring docs/configuration.md up to date. */
+#include <string.h>
+
+#include "common/base/memory.h"
+#include "common/base/settings.h"
+
+#define AT(field) offsetof(struct settings, field)
+#define BACKENDS "docker|bwrap|e2b"
+#define ALL .commands = COMMANDS_ALL
+#define WORKING .commands = COMMANDS_WORKING
+#define GATEWAY .commands = COMMAND_SERVE | COMMAND_DEV
+
+bool namespace_is_valid(const char *name) {
+    size_t len = strspn(name, "abcdefghijklmnopqrstuvwxyz0123456789-");
+    return len >= 1 && len <= NAMESPACE_MAX_BYTES && !name[len];
+}
+
+static const char *check_namespace(const char *text) {
+    return namespace_is_valid(text) ? NULL : "1 to 32 of a-z, 0-9 and -";
+}
+
+static const char *check_address(const char *text) {
+    const char *colon = strrchr(text, ':');
+    size_t digits = colon ? strspn(colon + 1, "0123456789") : 0;
+    bool valid = digits >= 1 && digits <= 5 && !colon[1 + digits] && strtol(colon + 1, NULL, 10) <= 65535;
+    return valid ? NULL : "HOST:PORT";
+}
+
+static const char *check_store(const char *text) {
+    bool valid = !strstr(text, "://") || (strncmp(text, "s3://", 5) == 0 && text[5] && text[5] != '/') ||
+                 strncmp(text, "file:///", 8) == 0;
+    return valid ? NULL : "a directory or s3://BUCKET[/PREFIX]";
+}
+
+const struct setting settings_table[] = {
+    {"brokers", SETTING_TEXT, AT(brokers), NULL, "Kafka brokers. Without them, client commands use the embedded stack",
+     ALL, .operand = "HOST:PORT,..."},
+    {"namespace", SETTING_LIST, AT(namespaces), "sandfleet",
+     "The tenant, which prefixes topics, keys and paths. A worker may serve several", ALL, .operand = "NAME",
+     .check = check_namespace},
+    {"kafka-options", SETTING_PAIRS, AT(kafka_options), NULL, "A librdkafka property; may be repeated", ALL,
+     .letter = 'X', .secret = true},
+    {"kafka-options-file", SETTING_TEXT, AT(kafka_options_file), NULL,
+     "A file of librdkafka properties, one name=value a line, for secrets", ALL, .operand = "FILE"},
+    {"redis", SETTING_TEXT, AT(redis), NULL, "The Redis server that holds sessions and results", ALL, .operand = "URL",
+     .secret = true},
+    {"store", SETTING_TEXT, AT(store), NULL,
+     "Where artifacts go: a directory or s3://BUCKET/PREFIX. By default, under the user's cache directory", ALL,
+     .operand = "PLACE", .secret = true, .check = check_store},
+    {"listen", SETTING_TEXT, AT(listen), NULL, "Where to serve HTTP",
+     .commands = COMMAND_WORKER | COMMAND_DEV | COMMAND_SERVE, .operand = "HOST:PORT", .check = check_address},
+    {"log-level", SETTING_CHOICE, AT(log_level), "info", "The least severe level that is logged", ALL,
+     .choices = "debug|info|warn|error|off"},
+    {"partitions", SETTING_INTEGER, AT(partitions), "16", "Partitions of a jobs topic that the worker creates", WORKING,
+     .least = 1, .most = 10000},
+    {"replication", SETTING_INTEGER, AT(replication), "-1",
+     "Replicas of a topic that the worker creates; -1 is the broker's default", WORKING, .least = -1, .most = 32},
+
+    {"backend", SETTING_TEXT, AT(backend), "docker", "The kind of sandbox, unless a job picks another", WORKING,
+     .choices = BACKENDS},
+    {"image", SETTING_TEXT, AT(image), DEFAULT_IMAGE,
+     "A Docker image, an E2B template, or for bwrap the path of a root directory", WORKING, .operand = "IMAGE"},
+    {"allowed-backends", SETTING_LIST, AT(allowed_backends), NULL, "Other backends that a job may pick", WORKING,
+     .choices = BACKENDS},
+    {"allowed-images", SETTING_LIST, AT(allowed_images), NULL, "Other images that a job may pick", WORKING,
+     .operand = "IMAGE,..."},
+    {"run-dir", SETTING_TEXT, AT(run_dir), NULL,
+     "Where the sockets of sandboxes on this machine are. By default, under the user's runtime directory", WORKING,
+     .operand = "DIR"},
+    {"docker-direct", SETTING_FLAG, AT(docker_direct), "true",
+     "Whether a worker on its engine's machine uses read-only mounts to start and reach guests faster", WORKING},
+    {"docker-runtime", SETTING_TEXT, AT(docker_runtime), NULL,
+     "The engine's runtime for sandboxes, such as runsc (gVisor) or kata. By default, the engine's own choice", WORKING,
+     .operand = "NAME"},
+    {"docker-network", SETTING_TEXT, AT(docker_network), "bridge", "The Docker network of sandboxes that have one",
+     WORKING, .operand = "NAME"},
+    {"nested-bwrap", SETTING_FLAG, AT(nested_bwrap), "false",
+     "Runs code inside Bubblewrap inside each Docker container. The image must have bwrap", WORKING},
+
+    {"timeout", SETTING_DURATION, AT(defaults.timeout_ms), "60s", "A job's default running time", WORKING,
+     .alias = "SANDBOX_TIMEOUT_SECONDS", .least = 1},
+    {"memory-mb", SETTING_INTEGER, AT(defaults.memory_mb), "1024", "A sandbox's default memory", WORKING,
+     .alias = "SANDBOX_MEMORY_LIMIT", .alias_in_kb = true, .least = SANDBOX_MIN_MEMORY_MB},
+    {"cpus", SETTING_REAL, AT(defaults.cpus), "1", "A sandbox's default share of CPU, in cores", WORKING,
+     .alias = "SANDBOX_CPU_QUOTA", .least = SANDBOX_MIN_CPUS},
+    {"disk-mb", SETTING_INTEGER, AT(defaults.disk_mb), "512", "A sandbox's default disk", WORKING, .least = 1},
+    {"max-processes", SETTING_INTEGER, AT(defaults.max_processes), "256",
+     "A sandbox's default limit on processes and threads", WORKING, .least = 1},
+    {"idle-timeout", SETTING_DURATION, AT(defaults.idle_timeout_ms), "900s",
+     "The default idle time after which a session is reaped", WORKING, .least = 1},
+    {"network", SETTING_FLAG, AT(defaults.network), "false", "Whether sandboxes have a network by default", WORKING,
+     .alias = "SANDBOX_ALLOW_NETWORK"},
+    {"subprocesses", SETTING_FLAG, AT(defaults.subprocesses), "true", "Whether code may start processes by default",
+     WORKING},
+
+    {"timeout-cap", SETTING_DURATION, AT(caps.timeout_ms), "1h", "The largest timeout_s that a job may state", WORKING,
+     .least = 1},
+    {"memory-mb-cap", SETTING_INTEGER, AT(caps.memory_mb), "16384", "The largest memory_mb that a job may state",
+     WORKING, .least = SANDBOX_MIN_MEMORY_MB},
+    {"cpus-cap", SETTING_REAL, AT(caps.cpus), "16", "The largest cpus that a job may state", WORKING,
+     .least = SANDBOX_MIN_CPUS},
+    {"disk-mb-cap", SETTING_INTEGER, AT(caps.disk_mb), "16384", "The largest disk_mb that a job may state", WORKING,
+     .least = 1},
+    {"max-processes-cap", SETTING_INTEGER, AT(caps.max_processes), "4096",
+     "The largest max_processes that a job may state", WORKING, .least = 1},
+    {"idle-timeout-cap", SETTING_DURATION, AT(caps.idle_timeout_ms), "1d",
+     "The largest idle_timeout_s that a job may state", WORKING, .least = 1},
+    {"allow-network", SETTING_FLAG, AT(caps.network), "false", "Whether a job may ask for a network", WORKING},
+    {"allow-subprocesses", SETTING_FLAG, AT(caps.subprocesses), "true", "Whether a job may ask to start processes",
+     WORKING},
+
+    {"concurrency", SETTING_INTEGER, AT(concurrency), "32", "Jobs that a worker runs at once", WORKING, .least = 1,
+     .most = 100000},
+    {"max-sandboxes", SETTING_INTEGER, AT(max_sandboxes), "256", "Sandboxes that a worker holds, busy or idle", WORKING,
+     .least = 1, .most = 100000},
+    {"pool-size", SETTING_INTEGER, AT(pool_size), "0", "Unused sandboxes kept ready", WORKING,
+     .alias = "SANDBOX_POOL_SIZE", .most = 100000},
+    {"pool-growth", SETTING_INTEGER, AT(pool_growth), "4",
+     "How many times --pool-size the pool may grow to while it runs dry", WORKING, .least = 1, .most = 1000},
+    {"preload", SETTING_LIST, AT(preload), NULL,
+     "Python modules that pooled and forked sandboxes have already imported", WORKING, .operand = "MODULE,..."},
+    {"templates", SETTING_FLAG, AT(templates), "true",
+     "Whether bwrap sandboxes are forked from a preloaded interpreter", WORKING},
+    {"backlog-mb", SETTING_INTEGER, AT(backlog_mb), "32", "Waiting jobs that a worker holds before it stops reading",
+     WORKING, .least = 1, .most = 65536},
+    {"drain-timeout", SETTING_DURATION, AT(drain_timeout_ms), "25s", "The longest that a worker takes to stop",
+     WORKING},
+    {"result-ttl", SETTING_DURATION, AT(result_ttl_ms), "1h", "How long an id and its result are remembered", WORKING,
+     .least = 1},
+    {"lease", SETTING_DURATION, AT(lease_ms), "5s", "The silence after which a worker counts as dead", WORKING,
+     .least = 500},
+    {"slot-timeout", SETTING_DURATION, AT(slot_timeout_ms), "30s", "How long a job waits for a sandbox to be had",
+     WORKING},
+    {"unreachable-timeout", SETTING_DURATION, AT(unreachable_timeout_ms), "30s",
+     "How long a job waits for a sandbox that does not answer", WORKING},
+    {"guest-grace", SETTING_DURATION, AT(guest_grace_ms), "60s",
+     "How long past its idle timeout a sandbox waits for a worker before it ends itself", WORKING},
+    {"sweep-interval", SETTING_DURATION, AT(sweep_interval_ms), "60s", "Time between sweeps for orphaned sandboxes",
+     WORKING, .least = 100},
+    {"artifact-ttl", SETTING_DURATION, AT(artifact_ttl_ms), "7d", "How long artifacts are kept; at least --result-ttl",
+     WORKING, .least = 1},
+    {"checkpoint-ttl", SETTING_DURATION, AT(checkpoint_ttl_ms), "30d",
+     "How long after its last job a durable session can be restored", WORKING, .least = 1},
+    {"store-public-endpoint", SETTING_TEXT, AT(store_public_endpoint), NULL,
+     "The S3 endpoint in signed URLs, if callers reach it by another address than workers do", ALL, .operand = "URL"},
+
+    {"allowed-packages", SETTING_LIST, AT(allowed_packages), "pandas,numpy,matplotlib,seaborn,scikit-learn,scipy",
+     "Python packages that a job may install, each with an optional version limit; * is any", WORKING,
+     .operand = "NAME,..."},
+    {"package-index", SETTING_LIST, AT(package_indexes), NULL,
+     "A Python package index. Without this and --wheelhouse, what pip would use", WORKING, .operand = "URL,...",
+     .secret = true},
+    {"wheelhouse", SETTING_LIST, AT(wheelhouses), NULL, "A directory of wheels to install from", WORKING,
+     .operand = "DIR,..."},
+    {"package-cache", SETTING_TEXT, AT(package_cache), NULL,
+     "Where downloaded wheels are kept. By default, under the user's cache directory", WORKING, .operand = "DIR"},
+    {"package-cache-mb", SETTING_INTEGER, AT(package_cache_mb), "4096", "The size to which that cache is trimmed",
+     WORKING, .least = 1, .most = 1e9},
+
+    {"api-keys", SETTING_LIST, AT(api_keys), NULL, "The gateway's keys. Without any, it listens only on loopback",
+     GATEWAY, .operand = "NAMESPACE:USER:KEY,...", .secret = true},
+    {"api-keys-file", SETTING_TEXT, AT(api_keys_file), NULL, "A file of such keys, one a line", GATEWAY,
+     .operand = "FILE"},
+    {"link-secret", SETTING_TEXT, AT(link_secret), NULL,
+     "Signs the artifact uris that a key is given. By default it is derived from the keys, and changes with them",
+     GATEWAY, .secret = true},
+    {"tls-cert", SETTING_TEXT, AT(tls_cert), NULL, "A PEM certificate chain, with which the gateway speaks only TLS",
+     GATEWAY, .operand = "FILE"},
+    {"tls-key", SETTING_TEXT, AT(tls_key), NULL, "Its private key", GATEWAY, .operand = "FILE"},
+    {"max-requests", SETTING_INTEGER, AT(max_requests), "2048", "Jobs that a gateway waits for at once",
+     GATEWAY | COMMAND_MCP, .least = 1, .most = 100000},
+    {"max-upload-mb", SETTING_INTEGER, AT(max_upload_mb), "512", "The largest file that the gateway takes", GATEWAY,
+     .least = 1, .most = 1e6},
+    {"request-timeout", SETTING_DURATION, AT(request_timeout_ms), "10s",
+     "How long a request may take to arrive. Each 16 KiB of its body earns another second", GATEWAY, .least = 100},
+};
+
+const size_t settings_count = COUNT_OF(settings_table);

@@ -1,0 +1,139 @@
+/* Builds the JSON that the engine is sent to create a container or an exec, which is where a sandbox's isolation and
+ * limits are set. It also reads which limits the engine dropped. It does no I/O; wire.h declares it. */
+#include <stdio.h>
+#include <string.h>
+
+#include "common/base/memory.h"
+#include "worker/sandbox/docker/wire.h"
+#include "worker/sandbox/local/seccomp_filter.h"
+#include "worker/sandbox/quota.h"
+
+#define RELAY_UID "65533" /* The guest listens to this user alone, whom code cannot become. */
+/* The guest, the relay, and the threads of the runtime that starts it. */
+#define OVERHEAD_PROCESSES 8
+
+/* Without empty parts, "." or a last slash, and from the root. */
+static char *clean_path(const char *path) {
+    struct buffer clean = {0};
+    for (size_t len; *path; path += len + (path[len] != '\0')) {
+        len = strcspn(path, "/");
+        if (len > 1 || (len == 1 && *path != '.'))
+            buffer_printf(&clean, "/%.*s", (int)len, path);
+    }
+    return clean.data;
+}
+
+static void add_tmpfs(json_t *mounts, const char *path, const struct quota *quota) {
+    json_object_set_new(mounts, path,
+                        json_sprintf("rw,exec,nosuid,nodev,size=%lld,uid=%d,gid=%d", (long long)quota->disk_bytes,
+                                     SANDBOX_UID, SANDBOX_UID));
+}
+
+/* Without a tmpfs over it, each of the image's volumes would be on the engine's disk, with no limit. */
+static json_t *writable_folders(const json_t *image, const struct quota *quota) {
+    json_t *mounts = must(json_object()), *unused;
+    add_tmpfs(mounts, "/workspace", quota);
+    add_tmpfs(mounts, "/tmp", quota);
+    const char *volume;
+    json_object_foreach (value_get(value_get(image, "Config"), "Volumes"), volume, unused) {
+        scoped_text char *path = clean_path(volume);
+        if (path && strcmp(path, SANDBOX_GUEST_FOLDER) != 0)
+            add_tmpfs(mounts, path, quota);
+    }
+    return mounts;
+}
+
+/* A fresh /proc cannot be mounted while parts of the old one are covered, and AppArmor's profile forbids mounts. */
+static void allow_nesting(json_t *host) {
+    scoped_json json_t *profile = seccomp_filter_nesting_profile();
+    scoped_text char *text = must(json_dumps(profile, JSON_COMPACT));
+    json_t *options = json_object_get(host, "SecurityOpt");
+    json_array_append_new(options, json_sprintf("seccomp=%s", text));
+    json_array_append_new(options, json_string("apparmor=unconfined"));
+    json_object_update_new(host, value_pack("{s[ss]s[]}", "MaskedPaths", "/sys/firmware",
+                                            "/sys/devices/virtual/powercap", "ReadonlyPaths"));
+}
+
+static json_t *host_config(const struct settings *settings, const struct quota *quota, const json_t *image) {
+    json_t *host = value_pack(
+        "{sb sb sb s[s] s[s] ss ss s{ss} s[{sssisi}] s[{sssss{sb}}] so ss*}", "AutoRemove", true, "ReadonlyRootfs",
+        true, "Init", false, "CapDrop", "ALL", "SecurityOpt", "no-new-privileges", "NetworkMode",
+        quota->network ? settings->docker_network : "none", "IpcMode", "private", "LogConfig", "Type", "none",
+        "Ulimits", "Name", "core", "Soft", 0, "Hard", 0, "Mounts", "Type", "volume", "Target", SANDBOX_GUEST_FOLDER,
+        "VolumeOptions", "NoCopy", true, "Tmpfs", writable_folders(image, quota), "Runtime", settings->docker_runtime);
+    json_object_update_new(host, value_pack("{sIsIsIsIsisI}", "Memory", (json_int_t)quota->memory_bytes, "MemorySwap",
+                                            (json_int_t)quota->memory_bytes, "ShmSize", (json_int_t)quota->disk_bytes,
+                                            "CpuQuota", (json_int_t)quota->cpu_quota_us, "CpuPeriod", CPU_PERIOD_US,
+                                            "PidsLimit", (json_int_t)quota->processes + OVERHEAD_PROCESSES));
+    if (settings->nested_bwrap)
+        allow_nesting(host);
+    return host;
+}
+
+json_t *docker_container_config(const struct settings *settings, const struct sandbox_spec *spec, const json_t *image) {
+    struct quota quota = quota_read(spec->options);
+    json_t *labels =
+        value_pack("{ssssso}", DOCKER_LABEL_FLEET, spec->fleet, DOCKER_LABEL_NAMESPACE, spec->namespace,
+                   DOCKER_LABEL_PIDS, json_sprintf("%lld", (long long)quota.processes + OVERHEAD_PROCESSES));
+    json_t *command = value_pack("[ssssssss*]", SANDBOX_GUEST_PATH, "serve", "--own-tmp", "--socket", spec->id,
+                                 "--attach-uid", RELAY_UID, settings->nested_bwrap ? "--bwrap" : NULL);
+    return value_pack("{sO? so so ss ss s{s[s]} ss so so}", "Image", value_get(image, "Id"), "Entrypoint", command,
+                      "User", json_sprintf("%d:%d", SANDBOX_UID, SANDBOX_UID), "WorkingDir", "/", "Hostname", "sandbox",
+                      "Healthcheck", "Test", "NONE", "StopSignal", "SIGKILL", "Labels", labels, "HostConfig",
+                      host_config(settings, &quota, image));
+}
+
+/* SELinux would allow the mounts and then forbid their use. Other runtimes may have another kernel. */
+bool docker_may_mount(const struct settings *settings, const json_t *info) {
+    const json_t *security_options = value_get(info, "SecurityOptions");
+    for (size_t i = 0; i < json_array_size(security_options); i++)
+        if (value_equals_text(json_array_get(security_options, i), "name=selinux"))
+            return false;
+    const char *runtime = settings->docker_runtime ? settings->docker_runtime : value_get_text(info, "DefaultRuntime");
+    return runtime && (strcmp(runtime, "runc") == 0 || strcmp(runtime, "crun") == 0);
+}
+
+static void add_mount(json_t *host, const char *source, const char *target) {
+    if (source)
+        json_array_append_new(value_get(host, "Mounts"),
+                              value_pack("{sssosssb}", "Type", "bind", "Source", value_text(source, strlen(source)),
+                                         "Target", target, "ReadOnly", true));
+}
+
+void docker_add_mounts(json_t *container_config, const struct docker_mounts *mounts) {
+    json_t *host = value_get(container_config, "HostConfig");
+    add_mount(host, mounts->folder, SANDBOX_RECEIVERS_PATH);
+    add_mount(host, mounts->guest, SANDBOX_GUEST_PATH);
+    /* The runtime still makes a namespace with only loopback. Of the engine's files in /etc, only hosts is missed. */
+    if (value_has_text(host, "NetworkMode", "none")) {
+        add_mount(host, mounts->hosts, "/etc/hosts");
+        json_object_set_new(container_config, "NetworkDisabled", json_true());
+    }
+}
+
+json_t *docker_relay_config(const char *id, const char *variable) {
+    return value_pack("{sbsbsbsss[ssss]s[s*]}", "AttachStdin", true, "AttachStdout", true, "AttachStderr", true, "User",
+                      RELAY_UID ":" RELAY_UID, "Cmd", SANDBOX_GUEST_PATH, "attach", "--socket", id, "Env", variable);
+}
+
+void docker_dropped_limits(const json_t *container, struct text_list *options) {
+    static const char *const fields[][2] = {
+        {"Memory", "memory_mb"}, {"CpuQuota", "cpus"}, {"PidsLimit", "max_processes"}};
+    for (size_t i = 0; i < COUNT_OF(fields); i++)
+        if (value_get_int(value_get(container, "HostConfig"), fields[i][0], 0) <= 0)
+            text_list_add(options, fields[i][1], strlen(fields[i][1]));
+}
+
+void docker_guest_tar_header(char header[DOCKER_TAR_BLOCK_BYTES], size_t guest_len) {
+    enum { MODE_AT = 100, SIZE_AT = 124, CHECKSUM_AT = 148, TYPE_AT = 156 };
+    memset(header, 0, DOCKER_TAR_BLOCK_BYTES);
+    memcpy(header, "guest", sizeof "guest");
+    memcpy(header + MODE_AT, "0000555", sizeof "0000555");
+    (void)snprintf(header + SIZE_AT, 12, "%011zo", guest_len);
+    memset(header + CHECKSUM_AT, ' ', TYPE_AT - CHECKSUM_AT);
+    header[TYPE_AT] = '0';
+    unsigned sum = 0;
+    for (size_t i = 0; i < DOCKER_TAR_BLOCK_BYTES; i++)
+        sum += (unsigned char)header[i];
+    (void)snprintf(header + CHECKSUM_AT, 7, "%06o", sum);
+}

@@ -1,0 +1,186 @@
+#include "worker/sandbox/docker/docker.h"
+
+#include <string.h>
+
+#include "common/base/log.h"
+#include "common/base/memory.h"
+
+#define READY_TIMEOUT_MS 1000
+
+struct operation {
+    struct docker_site *docker;
+    struct sandbox_ref ref;
+    done_fn *done;
+    site_listed_fn *listed;
+    void *arg;
+};
+
+static struct operation *operation_open(struct docker_site *docker, done_fn *done, void *arg) {
+    struct operation *operation = memory_zeroed(sizeof *operation);
+    *operation = (struct operation){.docker = docker, .done = done, .arg = arg};
+    return operation;
+}
+
+static void operation_end(void *arg, const struct docker_answer *answer, const struct error *err) {
+    struct operation *operation = arg;
+    operation->done(operation->arg, err);
+    free(operation);
+}
+
+void docker_stop_mounting(struct docker_site *docker, const struct error *why) {
+    if (docker->may_mount)
+        log_info("relayed", "{ssso}", "backend", "docker", "error", value_text(why->message, strlen(why->message)));
+    docker->may_mount = false;
+}
+
+const struct docker_mounts *docker_find_mounts(struct docker_site *docker) {
+    struct error err;
+    if (docker->may_mount && docker_mounts_renew(&docker->mounts, docker->site.context->settings->run_dir, &err) < 0)
+        docker_stop_mounting(docker, &err);
+    return docker->may_mount ? &docker->mounts : NULL;
+}
+
+static void docker_close(struct site *site) {
+    docker_mounts_free(&((struct docker_site *)site)->mounts);
+    docker_endpoint_free(&((struct docker_site *)site)->endpoint);
+    free(site);
+}
+
+static struct site *docker_open(struct backend_context *context, const char *address, struct error *err) {
+    struct docker_variables variables = {getenv("DOCKER_HOST"), getenv("DOCKER_TLS_VERIFY"), getenv("DOCKER_CERT_PATH"),
+                                         getenv("HOME")};
+    struct docker_site *docker = memory_zeroed(sizeof *docker);
+    *docker = (struct docker_site){.site = {.backend = &docker_backend, .context = context}, .remote = address};
+    if (docker_endpoint_read(&docker->endpoint, &variables, address, err) < 0) {
+        docker_close(&docker->site);
+        return NULL;
+    }
+    const struct settings *settings = context->settings;
+    docker->may_mount = docker->endpoint.unix_socket && settings && settings->docker_direct;
+    if (!docker->endpoint.unix_socket)
+        (void)snprintf(docker->site.address, sizeof docker->site.address, "%s", docker->endpoint.url);
+    return &docker->site;
+}
+
+static void on_identified(void *arg, const struct docker_answer *answer, const struct error *failure) {
+    struct operation *operation = arg;
+    const struct settings *settings = operation->docker->site.context->settings;
+    const json_t *runtimes = value_get(answer->json, "Runtimes");
+    const char *runtime = settings->docker_runtime;
+    if (failure || operation->docker->remote) {
+        operation_end(operation, answer, failure);
+    } else if (runtime && !strchr(runtime, '.') && !json_object_get(runtimes, runtime)) { /* A shim's name has dots. */
+        struct error err;
+        error_set(&err, ERROR_INVALID, "--docker-runtime: the engine has no runtime named %s", runtime);
+        operation_end(operation, answer, &err);
+    } else if (strcmp(settings->backend, "docker") == 0) {
+        docker_find_image(operation->docker, settings->image, true, operation_end, operation);
+    } else {
+        /* It is not the default backend, so its image is pulled when a job needs it. */
+        operation_end(operation, answer, NULL);
+    }
+}
+
+static void docker_prepare(struct site *site, done_fn *done, void *arg) {
+    struct docker_site *docker = (struct docker_site *)site;
+    docker_send(docker, &(struct docker_request){0}, on_identified, operation_open(docker, done, arg));
+}
+
+static void on_removed(void *arg, const struct docker_answer *answer, const struct error *err) {
+    operation_end(arg, answer, err && err->kind == ERROR_GONE ? NULL : err);
+}
+
+/* A conflict means that the container is being removed already, by itself or by another worker. */
+static void on_deleted(void *arg, const struct docker_answer *answer, const struct error *err) {
+    struct operation *operation = arg;
+    if (answer->status == 409)
+        docker_ask(operation->docker, "POST", operation->ref.id, "/wait?condition=removed", NULL, on_removed,
+                   operation);
+    else
+        on_removed(operation, answer, err);
+}
+
+void docker_remove(struct docker_site *docker, const char *id, done_fn *done, void *arg) {
+    struct operation *operation = operation_open(docker, done, arg);
+    operation->ref = backend_ref(&docker->site, id);
+    docker_ask(docker, "DELETE", id, "?force=true&v=true", NULL, on_deleted, operation);
+}
+
+static void docker_destroy(struct site *site, const struct sandbox_ref *ref, done_fn *done, void *arg) {
+    docker_remove((struct docker_site *)site, ref->id, done, arg);
+}
+
+static void on_listed(void *arg, const struct docker_answer *answer, const struct error *err) {
+    struct operation *operation = arg;
+    size_t count = 0;
+    struct sandbox_ref *refs = memory_zeroed((json_array_size(answer->json) + 1) * sizeof *refs);
+    for (size_t i = 0; i < json_array_size(answer->json); i++) {
+        const char *name = json_string_value(json_array_get(value_get(json_array_get(answer->json, i), "Names"), 0));
+        if (name && *name == '/' && backend_id_is_valid(name + 1))
+            refs[count++] = backend_ref(&operation->docker->site, name + 1);
+    }
+    operation->listed(operation->arg, refs, count, err);
+    free(refs);
+    free(operation);
+}
+
+static void docker_list(struct site *site, const char *fleet, const char *namespace, site_listed_fn *listed,
+                        void *arg) {
+    scoped_json json_t *filters =
+        value_pack("{s[s+s+]}", "label", DOCKER_LABEL_FLEET "=", fleet, DOCKER_LABEL_NAMESPACE "=", namespace);
+    scoped_text char *text = must(json_dumps(filters, JSON_COMPACT));
+    scoped_buffer struct buffer path = {0};
+    buffer_printf(&path, "/containers/json?all=true&filters=");
+    http_escape(&path, text, NULL);
+    struct operation *operation = operation_open((struct docker_site *)site, NULL, arg);
+    operation->listed = listed;
+    docker_send(operation->docker, &(struct docker_request){.path = path.data}, on_listed, operation);
+}
+
+const struct backend docker_backend = {
+    .name = "docker",
+    .open = docker_open,
+    .prepare = docker_prepare,
+    .create = docker_create,
+    .connect = docker_connect,
+    .destroy = docker_destroy,
+    .list = docker_list,
+    .close = docker_close,
+};
+
+struct probe {
+    bool over;
+    struct error *why;
+};
+
+static void on_probed(void *arg, const struct docker_answer *answer, const struct error *err) {
+    struct probe *probe = arg;
+    if (!probe->over)
+        *probe->why = err ? *err : (struct error){0};
+    probe->over = true;
+}
+
+static void on_probe_late(void *arg, const struct error *closing) {
+    on_probed(arg, NULL, &(struct error){ERROR_TRANSIENT, "the Docker engine did not answer within a second"});
+}
+
+bool sandboxes_docker_is_ready(const char *image, struct error *why) {
+    uv_loop_t loop;
+    if (uv_loop_init(&loop) < 0)
+        return error_errno(why, "start an event loop") == 0;
+    struct backend_context context = {.loop = &loop, .http = http_open(&loop)};
+    struct site *site = docker_open(&context, NULL, why);
+    struct probe probe = {.over = !site, .why = why};
+    backend_after(&context, READY_TIMEOUT_MS, on_probe_late, &probe);
+    if (site)
+        docker_find_image((struct docker_site *)site, image, false, on_probed, &probe);
+    while (!probe.over)
+        uv_run(&loop, UV_RUN_ONCE);
+    backend_fail_waits(&context);
+    http_close(context.http);
+    if (site)
+        docker_close(site);
+    uv_run(&loop, UV_RUN_DEFAULT);
+    uv_loop_close(&loop);
+    return !why->kind;
+}
