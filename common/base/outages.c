@@ -3,12 +3,14 @@
 #include <stdatomic.h>
 #include <string.h>
 
+#include "common/base/backend_table.h"
 #include "common/base/memory.h"
 #include "common/base/metrics.h"
 
 #define METRIC "sandfleet_dependency_errors_total"
+#define AS_NAME(name, ...) #name,
 
-static const char *const names[] = {"kafka", "redis", "store", "docker", "bwrap", "e2b", "other"};
+static const char *const names[] = {"kafka", "redis", "store", BACKEND_TABLE(AS_NAME) "other"};
 static atomic_ullong counts[COUNT_OF(names)];
 
 void outages_count(const char *dependency) {

@@ -7,11 +7,11 @@
 #include <stddef.h>
 #include <stdint.h>
 
+#include "common/base/backend_table.h"
 #include "common/base/buffer.h"
 #include "common/base/text_list.h"
 #include "common/base/value.h"
 
-#define DEFAULT_IMAGE "python:3.12-slim"
 #define NAMESPACE_MAX_BYTES 32
 #define SANDBOX_MIN_MEMORY_MB 16
 #define SANDBOX_MIN_CPUS 0.01

@@ -13,25 +13,30 @@ bool policy_image_is_path(const char *image) {
     return *image == '/' || *image == '.';
 }
 
-/* Only an image that the operator named gets here, so a job cannot probe the worker's files. */
+static enum image_kind image_kind(const char *backend) {
+    return backend_table_row(backend)->images;
+}
+
+/* The image that the backend runs when it is given this one. Only an image that the operator named gets here, so a
+ * job cannot probe the worker's files. */
 static json_t *real_image(const char *backend, const char *image) {
-    if (strcmp(backend, "e2b") == 0 && strcmp(image, DEFAULT_IMAGE) == 0)
-        image = "base";
-    bool bwrap = strcmp(backend, "bwrap") == 0;
-    if (bwrap && !policy_image_is_path(image))
-        image = "host";
-    scoped_text char *path = bwrap && policy_image_is_path(image) ? realpath(image, NULL) : NULL;
-    if (bwrap && !path && *image == '.') { /* It is missing, which the backend will say. */
+    const struct backend_row *row = backend_table_row(backend);
+    bool is_directory = row->images == IMAGE_DIRECTORY && policy_image_is_path(image);
+    if (strcmp(image, DEFAULT_IMAGE) == 0 || (row->images == IMAGE_DIRECTORY && !is_directory))
+        image = row->default_image;
+    scoped_text char *path = is_directory ? realpath(image, NULL) : NULL;
+    if (is_directory && !path && *image == '.') { /* It is missing, which the backend will say. */
         scoped_text char *here = getcwd(NULL, 0);
         path = text_format("%s/%s", here ? here : "", image);
     }
     return value_text(path ? path : image, strlen(path ? path : image));
 }
 
-/* The operator's image is for the operator's backend. A Docker image's name that bwrap ignores still serves Docker. */
+/* --image is for --backend, and other backends get their own default. The exception is a container image's name given
+ * to a backend that takes directories: that goes to the backends that can run it. */
 static json_t *default_image(const struct settings *settings, const char *backend) {
-    bool inherited =
-        !strcmp(backend, "docker") && !strcmp(settings->backend, "bwrap") && !policy_image_is_path(settings->image);
+    bool inherited = image_kind(backend) == IMAGE_REGISTRY && image_kind(settings->backend) == IMAGE_DIRECTORY &&
+                     !policy_image_is_path(settings->image);
     return real_image(backend, inherited || !strcmp(backend, settings->backend) ? settings->image : DEFAULT_IMAGE);
 }
 
@@ -48,13 +53,12 @@ static int refuse_unlisted(const char *field, const char *stated, const char *de
 
 static int check_image(const struct settings *settings, const char *backend, const char *image, struct error *err) {
     scoped_json json_t *defaults = default_image(settings, backend);
-    bool bwrap = strcmp(backend, "bwrap") == 0;
     if (value_equals_text(defaults, image) || (!strcmp(image, settings->image) && !strcmp(backend, settings->backend)))
         return 0;
     if (!text_list_has(&settings->allowed_images, image) && strcmp(image, settings->image) != 0)
         return refuse_unlisted("image", image, json_string_value(defaults), &settings->allowed_images, err);
     /* Running it on the host's /usr instead would be an answer that misleads. */
-    if (bwrap != policy_image_is_path(image) && strcmp(image, "host") != 0)
+    if ((image_kind(backend) == IMAGE_DIRECTORY) != policy_image_is_path(image) && strcmp(image, HOST_IMAGE) != 0)
         return error_set(err, ERROR_INVALID, "sandbox.image: \"%.200s\" is not an image for backend %s", image,
                          backend);
     return 0;

@@ -5,7 +5,7 @@
 #include "common/base/settings.h"
 #include "common/wire/job.h"
 
-bool policy_image_is_path(const char *image); /* A root directory, which only Bubblewrap takes. */
+bool policy_image_is_path(const char *image); /* Whether it names a root directory. */
 
 /* ERROR_INVALID, naming the field and the limit, if `timeout_s` or a stated sandbox option is not allowed. */
 int policy_check(const struct settings *settings, const struct job *job, struct error *err);

@@ -7,6 +7,7 @@ function(unit_test name)
   add_test(NAME ${name} COMMAND test_${name} WORKING_DIRECTORY ${PROJECT_SOURCE_DIR})
 endfunction()
 
+unit_test(backend_table sandbox)
 unit_test(base base PkgConfig::crypto)
 unit_test(cgroup sandbox)
 unit_test(changes guest_parts)

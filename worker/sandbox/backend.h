@@ -4,6 +4,7 @@
 #pragma once
 
 #include "common/net/http.h"
+#include "worker/sandbox/findings.h"
 #include "worker/sandbox/sandboxes.h"
 
 struct backend_wait;
@@ -47,7 +48,7 @@ typedef void site_listed_fn(void *arg, const struct sandbox_ref *refs, size_t co
 /* The calls mean what those of sandboxes.h do. Each ends in bounded time with exactly one callback, which may run
  * before the call returns. A spec is lent until its callback; a ref, only for the call. */
 struct backend {
-    const char *name;
+    const char *name; /* That of its row. */
     /* Touches no service. address is NULL for the site that the settings name; it is another worker's site->address
      * only if this backend ever sets one. Fills in all of struct site that it can. */
     struct site *(*open)(struct backend_context *context, const char *address, struct error *err);
@@ -62,9 +63,17 @@ struct backend {
     void (*destroy)(struct site *site, const struct sandbox_ref *ref, done_fn *done, void *arg);
     void (*list)(struct site *site, const char *fleet, const char *namespace, site_listed_fn *listed, void *arg);
     void (*close)(struct site *site); /* Takes site, which has no call or stream left. */
+
+    /* For `sandfleet doctor`: checks what a sandbox of the image needs, and returns whether making one is worth trying.
+     * Unlike the calls above, it blocks, and may run the loop. It changes nothing. NULL if there is nothing to check.
+     */
+    bool (*check)(struct site *site, const char *image, const struct findings *findings);
+    const char *remedy; /* What the doctor advises when a sandbox cannot be made. */
 };
 
-extern const struct backend docker_backend, bwrap_backend, e2b_backend;
+/* Each row of common/base/backend_table.h has a NAME_backend, which its folder defines. */
+#define BACKEND_DECLARE(name, ...) extern const struct backend name##_backend;
+BACKEND_TABLE(BACKEND_DECLARE)
 
 /* Runs done after the delay, or with an error at closing. Never before returning. */
 struct backend_wait *backend_after(struct backend_context *context, int64_t delay_ms, done_fn *done, void *arg);

@@ -11,8 +11,9 @@
 
 #define MAX_SITES 256
 #define REDIAL_MS 5000
+#define AS_POINTER(name, ...) &name##_backend,
 
-static const struct backend *const backends[] = {&docker_backend, &bwrap_backend, &e2b_backend};
+static const struct backend *const backends[] = {BACKEND_TABLE(AS_POINTER)};
 
 /* A site, and every name that it has had. An engine that is replaced gets a new name, but must still answer for the
  * old one, so that its old sandboxes are reported gone. */
@@ -53,11 +54,12 @@ struct part {
     struct site_entry *entry;
 };
 
-static const struct backend *find_backend(const char *name) {
-    for (size_t i = 0; i < COUNT_OF(backends); i++)
-        if (strcmp(backends[i]->name, name) == 0)
-            return backends[i];
-    return NULL;
+const struct backend *sandboxes_backend(const char *name) {
+    size_t i = 0;
+    while (i < COUNT_OF(backends) && strcmp(backends[i]->name, name) != 0)
+        i++;
+    assert(i < COUNT_OF(backends));
+    return backends[i];
 }
 
 static struct site_entry *find_own(const struct sandboxes *all, const char *backend) {
@@ -99,10 +101,7 @@ struct sandboxes *sandboxes_open(uv_loop_t *loop, const struct settings *setting
     all->names = must(json_array());
     for (size_t i = 0; i <= settings->allowed_backends.count; i++) {
         const char *name = i ? settings->allowed_backends.items[i - 1] : settings->backend;
-        const struct backend *backend = find_backend(name);
-        if (!backend)
-            error_set(err, ERROR_INVALID, "--backend: this build has no %s", name);
-        if (!backend || (!find_own(all, name) && !add_site(all, backend, NULL, err))) {
+        if (!find_own(all, name) && !add_site(all, sandboxes_backend(name), NULL, err)) {
             sandboxes_close(all);
             return NULL;
         }
@@ -112,6 +111,12 @@ struct sandboxes *sandboxes_open(uv_loop_t *loop, const struct settings *setting
 
 struct backend_context *sandboxes_context(struct sandboxes *all) {
     return &all->context;
+}
+
+struct site *sandboxes_own_site(struct sandboxes *all, const char *backend) {
+    struct site_entry *entry = find_own(all, backend);
+    assert(entry);
+    return entry->site;
 }
 
 const json_t *sandboxes_sites(const struct sandboxes *all) {
@@ -241,6 +246,14 @@ static void on_created(void *arg, const struct sandbox_ref *ref, const struct er
     part_end(part, err);
 }
 
+static int check_enforceable(const char *backend, const json_t *stated, struct error *err) {
+    const struct backend_row *row = backend_table_row(backend);
+    for (size_t i = 0; i < COUNT_OF(row->unenforceable) && row->unenforceable[i]; i++)
+        if (value_get(stated, row->unenforceable[i]))
+            return error_set(err, ERROR_INVALID, "sandbox.%s: %s cannot enforce it", row->unenforceable[i], row->title);
+    return 0;
+}
+
 void sandboxes_create(struct sandboxes *all, const struct sandbox_spec *spec, created_fn *created, void *arg) {
     struct call *call = call_open(all, (struct call){.created = created, .arg = arg});
     json_t *copy = call->spec_copy = value_pack("{sssssssOsO?}", "id", spec->id, "fleet", spec->fleet, "namespace",
@@ -255,7 +268,7 @@ void sandboxes_create(struct sandboxes *all, const struct sandbox_spec *spec, cr
         error_set(&call->err, ERROR_INVALID, "sandbox.backend: this worker has no %s", backend ? backend : "such one");
     else if (all->context.closing || !entry->prepared)
         error_set(&call->err, ERROR_TRANSIENT, "%s is not ready", backend);
-    else
+    else if (check_enforceable(backend, spec->stated, &call->err) == 0)
         entry->site->backend->create(entry->site, &call->spec, on_created, part_open(call, entry));
     call_release(call);
 }

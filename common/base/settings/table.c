@@ -6,7 +6,6 @@
 #include "common/base/settings.h"
 
 #define AT(field) offsetof(struct settings, field)
-#define BACKENDS "docker|bwrap|e2b"
 #define ALL .commands = COMMANDS_ALL
 #define WORKING .commands = COMMANDS_WORKING
 #define GATEWAY .commands = COMMAND_SERVE | COMMAND_DEV
@@ -58,11 +57,11 @@ const struct setting settings_table[] = {
      "Replicas of a topic that the worker creates; -1 is the broker's default", WORKING, .least = -1, .most = 32},
 
     {"backend", SETTING_TEXT, AT(backend), "docker", "The kind of sandbox, unless a job picks another", WORKING,
-     .choices = BACKENDS},
+     .choices = BACKEND_NAMES_WITH_BARS},
     {"image", SETTING_TEXT, AT(image), DEFAULT_IMAGE,
      "A Docker image, an E2B template, or for bwrap the path of a root directory", WORKING, .operand = "IMAGE"},
     {"allowed-backends", SETTING_LIST, AT(allowed_backends), NULL, "Other backends that a job may pick", WORKING,
-     .choices = BACKENDS},
+     .choices = BACKEND_NAMES_WITH_BARS},
     {"allowed-images", SETTING_LIST, AT(allowed_images), NULL, "Other images that a job may pick", WORKING,
      .operand = "IMAGE,..."},
     {"run-dir", SETTING_TEXT, AT(run_dir), NULL,

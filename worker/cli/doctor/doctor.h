@@ -4,8 +4,7 @@
 #pragma once
 
 #include "worker/cli/command.h"
-
-enum verdict { VERDICT_OK, VERDICT_SKIP, VERDICT_WARN, VERDICT_FAIL };
+#include "worker/sandbox/findings.h"
 
 struct doctor {
     const struct settings *settings;
@@ -20,4 +19,4 @@ __attribute__((format(printf, 5, 6))) void doctor_report(struct doctor *doctor, 
 
 void doctor_check_kafka(struct doctor *doctor);
 void doctor_check_redis(struct doctor *doctor);
-void doctor_check_backend(struct doctor *doctor, const char *backend);
+void doctor_check_backend(struct doctor *doctor, const char *name);

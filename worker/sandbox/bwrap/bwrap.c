@@ -10,6 +10,7 @@
 #include "common/wire/policy.h"
 #include "worker/offload/threads.h"
 #include "worker/sandbox/backend.h"
+#include "worker/sandbox/bwrap/checks.h"
 #include "worker/sandbox/bwrap/templates.h"
 #include "worker/sandbox/local/stream.h"
 #include "worker/sandbox/run_dir.h"
@@ -266,4 +267,6 @@ const struct backend bwrap_backend = {
     .destroy = bwrap_destroy,
     .list = bwrap_list,
     .close = bwrap_close,
+    .check = bwrap_check,
+    .remedy = "set --run-dir to a short path that only this user may write to, and check the limits",
 };

@@ -111,7 +111,7 @@ static int add_image(struct launch *launch, const char *image, struct error *err
 
 int bwrap_root_add(struct launch *launch, const char *image, const struct quota *quota, struct error *err) {
     launch_add(launch, "--dir", "/etc", "--dir", SANDBOX_GUEST_FOLDER, NULL);
-    if (strcmp(image, "host") == 0)
+    if (strcmp(image, HOST_IMAGE) == 0)
         add_host(launch, quota->network);
     else if (add_image(launch, image, err) < 0)
         return -1;

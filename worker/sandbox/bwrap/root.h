@@ -4,6 +4,6 @@
 
 #include "worker/sandbox/local/launch.h"
 
-/* Adds the arguments that build its root. `image` is "host" or a directory's absolute path, and must outlive the
+/* Adds the arguments that build its root. `image` is HOST_IMAGE or a directory's absolute path, and must outlive the
  * launch. ERROR_INVALID if it cannot be one. Blocks. */
 int bwrap_root_add(struct launch *launch, const char *image, const struct quota *quota, struct error *err);

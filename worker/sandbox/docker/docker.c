@@ -5,8 +5,6 @@
 #include "common/base/log.h"
 #include "common/base/memory.h"
 
-#define READY_TIMEOUT_MS 1000
-
 struct operation {
     struct docker_site *docker;
     struct sandbox_ref ref;
@@ -146,41 +144,6 @@ const struct backend docker_backend = {
     .destroy = docker_destroy,
     .list = docker_list,
     .close = docker_close,
+    .check = docker_check,
+    .remedy = "check DOCKER_*, --docker-runtime, --nested-bwrap and the limits; the engine's log says more",
 };
-
-struct probe {
-    bool over;
-    struct error *why;
-};
-
-static void on_probed(void *arg, const struct docker_answer *answer, const struct error *err) {
-    struct probe *probe = arg;
-    if (!probe->over)
-        *probe->why = err ? *err : (struct error){0};
-    probe->over = true;
-}
-
-static void on_probe_late(void *arg, const struct error *closing) {
-    on_probed(arg, NULL, &(struct error){ERROR_TRANSIENT, "the Docker engine did not answer within a second"});
-}
-
-bool sandboxes_docker_is_ready(const char *image, struct error *why) {
-    uv_loop_t loop;
-    if (uv_loop_init(&loop) < 0)
-        return error_errno(why, "start an event loop") == 0;
-    struct backend_context context = {.loop = &loop, .http = http_open(&loop)};
-    struct site *site = docker_open(&context, NULL, why);
-    struct probe probe = {.over = !site, .why = why};
-    backend_after(&context, READY_TIMEOUT_MS, on_probe_late, &probe);
-    if (site)
-        docker_find_image((struct docker_site *)site, image, false, on_probed, &probe);
-    while (!probe.over)
-        uv_run(&loop, UV_RUN_ONCE);
-    backend_fail_waits(&context);
-    http_close(context.http);
-    if (site)
-        docker_close(site);
-    uv_run(&loop, UV_RUN_DEFAULT);
-    uv_loop_close(&loop);
-    return !why->kind;
-}

@@ -61,4 +61,5 @@ void docker_stop_mounting(struct docker_site *docker, const struct error *why);
 void docker_create(struct site *site, const struct sandbox_spec *spec, created_fn *created, void *arg);
 struct stream *docker_connect(struct site *site, const struct sandbox_ref *ref, const struct stream_hooks *hooks,
                               void *arg);
+bool docker_check(struct site *site, const char *image, const struct findings *findings);
 void docker_remove(struct docker_site *docker, const char *id, done_fn *done, void *arg);

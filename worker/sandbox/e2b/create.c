@@ -253,15 +253,6 @@ static void ask_for_sandbox(void *arg, const struct error *err) {
 }
 
 void e2b_create(struct site *site, const struct sandbox_spec *spec, created_fn *created, void *arg) {
-    static const char *const unenforceable[] = {"disk_mb", "max_processes"};
-    for (size_t i = 0; i < COUNT_OF(unenforceable); i++) {
-        if (value_get(spec->stated, unenforceable[i])) {
-            struct error err;
-            error_set(&err, ERROR_INVALID, "sandbox.%s: E2B cannot enforce it", unenforceable[i]);
-            created(arg, NULL, &err);
-            return;
-        }
-    }
     struct e2b_site *e2b = (struct e2b_site *)site;
     struct creation *creation = memory_zeroed(sizeof *creation);
     *creation = (struct creation){

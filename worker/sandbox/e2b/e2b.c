@@ -110,4 +110,5 @@ const struct backend e2b_backend = {
     .destroy = e2b_destroy,
     .list = e2b_list_fleet,
     .close = e2b_close,
+    .remedy = "check E2B_API_KEY, and that --image names a template of that account",
 };

@@ -1,0 +1,18 @@
+#include "common/base/backend_table.h"
+
+#include <assert.h>
+#include <string.h>
+
+#include "common/base/memory.h"
+
+#define AS_ROW(id, ...) {.name = #id, __VA_ARGS__},
+
+static const struct backend_row rows[] = {BACKEND_TABLE(AS_ROW)};
+
+const struct backend_row *backend_table_row(const char *name) {
+    size_t i = 0;
+    while (i < COUNT_OF(rows) && strcmp(rows[i].name, name) != 0)
+        i++;
+    assert(i < COUNT_OF(rows));
+    return &rows[i];
+}

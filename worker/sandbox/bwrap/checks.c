@@ -1,0 +1,37 @@
+#include "worker/sandbox/bwrap/checks.h"
+
+#include "worker/sandbox/bwrap/start.h"
+
+static void check_cgroups(const struct findings *findings, const struct cgroup_parent *parent) {
+    bool rlimits = !parent->folders[CONTROLLER_MEMORY] || !parent->folders[CONTROLLER_PIDS];
+    if (rlimits || !parent->folders[CONTROLLER_CPU])
+        findings_add(findings, "bwrap.cgroups", VERDICT_WARN,
+                     "run the worker in a cgroup that it may write to, as systemd's Delegate=yes gives", "%s",
+                     rlimits ? "it may make no cgroups: memory is limited only for each process"
+                             : "cpus cannot be enforced");
+    else
+        findings_add(findings, "bwrap.cgroups", VERDICT_OK, NULL, "version %d limits memory, CPU and processes",
+                     parent->version);
+}
+
+/* Tries the host's own files first, to tell a problem of the machine from one of the image. */
+bool bwrap_check(struct site *site, const char *image, const struct findings *findings) {
+    __attribute__((cleanup(bwrap_machine_free))) struct bwrap_machine machine = {0}, with_image = {0};
+    struct error err;
+    if (bwrap_machine_find(&machine, HOST_IMAGE, &err) < 0) {
+        findings_add(findings, "bwrap.namespaces", VERDICT_FAIL,
+                     machine.program
+                         ? "sysctl user.max_user_namespaces must be over 0, and AppArmor and any container's "
+                           "seccomp profile must allow user namespaces; or use --backend docker"
+                         : "install the package bubblewrap",
+                     "%s", err.message);
+        return false;
+    }
+    findings_add(findings, "bwrap.namespaces", VERDICT_OK, NULL, "%s makes user namespaces", machine.program);
+    check_cgroups(findings, &machine.cgroups);
+    bool usable = bwrap_machine_find(&with_image, image, &err) == 0;
+    findings_add(findings, "bwrap.image", usable ? VERDICT_OK : VERDICT_FAIL,
+                 usable ? NULL : "set --image to a readable root directory, or leave it out for the host's /usr", "%s",
+                 usable ? image : err.message);
+    return usable;
+}
