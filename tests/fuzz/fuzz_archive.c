@@ -3,7 +3,7 @@
 #include <fcntl.h>
 
 #include "common/base/memory.h"
-#include "worker/guest/archive.h"
+#include "worker/guest/checkpoint/archive.h"
 #include "worker/guest/files/workspace.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {

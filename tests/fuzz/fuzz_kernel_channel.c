@@ -3,9 +3,9 @@
 #include <string.h>
 
 #include "common/wire/frame.h"
-#include "worker/guest/bash.h"
-#include "worker/guest/channel.h"
-#include "worker/guest/r_source.h"
+#include "worker/guest/kernels/bash.h"
+#include "worker/guest/kernels/channel.h"
+#include "worker/guest/kernels/r_source.h"
 
 #define ALLOWANCE_BYTES 300 /* Small, so that short inputs pass it. */
 

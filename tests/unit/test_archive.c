@@ -5,7 +5,7 @@
 #include "common/base/memory.h"
 #include "common/wire/frame.h"
 #include "tests/unit/check.h"
-#include "worker/guest/archive.h"
+#include "worker/guest/checkpoint/archive.h"
 #include "worker/guest/files/workspace.h"
 #include "worker/guest/io.h"
 

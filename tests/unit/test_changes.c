@@ -6,7 +6,7 @@
 
 #include "common/base/memory.h"
 #include "tests/unit/dice.h"
-#include "worker/guest/changes.h"
+#include "worker/guest/files/changes.h"
 
 #define JOBS 150
 

@@ -1,1 +1,2 @@
-sandfleet_library(checkpoint SOURCES manifest.c restore.c save.c shelf.c transfer.c upkeep.c LINKS store sandbox wire)
+sandfleet_library(checkpoint SOURCES batch.c context.c manifest.c manifest_cache.c restore.c save.c transfer.c upkeep.c
+                  LINKS store sandbox wire)

@@ -1,5 +1,6 @@
 #include "worker/checkpoint/manifest.h"
 
+#include <assert.h>
 #include <string.h>
 
 #include "common/base/memory.h"
@@ -45,6 +46,7 @@ struct piece *manifest_find(const struct manifest *manifest, const char *key) {
 }
 
 struct piece *manifest_define(struct manifest *manifest, const char *key, size_t size, const char *data) {
+    assert(!manifest_find(manifest, key));
     struct piece *piece = memory_zeroed(sizeof *piece);
     *piece = (struct piece){.size = size,
                             .index = HASH_COUNT(manifest->pieces),
@@ -151,4 +153,15 @@ int object_verify(const void *bytes, size_t len, const char *sha256, struct erro
     char found[65];
     digest_sha256_hex(found, bytes, len);
     return strcmp(found, sha256) == 0 ? 0 : error_set(err, ERROR_GONE, "the object %.64s is damaged", sha256);
+}
+
+const char *object_name_of(const char *uri) {
+    const char *slash = strrchr(uri, '/');
+    return slash ? slash + 1 : uri;
+}
+
+struct error object_read_error(const struct error *err) {
+    struct error meant = *err;
+    meant.kind = err->kind == ERROR_GONE || err->kind == ERROR_INVALID ? ERROR_GONE : ERROR_TRANSIENT;
+    return meant;
 }

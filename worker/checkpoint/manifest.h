@@ -1,4 +1,5 @@
-/* What a checkpoint consists of, and the stored form of that and of its pieces. No I/O. */
+/* A manifest lists the pieces of one checkpoint and says where each is stored. This module builds manifests, and
+ * encodes and verifies the stored form of manifests and pieces. It does no I/O. */
 #pragma once
 
 #include <stdbool.h>
@@ -55,3 +56,6 @@ void object_encode(const char *data, size_t len, struct buffer *out);
 struct manifest *manifest_decode(const void *bytes, size_t len, struct error *err);
 /* Whether an object is what its name says. ERROR_GONE if not. */
 int object_verify(const void *bytes, size_t len, const char *sha256, struct error *err);
+const char *object_name_of(const char *uri); /* The object's hash. It points into uri. */
+/* A store's error as a restore reports it: ERROR_GONE if the object is missing or invalid, else ERROR_TRANSIENT. */
+struct error object_read_error(const struct error *err);

@@ -1,4 +1,5 @@
-/* Each object is verified before the guest sees it, and no kernel loads anything until all have been. */
+/* Restores a checkpoint into a new guest: reads its manifest, and sends the guest its pieces in order. Each object
+ * is verified before the guest sees it, and no kernel loads anything until all have been. */
 #include <string.h>
 
 #include "common/base/memory.h"
@@ -42,7 +43,7 @@ static void on_fetched(void *arg, const void *bytes, size_t len, const struct er
         return;
     struct error err = {0};
     if (failure)
-        err = shelf_read_error(failure);
+        err = object_read_error(failure);
     else if (object_verify(bytes, len, slot->piece->sha256, &err) == 0 && len != OBJECT_HEAD_BYTES + slot->piece->size)
         error_set(&err, ERROR_GONE, "the object %s has the wrong size", slot->piece->sha256);
     if (err.kind) {
@@ -131,7 +132,7 @@ static void on_manifest(void *arg, struct manifest *manifest, const struct error
 
 /* Never from memory: a checkpoint that has been retired must not come back. */
 static void begin(struct transfer *transfer) {
-    shelf_read(transfer->all, transfer->space, transfer->base, on_manifest, transfer_hold(transfer));
+    manifest_cache_read(transfer->all, transfer->space, transfer->base, on_manifest, transfer_hold(transfer));
 }
 
 struct transfer *checkpoint_restore(struct checkpoints *all, const struct transfer_order *order, transfer_fn *done,

@@ -1,5 +1,6 @@
-/* The guest names each piece, and sends the data of those that the base lacks. The manifest is stored last, so a
- * checkpoint either is whole or has no name. Keys are the guest's word, and a false one harms only its own session. */
+/* Saves a guest's state to the store. The guest names each piece by a key, and sends the data of those that the
+ * session's last checkpoint lacks. The manifest is stored last, so a checkpoint either is whole or has no name. Keys
+ * are not verified: a false one harms only its own session. */
 #include <string.h>
 #include <utlist.h>
 
@@ -27,7 +28,7 @@ struct save {
     size_t writes;
     struct write *failed; /* To be tried again. */
     unsigned retries;
-    int64_t troubled_since_ms;
+    int64_t failing_since_ms;
     char *uri;
 };
 
@@ -51,7 +52,7 @@ static void clean_up(struct transfer *transfer) {
             if (!inherited || strcmp(inherited->sha256, piece->sha256) != 0)
                 batch_add(batch, piece->sha256);
         }
-        batch_add(batch, save->uri ? shelf_name_of(save->uri) : "");
+        batch_add(batch, save->uri ? object_name_of(save->uri) : "");
         batch_run(batch, NULL, NULL);
     }
     manifest_release(save->base);
@@ -79,11 +80,11 @@ static void retry(struct transfer *transfer) {
         write_start(save->failed);
 }
 
-static void on_trouble(struct save *save, const struct error *err) {
+static void on_write_failed(struct save *save, const struct error *err) {
     int64_t now_ms = clock_steady_ms();
-    if (!save->troubled_since_ms)
-        save->troubled_since_ms = now_ms;
-    if (err->kind == ERROR_FULL || now_ms - save->troubled_since_ms >= RETRY_FOR_MS)
+    if (!save->failing_since_ms)
+        save->failing_since_ms = now_ms;
+    if (err->kind == ERROR_FULL || now_ms - save->failing_since_ms >= RETRY_FOR_MS)
         transfer_fail(&save->transfer, ERROR_TRANSIENT, "the store did not take the checkpoint: %s", err->message);
     else
         transfer_wake_in(&save->transfer, backoff_ms(save->retries++, RETRY_FOR_MS / 4));
@@ -128,16 +129,16 @@ static void on_written(void *arg, const char *uri, const struct error *err) {
         LL_PREPEND(save->failed, write);
     } else {
         if (write->piece)
-            memcpy(write->piece->sha256, shelf_name_of(uri), 64);
+            memcpy(write->piece->sha256, object_name_of(uri), 64);
         else
             save->uri = text_copy(uri);
         write_free(write);
-        save->troubled_since_ms = save->failed ? save->troubled_since_ms : 0;
+        save->failing_since_ms = save->failed ? save->failing_since_ms : 0;
     }
     if (!transfer_release(&save->transfer))
         return;
     if (err) {
-        on_trouble(save, err);
+        on_write_failed(save, err);
     } else if (!save->uri) {
         grant_credit(save);
         conclude_if_ready(save);
@@ -146,7 +147,7 @@ static void on_written(void *arg, const char *uri, const struct error *err) {
                       CHECKPOINT_URI_MAX_BYTES);
     } else {
         save->delivered = true;
-        shelf_remember(save->transfer.all, uri, save->made);
+        manifest_cache_put(save->transfer.all, uri, save->made);
         deliver(save, uri);
     }
 }
@@ -244,15 +245,15 @@ static void on_base(void *arg, struct manifest *base, const struct error *err) {
     if (!transfer_release(transfer))
         return;
     save->base = base ? manifest_hold(base) : NULL;
-    if (base && shelf_is_aging(transfer->all, base))
-        batch_run(shelf_renewal(transfer->all, transfer->space, base), on_renewed, transfer_hold(transfer));
+    if (base && batch_renewal_is_due(transfer->all, base))
+        batch_run(batch_new_renewal(transfer->all, transfer->space, base), on_renewed, transfer_hold(transfer));
     else
         ask(save);
 }
 
 static void begin(struct transfer *transfer) {
     if (transfer->base)
-        shelf_recall(transfer->all, transfer->space, transfer->base, on_base, transfer_hold(transfer));
+        manifest_cache_get(transfer->all, transfer->space, transfer->base, on_base, transfer_hold(transfer));
     else
         ask((struct save *)transfer);
 }

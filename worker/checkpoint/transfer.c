@@ -1,5 +1,6 @@
 #include "worker/checkpoint/transfer.h"
 
+#include <assert.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
@@ -10,7 +11,7 @@
 
 #define KERNELS_MS 360000 /* For each of the guest's kernels to use all the time that it gives them. */
 #define SLOWEST_MS_PER_MB 100
-#define CROWD 8
+#define MANY_TRANSFERS 8
 
 void *transfer_hold(struct transfer *transfer) {
     transfer->holds++;
@@ -18,10 +19,11 @@ void *transfer_hold(struct transfer *transfer) {
 }
 
 bool transfer_release(struct transfer *transfer) {
+    assert(transfer->holds > 0);
     if (--transfer->holds)
         return !transfer->ended;
     transfer->kind->clean_up(transfer);
-    shelf_release(transfer->all);
+    checkpoints_release(transfer->all);
     free(transfer->namespace);
     free(transfer->space);
     free(transfer->base);
@@ -41,6 +43,7 @@ static void on_closed(uv_handle_t *timer) {
 }
 
 static void stop(struct transfer *transfer, bool early) {
+    assert(!transfer->ended);
     transfer->ended = true;
     transfer->all->transfers--;
     if (early)
@@ -75,7 +78,7 @@ static void on_frame(void *arg, json_t *frame) {
     if (value_get_int(frame, "transfer", -1) != transfer->id)
         return;
     if (value_has_text(frame, "type", "transfer_failed"))
-        transfer_fail(transfer, value_get_flag(frame, "transient") ? ERROR_TRANSIENT : transfer->kind->refusal,
+        transfer_fail(transfer, value_get_flag(frame, "transient") ? ERROR_TRANSIENT : transfer->kind->guest_failure,
                       "in the sandbox: %.400s", message ? message : "");
     else
         transfer->kind->take_frame(transfer, frame);
@@ -100,7 +103,7 @@ void transfer_wake_in(struct transfer *transfer, int64_t delay_ms) {
 }
 
 size_t transfer_window(const struct transfer *transfer) {
-    return transfer->all->transfers > CROWD ? 1 : TRANSFER_MAX_WINDOW;
+    return transfer->all->transfers > MANY_TRANSFERS ? 1 : TRANSFER_MAX_WINDOW;
 }
 
 struct transfer *transfer_start(struct transfer *transfer, const struct transfer_kind *kind, struct checkpoints *all,
@@ -108,7 +111,7 @@ struct transfer *transfer_start(struct transfer *transfer, const struct transfer
     /* The workspace and the state folder each have disk_mb, and names and empty files take only memory. */
     int64_t max_mb = 2 * order->disk_mb + order->memory_mb;
     *transfer = (struct transfer){.kind = kind,
-                                  .all = shelf_hold(all),
+                                  .all = checkpoints_hold(all),
                                   .order = *order,
                                   .namespace = text_copy(order->namespace),
                                   .space = store_checkpoint_space(order->namespace),

@@ -1,14 +1,16 @@
-/* What a save and a restore have in common: the guest's frames, a deadline, and an end that the store may outlast. */
+/* What a save (save.c) and a restore (restore.c) have in common: the frames to and from the guest, a deadline, and a
+ * reference count that keeps the transfer's memory until its last call to the store has returned. */
 #pragma once
 
-#include "worker/checkpoint/shelf.h"
+#include "worker/checkpoint/batch.h"
+#include "worker/checkpoint/manifest_cache.h"
 
 struct transfer_kind {
     void (*begin)(struct transfer *transfer);
     void (*take_frame)(struct transfer *transfer, const json_t *frame);
     void (*wake)(struct transfer *transfer); /* After transfer_wake_in(). */
     void (*clean_up)(struct transfer *transfer);
-    enum error_kind refusal; /* What the guest's own failure means to the caller. */
+    enum error_kind guest_failure; /* What the guest's own failure means to the caller. */
 };
 
 /* The first member of a zeroed allocation, which is freed once it has ended and nothing holds it. */

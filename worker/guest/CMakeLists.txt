@@ -1,6 +1,12 @@
-set(sources attach.c bash.c blobs.c box.c calls.c capture.c changes.c channel.c config.c connection.c delivery.c
-            events.c fault.c file_ops.c filter.c io.c job.c kernel.c kernels.c languages.c ops.c processes.c r_source.c
-            packer.c result.c running.c serve.c spawn.c template.c transfer.c unpacker.c variables.c files/workspace.c)
+set(sources config.c failure.c io.c
+            checkpoint/packer.c checkpoint/transfer.c checkpoint/unpacker.c checkpoint/variables.c
+            files/changes.c files/delivery.c files/workspace.c
+            job/calls.c job/dispatch.c job/events.c job/file_ops.c job/job.c job/ops.c job/running.c
+            kernels/bash.c kernels/channel.c kernels/kernel.c kernels/kernels.c kernels/languages.c kernels/r_source.c
+            kernels/template.c
+            process/filter.c process/processes.c process/sandbox.c process/spawn.c
+            result/blobs.c result/capture.c result/result.c
+            server/attach.c server/connection.c server/serve.c)
 
 # Each file in kernels/LANGUAGE is part of that language's driver.
 add_library(guest_drivers STATIC ${CMAKE_CURRENT_BINARY_DIR}/driver_files.c)
@@ -14,7 +20,7 @@ foreach(driver ${drivers})
   string(APPEND rows "{\"${names}\", ${symbol}, ${symbol}_end},\n")
 endforeach()
 file(CONFIGURE OUTPUT driver_files.c CONTENT
-     "#include \"common/base/embedded.h\"\n#include \"worker/guest/languages.h\"\n${declarations}\
+     "#include \"common/base/embedded.h\"\n#include \"worker/guest/kernels/languages.h\"\n${declarations}\
 const struct driver_file driver_files[] = {\n${rows}{0}};\n")
 
 # The program is static, so it has its own uninstrumented build of the little that it needs from common.

@@ -1,4 +1,4 @@
-/* Descriptor chores. Each fails with -1 and errno. */
+/* Reads and writes on descriptors, for the rest of the guest. Those that can fail return -1 with errno set. */
 #pragma once
 
 #include <stdint.h>

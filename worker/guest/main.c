@@ -1,8 +1,10 @@
+/* The guest's entry point. The guest is the static program inside each sandbox: `serve` runs jobs for a worker,
+ * `attach` connects a worker to it, and `template` starts the Python process from which sandboxes are forked. */
 #include <stdio.h>
 
-#include "worker/guest/attach.h"
-#include "worker/guest/serve.h"
-#include "worker/guest/template.h"
+#include "worker/guest/kernels/template.h"
+#include "worker/guest/server/attach.h"
+#include "worker/guest/server/serve.h"
 
 enum { EXIT_NO_GUEST = 3 };
 

@@ -1,4 +1,6 @@
-/* What one turn of the loop waits for. A report may be stale, so every watched descriptor is non-blocking. */
+/* The descriptors and the time that one turn of the guest's loop waits for. Each module adds its own before poll(),
+ * and looks at the outcome afterwards. Readiness may be out of date by then, so every watched descriptor is non-
+ * blocking. */
 #pragma once
 
 #include <assert.h>

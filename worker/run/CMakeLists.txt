@@ -1,2 +1,3 @@
-sandfleet_library(run SOURCES draft.c draft_read.c events.c inputs.c installs.c media_type.c outputs.c run.c shape.c
+sandfleet_library(run SOURCES events.c inputs.c installs.c outputs.c run.c result/draft.c result/from_guest.c
+                              result/media_type.c result/shape.c
                   LINKS wire store packages sandbox)

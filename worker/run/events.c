@@ -4,7 +4,7 @@
 
 #include "common/base/memory.h"
 #include "common/wire/reply.h"
-#include "worker/run/shape.h"
+#include "worker/run/result/shape.h"
 
 /* Each is above what an honest guest sends, so nothing of its output is dropped here. */
 #define EVENT_TEXT_MAX_BYTES (100 * KIB)
@@ -61,7 +61,7 @@ static bool is_offered(const struct job *job, const json_t *name) {
 }
 
 /* NULL if the call may go out. */
-static const char *find_fault(const struct events *events, json_t *event, size_t size) {
+static const char *reason_to_refuse(const struct events *events, json_t *event, size_t size) {
     struct shape shape = shape_of(event);
     if (!is_offered(events->job, json_object_get(event, "name")))
         return "this job has no such tool";
@@ -91,9 +91,9 @@ json_t *events_read_call(struct events *events, json_t *frame, int64_t now_ms) {
                    call, "name", value_get(frame, "name"), "args", args ? json_incref(args) : json_array(), "kwargs",
                    kwargs ? json_incref(kwargs) : json_object());
     size_t size = shape_largest_size(event);
-    const char *fault = find_fault(events, event, size);
-    if (fault)
-        return value_pack("{sssOss}", "type", "answer", "call", call, "error", fault);
+    const char *refusal = reason_to_refuse(events, event, size);
+    if (refusal)
+        return value_pack("{sssOss}", "type", "answer", "call", call, "error", refusal);
     events->calls[events->open++] = (struct tool_call){json_incref(event), size, now_ms};
     events->open_bytes += size;
     return NULL;

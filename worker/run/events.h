@@ -1,4 +1,5 @@
-/* What a running job may tell its caller: output within a budget, and calls of the tools it was given. No I/O. */
+/* Decides which of a running job's events reach its caller: output within a budget, and calls of the tools that the
+ * job was given. It also matches answers to open calls. It does no I/O; run.c sends what it returns. */
 #pragma once
 
 #include "common/wire/frame.h"

@@ -1,4 +1,5 @@
-/* The guest pulls the files that its job names by uri, one chunk at a time. It can name no other. */
+/* Serves the files that a job names by uri. The guest asks for one chunk at a time, which is read from the store and
+ * sent to it. The guest can ask for no other uri. */
 #include <string.h>
 
 #include "common/base/backoff.h"

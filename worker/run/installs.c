@@ -1,4 +1,5 @@
-/* The kernel asks which wheels it needs, and the guest then pulls them. It can name no wheel but those. */
+/* Serves a job's package installs. The kernel asks which wheels it needs, worker/packages resolves them, and the
+ * guest then reads them in chunks. The guest can ask for no other wheel. */
 #include <string.h>
 
 #include "worker/run/internal.h"

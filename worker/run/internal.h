@@ -1,16 +1,17 @@
-/* A run has two phases. While the job runs, inputs.c, installs.c and events.c serve it; once its result has come,
- * outputs.c moves its artifacts to the store. One timer serves every wait: run_schedule() sets it for the earliest. */
+/* The state of a run, which the files of this folder share. A run has two phases. While the job runs, inputs.c,
+ * installs.c and events.c serve it; once its result has come, outputs.c moves its artifacts to the store. One timer
+ * serves every wait: run_schedule() sets it for the earliest. */
 #pragma once
 
 #include "worker/packages/packages.h"
-#include "worker/run/draft.h"
 #include "worker/run/events.h"
+#include "worker/run/result/draft.h"
 #include "worker/run/run.h"
 
 #define NEVER INT64_MAX
 #define STORE_RETRY_MS 10000     /* How long a failing store is tried. */
 #define SLOWEST_BYTES_PER_MS 256 /* A transfer that is slower than this runs out of time. */
-#define OUTPUT_LANES 4
+#define UPLOADER_COUNT 4
 
 struct runner {
     uv_loop_t *loop;
@@ -41,11 +42,11 @@ struct installs {
     unsigned count;
 };
 
-/* Moves one piece at a time from the guest to the store. */
-struct lane {
+/* Moves one payload at a time from the guest to the store. */
+struct uploader {
     struct run *run;
-    enum { LANE_IDLE, LANE_READING, LANE_WRITING, LANE_RESTING } state;
-    size_t piece;
+    enum { UPLOADER_IDLE, UPLOADER_READING, UPLOADER_WRITING, UPLOADER_BACKING_OFF } state;
+    size_t payload;
     struct store_upload *upload;
     int64_t offset;
     unsigned failures;
@@ -53,8 +54,8 @@ struct lane {
 };
 
 struct outputs {
-    struct lane lanes[OUTPUT_LANES];
-    size_t next; /* The first piece that no lane has taken. */
+    struct uploader uploaders[UPLOADER_COUNT];
+    size_t next; /* The first payload that no uploader has taken. */
     int64_t give_up_at_ms;
     struct error store_error;
     bool store_is_down, logged;
@@ -68,7 +69,7 @@ struct run {
     enum { RUN_RUNNING, RUN_STORING, RUN_OVER } phase;
     bool cancelled;
     uv_timer_t timer;
-    /* Progress moves the first, up to the second, which grows only with the bytes moved. */
+    /* Progress postpones the deadline, but never past the limit, which grows only with the bytes moved. */
     int64_t deadline_ms, limit_ms;
     unsigned refusals;
     struct error unsent; /* Why the `run` frame could not be sent, if its kind is set. */

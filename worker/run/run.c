@@ -1,3 +1,4 @@
+#include <assert.h>
 #include <string.h>
 #include <sys/param.h>
 
@@ -47,7 +48,7 @@ static int send_frame(struct run *run, json_t *frame, struct error *err) {
 }
 
 void run_send(struct run *run, json_t *frame) {
-    struct error too_large; /* None is: each holds at most one record or one chunk. */
+    struct error too_large; /* Never set: a frame holds at most one record or one chunk. */
     send_frame(run, frame, &too_large);
 }
 
@@ -71,6 +72,7 @@ static void stop(struct run *run) {
 }
 
 void run_finish(struct run *run) {
+    assert(run->phase == RUN_STORING);
     stop(run);
     scoped_json json_t *result = json_incref(run->draft.result);
     draft_clear(&run->draft);

@@ -1,5 +1,6 @@
-/* One job in one guest: feeds it its inputs, passes on its events, stores its outputs, and builds its result.
- * Knows nothing of Kafka or Redis. Loop thread only. */
+/* Runs one job in one guest: sends it the job and its inputs, passes on its events, stores its artifacts, and builds
+ * its result. worker/fleet starts a run once it has claimed the job and linked to the sandbox. This folder knows
+ * nothing of Kafka or Redis. Loop thread only. */
 #pragma once
 
 #include "common/wire/job.h"

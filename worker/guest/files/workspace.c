@@ -57,15 +57,15 @@ static int resolve(const struct workspace *workspace, const char *path, bool fol
 }
 
 int workspace_resolve(const struct workspace *workspace, const json_t *path, bool follow_last, char plain[PATH_MAX],
-                      struct fault *fault) {
+                      struct failure *failure) {
     const char *text = value_is_text(path) ? json_string_value(path) : NULL;
     if (!text || strlen(text) != json_string_length(path))
-        return fault_set(fault, "rejected", "InvalidPath", "path must be text with no NUL in it");
+        return failure_set(failure, "rejected", "InvalidPath", "path must be text with no NUL in it");
     if (resolve(workspace, text, follow_last, plain) == 0)
         return 0;
     if (errno == EXDEV)
-        return fault_set(fault, "rejected", "InvalidPath", "path '%.300s' leads out of %s", text, workspace->path);
-    return fault_of_file(fault, text);
+        return failure_set(failure, "rejected", "InvalidPath", "path '%.300s' leads out of %s", text, workspace->path);
+    return failure_from_errno(failure, text);
 }
 
 int workspace_open_parent(const struct workspace *workspace, const char *plain, const char **name) {
@@ -138,12 +138,12 @@ static int remove_children(struct removal *removal, int parent_fd, const char *f
     DIR *folder = open_folder(parent_fd, folder_name);
     if (!folder)
         return -1;
-    int failure = 0;
+    int saved_errno = 0;
     for (const char *name; (name = next_name(folder));)
         if (remove_entry(removal, dirfd(folder), name, depth) < 0 && errno != ENOENT)
-            failure = errno;
+            saved_errno = errno;
     closedir(folder);
-    return failure ? (errno = failure, -1) : 0;
+    return saved_errno ? (errno = saved_errno, -1) : 0;
 }
 
 static int remove_entry(struct removal *removal, int parent_fd, const char *name, int depth) {

@@ -1,15 +1,15 @@
-/* Paths that stay inside the workspace.
+/* Resolves, opens, walks and removes paths without leaving the workspace. Every file op goes through it.
  *
  * A user's path is first resolved to a plain one: relative, with no link, `.` or `..` in it, and empty for the
- * workspace itself. Only plain paths are opened, and never through a link, so a process that swaps a folder for a link
- * in between gains nothing. */
+ * workspace itself. Only plain paths are opened, and never through a link, so a process that swaps a folder for a
+ * link in between gains nothing. */
 #pragma once
 
 #include <dirent.h>
 #include <limits.h>
 #include <sys/stat.h>
 
-#include "worker/guest/fault.h"
+#include "worker/guest/failure.h"
 
 #define WORKSPACE_MAX_DEPTH 128
 
@@ -20,7 +20,7 @@ struct workspace {
 
 /* The path need not exist. Without follow_last, a link at its end is itself what is meant. */
 int workspace_resolve(const struct workspace *workspace, const json_t *path, bool follow_last, char plain[PATH_MAX],
-                      struct fault *fault);
+                      struct failure *failure);
 
 /* These take plain paths, and fail with errno. */
 int workspace_open(const struct workspace *workspace, const char *plain, int flags);

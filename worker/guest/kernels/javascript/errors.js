@@ -1,4 +1,4 @@
-// Whatever was thrown, as the reply's `error`, with only the cells' and their modules' frames.
+// Turns whatever a cell threw into the reply's `error`, whose traceback has only the cells' and their modules' frames.
 'use strict';
 
 const { inspect, types } = require('node:util');

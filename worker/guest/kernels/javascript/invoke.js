@@ -1,4 +1,4 @@
-// `invoke`: calls a handler as AWS Lambda does.
+// The `invoke` op: loads a job's code as a fresh module, and calls its handler as AWS Lambda does.
 'use strict';
 
 const { runInThisContext } = require('node:vm');

@@ -1,4 +1,5 @@
-// Objects that a fresh kernel has too, and so are saved as the way to them: built-ins, and what cells imported.
+// Built-ins and imported objects exist in a fresh kernel too. A checkpoint therefore saves the path by which each is
+// reached, and not its contents; this file finds and follows those paths.
 'use strict';
 
 const { isBuiltin } = require('node:module');

@@ -178,7 +178,7 @@ async function run(job) {
 }
 
 // An error in a callback fails the job, unless it may come from what an earlier one left running.
-function onStray(thrown) {
+function onUncaught(thrown) {
   const { job } = runtime;
   if (!job?.filename || thrown === EXITED) return;
   const error = require('./errors.js').describe(thrown, job.filename);
@@ -202,8 +202,8 @@ process.on('SIGINT', () => {
   const name = FAILURES[runtime.job?.request.type] ?? 'Interrupted';
   stop(runtime.job, { exitCode: 130, error: { name, message: 'interrupted' } });
 });
-process.on('uncaughtException', onStray);
-process.on('unhandledRejection', onStray);
+process.on('uncaughtException', onUncaught);
+process.on('unhandledRejection', onUncaught);
 global.ToolError = ToolError;
 install();
 watchdog.start();

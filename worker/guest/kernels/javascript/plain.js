@@ -1,4 +1,4 @@
-// Plain data as JSON. JSON.stringify() would pass off NaN as null and a Map as {}.
+// Encodes values and tool arguments as JSON, if they are plain data. JSON.stringify() would pass off NaN as null and a Map as {}.
 'use strict';
 
 const { Array, BigInt, Error, Number, Object } = globalThis;

@@ -32,7 +32,7 @@ function start() {
   worker.unref();
 }
 
-// Until allowBreak(), the main thread is not broken into. If a break is on its way, it lands here.
+// Until allowBreak(), the main thread is not broken into. If a break is on its way, it happens here.
 function protect() {
   while (Atomics.compareExchange(state, 0, BREAKABLE, PROTECTED) === BREAKING) Atomics.wait(state, 0, BREAKING, 10);
   Atomics.notify(state, 0);

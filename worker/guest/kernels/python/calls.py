@@ -1,4 +1,5 @@
-"""Questions that a job asks of its caller or worker, from any thread: tools, and which wheels to install."""
+"""Sends a job's requests through the guest and waits for their answers, on any thread. A request is a tool call, which
+the caller answers, or the question of which wheels to install, which the worker answers."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Compiles and runs one cell."""
+"""Compiles and runs one cell for kernel.py, and keeps each cell's source for tracebacks and checkpoints."""
 
 from __future__ import annotations
 import __future__

@@ -107,14 +107,14 @@ def _write_variables(file: Sink, variables: dict[str, object]) -> list[str]:
     pickler = reducers.Pickler(file, PROTOCOL)
     pickler.memo = {id(shared): (number, shared) for number, shared in enumerate(SHARED)}
     for name, value in sorted(variables.items(), key=_rank):
-        start, box = file.tell(), [value]
+        start, wrapper = file.tell(), [value]
         try:
-            pickler.dump(box)
+            pickler.dump(wrapper)
             written.append(name)
         except BaseException:  # An interrupt too: it gives up this variable alone.
-            # The box was the first thing to be memoized, so all from it on is not in the file.
+            # The wrapper was the first thing to be memoized, so all from it on is not in the file.
             memo = pickler.memo.copy()
-            first = memo.get(id(box), (len(memo),))[0]
+            first = memo.get(id(wrapper), (len(memo),))[0]
             pickler = reducers.Pickler(file, PROTOCOL)
             pickler.memo = {key: entry for key, entry in memo.items() if entry[0] < first}
             file.truncate(file.seek(start))

@@ -1,4 +1,4 @@
-"""An exception as the reply's `error`, with none of the kernel's frames in its traceback."""
+"""Formats the traceback of a cell's exception for the reply's `error`, with none of the kernel's frames in it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,5 @@
-"""The job in hand, and what all of a session's jobs share."""
+"""The state of the current job, and what all of a session's jobs share. kernel.py makes a Job for each request, and
+the other modules add their part of the answer to it."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Figures and rich forms, which become artifacts of the job in hand."""
+"""Sends figures and rich forms, such as HTML, to the guest as parts. They become artifacts of the current job."""
 
 from __future__ import annotations
 

@@ -87,6 +87,6 @@ def read_variables(file: BinaryIO, names: list[str], namespace: dict[str, Any]) 
     with contextlib.suppress(BaseException):  # The stream itself is bad, or an interrupt came: what has loaded stays.
         unpickler.load()
         for name in names:
-            box = unpickler.load()
-            if id(box) not in unpickler.broken:
-                namespace[name] = box[0]
+            wrapper = unpickler.load()
+            if id(wrapper) not in unpickler.broken:
+                namespace[name] = wrapper[0]

@@ -1,4 +1,4 @@
-"""Unpacks wheels into one folder: all of them, or none."""
+"""Unpacks the wheels of an install (see packages.py) into the session's folder of packages: all of them, or none."""
 
 from __future__ import annotations
 

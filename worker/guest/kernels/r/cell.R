@@ -1,4 +1,4 @@
-# Parses and runs one cell.
+# Parses and runs one cell for kernel.R, printing its visible values as a script would.
 
 cells <- 0L
 

@@ -48,7 +48,7 @@ read_polling <- function() {
   }
 }
 
-# R has no string with a NUL and parses only 50 levels, so a valid job can be unreadable. It then has a `fault`.
+# R has no string with a NUL and parses only 50 levels, so a valid job can be unreadable. That field then says why.
 parse_message <- function(line) {
   tryCatch(eval(str2lang(line), baseenv()), error = function(error) {
     field <- function(pattern) regmatches(line, regexec(pattern, line))[[1L]][2L]
@@ -56,7 +56,7 @@ parse_message <- function(line) {
       type = field("\\Wtype\\W? *= *\"(\\w+)\""),
       count = as.numeric(field("\\Wcount\\W? *= *([0-9]+)")),
       call = as.numeric(field("\\Wcall\\W? *= *\"?([0-9]+)")),
-      fault = paste("R cannot hold this data:", sub("\n.*", "", conditionMessage(error)))
+      unreadable = paste("R cannot hold this data:", sub("\n.*", "", conditionMessage(error)))
     )
   })
 }

@@ -1,4 +1,4 @@
-# Conditions as a cell's author should see them: with the cell's calls and lines, and none of the kernel's.
+# Turns a cell's errors and warnings into text for the reply, with the cell's calls and lines and none of the kernel's.
 
 MAX_FRAMES <- 40L
 MAX_CALL_CHARACTERS <- 200L

@@ -119,14 +119,14 @@ finish_files <- function() {
 
 handle <- function(request) {
   job <<- list2env(list(request = request, count = sprintf("%.0f", request[["count"]]), exit_code = 0L, devices = 0L))
-  if (is.null(request[["fault"]]) && request[["type"]] != "invoke") {
+  if (is.null(request[["unreadable"]]) && request[["type"]] != "invoke") {
     tryCatch(Sys.sleep(0), interrupt = identity) # Takes one that was meant for the last job.
     failure <- attempt(if (request[["type"]] == "execute") execute(request) else checkpoint(request))
     if (Sys.getpid() != KERNEL_PID) tools::pskill(Sys.getpid(), tools::SIGKILL) # quit() would remove tempdir().
     if (!is.null(failure)) report_error(failure)
     tidy_up()
   } else {
-    report_error(errorCondition(c(request[["fault"]], "R has no handlers to invoke")[1L], class = "InvalidJob"))
+    report_error(errorCondition(c(request[["unreadable"]], "R has no handlers to invoke")[1L], class = "InvalidJob"))
     job$fields <- c(job$fields, status = "\"rejected\"")
   }
   send(json_object(c(type = "\"done\"", count = job$count, exit_code = job$exit_code, job$fields)))

@@ -1,4 +1,4 @@
-# Plots on the default device, which become PNG artifacts of the job that drew them.
+# The default graphics device. Each page drawn on it is sent to the guest as a PNG, and becomes an artifact of its job.
 
 PLOT_PIXELS <- c(width = 840L, height = 600L)
 PLOT_DPI <- 100L

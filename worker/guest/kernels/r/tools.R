@@ -1,4 +1,4 @@
-# Tools: functions that last for one job, and that its caller answers.
+# Defines a function for each of a job's tools. A call goes through the guest to the job's caller, who answers it.
 
 MAX_CALL_BYTES <- 512 * 1024
 calls_made <- 0L
@@ -22,7 +22,7 @@ call_tool <- function(name, arguments) {
     answer <- receive(read_polling)
     if (isTRUE(answer[["call"]] == call)) break
   }
-  error <- if (is.null(answer[["fault"]])) answer[["error"]] else answer[["fault"]]
+  error <- if (is.null(answer[["unreadable"]])) answer[["error"]] else answer[["unreadable"]]
   if (is.list(error) && !is.null(error[["message"]])) error <- error[["message"]]
   if (!is.null(error)) raise("ToolError", if (is.character(error)) error else encode(error, Inf))
   from_plain(answer[["value"]])

@@ -1,0 +1,344 @@
+#include "worker/guest/files/changes.h"
+
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/inotify.h>
+#include <time.h>
+#include <uthash.h>
+
+#include "common/base/memory.h"
+#include "worker/guest/io.h"
+
+#define MAX_FILES 250000 /* Remembered. Any more are judged by their change time alone. */
+#define MAX_MAPPED 64
+#define DIGEST_BUDGET_BYTES ((int64_t)32 << 20) /* For one scan. */
+#define DIGEST_FILE_COST_BYTES ((int64_t)32 << 10)
+#define WATCHED (IN_CREATE | IN_MODIFY | IN_ATTRIB | IN_CLOSE_WRITE | IN_MOVE | IN_DELETE | IN_OPEN)
+
+/* What is known to have happened to a file, beyond what stat shows. */
+enum hint { HINT_NONE, HINT_WRITABLE, HINT_WRITTEN };
+
+struct file {
+    UT_hash_handle hh;
+    int64_t inode, size, modified_ns, changed_ns;
+    uint64_t digest; /* 0 if not taken. */
+    unsigned walk;   /* The number of the last walk that found it. */
+    char path[];
+};
+
+struct candidate {
+    UT_hash_handle hh;
+    enum hint hint;
+    char path[];
+};
+
+struct folder {
+    UT_hash_handle hh;
+    int watch;
+    char path[];
+};
+
+struct changes {
+    const struct workspace *workspace;
+    struct file *files;
+    struct folder *folders;
+    struct candidate *candidates;
+    int inotify_fd;
+    bool may_watch, occupied, must_walk, opened;
+    unsigned walk;
+    int64_t began_ns, newest_ns, digest_budget;
+    struct change_list *list; /* During a scan whose findings are wanted. */
+    char *mapped[MAX_MAPPED];
+    size_t mapped_count;
+};
+
+/* Frees a table whose items begin with their handle and own nothing. */
+#define FREE_TABLE(table)                                                                                              \
+    do {                                                                                                               \
+        UT_hash_handle *item = (UT_hash_handle *)(table);                                                              \
+        HASH_CLEAR(hh, table);                                                                                         \
+        free_items(item);                                                                                              \
+    } while (0)
+
+static void free_items(UT_hash_handle *item) {
+    for (UT_hash_handle *next; item; item = next) {
+        next = item->next;
+        free(item);
+    }
+}
+
+static void *with_path(size_t path_at, const char *path) {
+    size_t size = strlen(path) + 1;
+    char *item = memory_zeroed(path_at + size + sizeof(void *));
+    memcpy(item + path_at, path, size);
+    return item;
+}
+
+static int64_t nanoseconds(struct timespec time) {
+    return (int64_t)((uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec); /* Users set any time. */
+}
+
+static int64_t file_clock_ns(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_REALTIME_COARSE, &now);
+    return nanoseconds(now);
+}
+
+static void report(struct change_list *list, const char *path) {
+    if (!list)
+        return;
+    size_t at = list->count;
+    while (at && strcmp(list->paths[at - 1], path) > 0)
+        at--;
+    if (list->count == CHANGES_MAX_LISTED) {
+        list->omitted++;
+        if (at == list->count)
+            return;
+        free(list->paths[--list->count]);
+    }
+    memmove((void *)(list->paths + at + 1), (void *)(list->paths + at), (list->count++ - at) * sizeof(char *));
+    list->paths[at] = text_copy(path);
+}
+
+static uint64_t take_digest(struct changes *changes, int parent_fd, const char *name, int64_t size) {
+    if (size > changes->digest_budget - DIGEST_FILE_COST_BYTES)
+        return 0;
+    changes->digest_budget -= size + DIGEST_FILE_COST_BYTES;
+    scoped_fd int fd = openat(parent_fd, name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
+    scoped_buffer struct buffer chunk = {0};
+    uint64_t digest = 1;
+    for (int64_t at = 0; at < size; at += (int64_t)IO_CHUNK_BYTES, chunk.len = 0) {
+        if (io_read_at(fd, at, IO_CHUNK_BYTES, &chunk) < 0)
+            return 0;
+        unsigned hash;
+        HASH_VALUE(chunk.data, chunk.len, hash);
+        digest = digest * 31 + hash;
+    }
+    return digest;
+}
+
+static void examine(struct changes *changes, int parent_fd, const char *name, const char *path, const struct stat *info,
+                    enum hint hint) {
+    int64_t modified_ns = nanoseconds(info->st_mtim), changed_ns = nanoseconds(info->st_ctim);
+    if (changed_ns > changes->newest_ns)
+        changes->newest_ns = changed_ns;
+    struct file *file;
+    HASH_FIND_STR(changes->files, path, file);
+    if (!file && HASH_COUNT(changes->files) >= MAX_FILES) {
+        if (changed_ns >= changes->began_ns)
+            report(changes->list, path);
+        return;
+    }
+    if (!file) {
+        file = with_path(offsetof(struct file, path), path);
+        HASH_ADD_STR(changes->files, path, file);
+        hint = HINT_WRITTEN;
+    }
+    file->walk = changes->walk;
+    bool changed = hint == HINT_WRITTEN || file->inode != (int64_t)info->st_ino || file->size != info->st_size ||
+                   file->modified_ns != modified_ns;
+    bool touched = file->changed_ns != changed_ns; /* By chmod, or by a write whose time was then put back. */
+    if (!changed && !touched && hint == HINT_NONE)
+        return;
+    uint64_t digest = take_digest(changes, parent_fd, name, info->st_size);
+    if (changed || (digest && file->digest ? digest != file->digest : touched))
+        report(changes->list, path);
+    file->inode = (int64_t)info->st_ino;
+    file->size = info->st_size;
+    file->modified_ns = modified_ns;
+    file->changed_ns = changed_ns;
+    file->digest = digest;
+}
+
+static void add_candidate(struct changes *changes, const char *path, enum hint hint) {
+    struct candidate *found;
+    HASH_FIND_STR(changes->candidates, path, found);
+    if (!found) {
+        found = with_path(offsetof(struct candidate, path), path);
+        HASH_ADD_STR(changes->candidates, path, found);
+    }
+    if (hint > found->hint)
+        found->hint = hint;
+}
+
+static void note_event(struct changes *changes, const struct inotify_event *event) {
+    if (event->mask & IN_OPEN) {
+        changes->opened |= !(event->mask & IN_ISDIR);
+        return;
+    }
+    struct folder *folder;
+    HASH_FIND_INT(changes->folders, &event->wd, folder);
+    if (event->mask & (IN_ISDIR | IN_Q_OVERFLOW))
+        changes->must_walk = true;
+    if (event->mask & IN_ISDIR || !folder || !event->len)
+        return;
+    scoped_text char *path = text_format("%s%s%s", folder->path, *folder->path ? "/" : "", event->name);
+    bool written = event->mask & (IN_CREATE | IN_MODIFY | IN_MOVED_TO);
+    add_candidate(changes, path, written ? HINT_WRITTEN : event->mask & IN_CLOSE_WRITE ? HINT_WRITABLE : HINT_NONE);
+}
+
+static void read_events(struct changes *changes) {
+    _Alignas(struct inotify_event) char bytes[16 * KIB];
+    /* Bounded, as a background process may make events as fast as they are read. */
+    for (int reads = 0; reads < 64; reads++) {
+        ssize_t len = read(changes->inotify_fd, bytes, sizeof bytes);
+        if (len <= 0)
+            return;
+        for (const char *at = bytes; at < bytes + len;) {
+            const struct inotify_event *event = (const void *)at;
+            note_event(changes, event);
+            at += sizeof *event + event->len;
+        }
+    }
+    changes->must_walk = true;
+}
+
+static void watch(struct changes *changes, int parent_fd, const char *name, const char *path) {
+    if (changes->inotify_fd < 0)
+        return;
+    scoped_text char *place = text_format("/proc/self/fd/%d/%s", parent_fd, name);
+    int id = inotify_add_watch(changes->inotify_fd, place, WATCHED | IN_ONLYDIR | IN_DONT_FOLLOW | IN_EXCL_UNLINK);
+    if (id < 0) { /* Most likely the user's watches are used up; others need them too. */
+        close_fd(&changes->inotify_fd);
+        changes->may_watch = false;
+        return;
+    }
+    struct folder *folder = with_path(offsetof(struct folder, path), path);
+    folder->watch = id;
+    HASH_ADD_INT(changes->folders, watch, folder);
+}
+
+static bool visit(void *arg, int parent_fd, const char *name, const char *path, const struct stat *info) {
+    struct changes *changes = arg;
+    changes->occupied = true;
+    if (S_ISDIR(info->st_mode))
+        watch(changes, parent_fd, name, path);
+    if (S_ISREG(info->st_mode)) {
+        struct candidate *found;
+        HASH_FIND_STR(changes->candidates, path, found);
+        examine(changes, parent_fd, name, path, info, found ? found->hint : HINT_NONE);
+    }
+    return true;
+}
+
+static void forget(struct changes *changes, struct file *file) {
+    HASH_DEL(changes->files, file);
+    free(file);
+}
+
+static void walk_all(struct changes *changes) {
+    changes->walk++;
+    changes->must_walk = changes->occupied = false;
+    FREE_TABLE(changes->folders);
+    watch(changes, changes->workspace->fd, ".", "");
+    workspace_walk(changes->workspace, "", visit, changes);
+    struct file *file, *next;
+    HASH_ITER (hh, changes->files, file, next)
+        if (file->walk != changes->walk)
+            forget(changes, file);
+}
+
+static void examine_candidates(struct changes *changes) {
+    for (const struct candidate *each = changes->candidates; each; each = each->hh.next) {
+        const char *name;
+        struct stat info;
+        scoped_fd int parent = workspace_open_parent(changes->workspace, each->path, &name);
+        if (parent >= 0 && fstatat(parent, name, &info, AT_SYMLINK_NOFOLLOW) == 0 && S_ISREG(info.st_mode)) {
+            examine(changes, parent, name, each->path, &info, each->hint);
+            continue;
+        }
+        struct file *file;
+        HASH_FIND_STR(changes->files, each->path, file);
+        if (file)
+            forget(changes, file);
+    }
+}
+
+/* Adds as candidates the files that the process can write through memory, and those that it could last time. */
+static void add_mapped_candidates(struct changes *changes, pid_t mapper) {
+    while (changes->mapped_count) {
+        scoped_text char *path = changes->mapped[--changes->mapped_count];
+        add_candidate(changes, path, HINT_WRITABLE);
+    }
+    scoped_text char *maps_path = text_format("/proc/%d/maps", mapper);
+    scoped_text char *prefix = text_format(" %s/", changes->workspace->path);
+    FILE *maps = fopen(maps_path, "re");
+    if (!maps)
+        return;
+    for (char line[PATH_MAX + 128]; changes->mapped_count < MAX_MAPPED && fgets(line, sizeof line, maps);) {
+        char *path = strstr(line, " rw-s ") ? strstr(line, prefix) : NULL;
+        if (!path)
+            continue;
+        path += strlen(prefix);
+        path[strcspn(path, "\n")] = '\0';
+        struct file *known;
+        HASH_FIND_STR(changes->files, path, known); /* Also proves that the path is plain. */
+        if (known)
+            add_candidate(changes, path, HINT_WRITABLE);
+        if (known || !strstr(path, "../"))
+            changes->mapped[changes->mapped_count++] = text_copy(path);
+    }
+    (void)fclose(maps);
+}
+
+static void scan(struct changes *changes, pid_t mapper, struct change_list *list) {
+    changes->list = list;
+    changes->digest_budget = DIGEST_BUDGET_BYTES;
+    if (changes->inotify_fd < 0 && changes->occupied && changes->may_watch) {
+        changes->inotify_fd = inotify_init1(IN_NONBLOCK | IN_CLOEXEC);
+        changes->may_watch = changes->inotify_fd >= 0;
+        changes->must_walk = true;
+    }
+    if (changes->inotify_fd >= 0)
+        read_events(changes);
+    changes->must_walk |= changes->inotify_fd < 0;
+    changes->opened |= changes->must_walk && changes->occupied;
+    if (mapper && (changes->opened || changes->mapped_count)) {
+        add_mapped_candidates(changes, mapper);
+        changes->opened = false;
+    }
+    if (changes->must_walk)
+        walk_all(changes);
+    else
+        examine_candidates(changes);
+    FREE_TABLE(changes->candidates);
+    changes->list = NULL;
+}
+
+void changes_begin(struct changes *changes) {
+    scan(changes, 0, NULL);
+    if (changes->occupied && changes->may_watch && changes->inotify_fd < 0)
+        scan(changes, 0, NULL); /* The workspace is no longer empty, so start watching it. */
+    /* With times alone, a write in the same clock tick as the last would go unseen. The bound is for a clock that
+     * stepped back. */
+    for (int waits = 0; changes->inotify_fd < 0 && waits < 24 && file_clock_ns() <= changes->newest_ns; waits++)
+        usleep(500);
+    changes->newest_ns = 0;
+    changes->began_ns = file_clock_ns();
+}
+
+void changes_collect(struct changes *changes, pid_t mapper, struct change_list *list) {
+    scan(changes, mapper, list);
+}
+
+void change_list_clear(struct change_list *list) {
+    while (list->count)
+        free(list->paths[--list->count]);
+    list->omitted = 0;
+}
+
+struct changes *changes_open(const struct workspace *workspace, bool use_inotify) {
+    struct changes *changes = memory_zeroed(sizeof *changes);
+    *changes = (struct changes){.workspace = workspace, .inotify_fd = -1, .may_watch = use_inotify};
+    return changes;
+}
+
+void changes_close(struct changes *changes) {
+    FREE_TABLE(changes->files);
+    FREE_TABLE(changes->folders);
+    while (changes->mapped_count)
+        free(changes->mapped[--changes->mapped_count]);
+    close_fd(&changes->inotify_fd);
+    free(changes);
+}

@@ -1,0 +1,17 @@
+/* Writes a set of files into the sandbox, all or none: a job's `files`, or the wheels of an install. Each is written
+ * under a hidden name, pulled from the worker if it is not inline, and all are renamed together at the end. */
+#pragma once
+
+#include "worker/guest/files/workspace.h"
+
+struct delivery;
+
+/* Borrows root and keeps a reference to files: maps of `path`, `mode`, and `text`, `data` or `uri`. Checks every
+ * path. NULL on failure. */
+struct delivery *delivery_open(const struct workspace *root, json_t *files, struct failure *failure);
+/* Goes as far as it can: 1 once every file has its name, 0 if it waits for delivery_request()'s answer, or -1. */
+int delivery_advance(struct delivery *delivery, struct failure *failure);
+json_t *delivery_request(const struct delivery *delivery); /* An `input` frame, without its count. */
+/* Takes an `input_data` frame: 1 if it was the answer, 0 if it answers an earlier request, or -1. */
+int delivery_feed(struct delivery *delivery, const json_t *frame, struct failure *failure);
+void delivery_close(struct delivery *delivery); /* Removes the files, unless they have their names. Takes NULL too. */

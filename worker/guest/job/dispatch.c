@@ -1,0 +1,158 @@
+#include "worker/guest/job/dispatch.h"
+
+#include <assert.h>
+
+#include "common/base/clock.h"
+#include "common/base/memory.h"
+#include "worker/guest/job/calls.h"
+#include "worker/guest/job/ops.h"
+
+#define DEFAULT_TIMEOUT_MS 60000
+#define LONGEST_TIMEOUT_MS ((int64_t)1 << 42)
+#define ALLOWANCE_MAX_BYTES ((int64_t)64 << 20)
+
+void dispatch_detach(struct job *job) {
+    job->emit = NULL;
+}
+
+static void finish(struct job *job) {
+    assert(job->state == JOB_RUNNING);
+    job_close_delivery(job);
+    calls_close(job);
+    if (job->kernel && job->kernel->exited)
+        kernels_discard(job->kernels, job->kernel);
+    job->kernel = NULL;
+    if (*job->failure.status)
+        result_set_failure(&job->result, &job->failure);
+    json_object_set(job->result.frame, "id", job->id);
+    json_object_set_new(job->result.frame, "interpreter_lost", json_boolean(job->kernels->lost));
+    job->kernels->lost = false;
+    result_seal(&job->result);
+    json_decref(job->body);
+    job->body = NULL;
+    job->state = JOB_FINISHED;
+    job_emit(job, job->result.frame);
+}
+
+void dispatch_advance(struct job *job) {
+    if (job->state != JOB_RUNNING || job->held)
+        return;
+    while (*job->step && !*job->failure.status) {
+        if (job->cancelled && !job->stoppable) {
+            failure_set(&job->failure, "cancelled", "Cancelled", "the job was cancelled before it ran");
+            break;
+        }
+        job->now_ms = clock_steady_ms();
+        enum progress progress = (*job->step)(job);
+        job->entering = progress == STEP_OVER;
+        if (progress == STEP_WAITING)
+            return;
+        job->step++;
+        job->wake_ms = INT64_MAX;
+    }
+    finish(job);
+}
+
+void dispatch_watch(const struct job *job, struct watches *watches) {
+    if (job->state != JOB_RUNNING)
+        return;
+    watches_wake_at(watches, job->wake_ms);
+    if (job->streaming && job->emit)
+        watches_wake_at(watches, events_due_ms(&job->events, job->result.output));
+}
+
+static void forget(struct job *job) {
+    int64_t count = job->count;
+    bool held = job->held;
+    result_free(&job->result);
+    json_decref(job->id);
+    job_init(job, job->sandbox, job->kernels);
+    job->count = count;
+    job->held = held;
+}
+
+static void start(struct job *job, const json_t *run) {
+    assert(job->state != JOB_RUNNING);
+    forget(job);
+    int64_t allowance = (sandbox_memory_mb(job->sandbox) << 20) / 8;
+    result_init(&job->result, &job->sandbox->workspace,
+                allowance < ALLOWANCE_MAX_BYTES ? allowance : ALLOWANCE_MAX_BYTES);
+    int64_t timeout_ms = value_get_int(run, "timeout_ms", 0);
+    timeout_ms = timeout_ms > 0 ? timeout_ms : DEFAULT_TIMEOUT_MS;
+    job->timeout_ms = timeout_ms < LONGEST_TIMEOUT_MS ? timeout_ms : LONGEST_TIMEOUT_MS;
+    job->count++;
+    job->state = JOB_RUNNING;
+    job->id = json_incref(value_get(run, "id"));
+    job->body = json_incref(value_get(run, "job"));
+    job->step = ops_find(job->body);
+    job->entering = true;
+    job->wake_ms = INT64_MAX;
+    if (value_get(job->body, "session"))
+        kernel_write_driver(kernels_find(job->kernels, "python"), job->sandbox);
+}
+
+static void resume(struct job *job) {
+    if (job->state == JOB_FINISHED) {
+        job_emit(job, job->result.frame);
+        return;
+    }
+    calls_repeat(job);
+    if (job->input_open)
+        job_request_input(job);
+}
+
+static void take_run(struct job *job, const json_t *run, emit_fn *emit, void *arg) {
+    int64_t count = value_get_int(run, "count", -1);
+    bool again = count == job->count && job->state != JOB_NONE && json_equal(job->id, value_get(run, "id"));
+    if (!again && (count != job->count + 1 || job->state == JOB_RUNNING || !value_get_text(run, "id"))) {
+        static const char *const states[] = {"is over", "is running", "awaits its acknowledgement"};
+        scoped_json json_t *mismatch = value_pack(
+            "{sssIsIso}", "type", "mismatch", "count", (json_int_t)count, "last", (json_int_t)job->count, "message",
+            json_sprintf("job %lld is out of step: the sandbox's job %lld %s", (long long)count, (long long)job->count,
+                         states[job->state]));
+        emit(arg, mismatch);
+        return;
+    }
+    if (!again)
+        start(job, run);
+    job->emit = emit;
+    job->arg = arg;
+    job->cancelled |= value_get_flag(run, "cancelled");
+    if (again)
+        resume(job);
+}
+
+static void take_input(struct job *job, const json_t *frame) {
+    struct failure failure;
+    int fed = job->input_open ? delivery_feed(job->delivery, frame, &failure) : 0;
+    if (fed)
+        job->input_open = false;
+    if (fed >= 0)
+        return;
+    job_close_delivery(job);
+    if (job->installing)
+        calls_end_install(job, &failure);
+    else
+        job->failure = failure;
+}
+
+void dispatch_take_frame(struct job *job, const json_t *frame, emit_fn *emit, void *arg) {
+    bool current = value_get_int(frame, "count", -1) == job->count;
+    bool running = current && job->state == JOB_RUNNING, finished = current && job->state == JOB_FINISHED;
+    if (value_has_text(frame, "type", "run")) {
+        take_run(job, frame, emit, arg);
+    } else if (finished && value_has_text(frame, "type", "ack")) {
+        forget(job);
+    } else if (current && value_has_text(frame, "type", "read")) {
+        scoped_json json_t *chunk = blobs_read(finished ? &job->result.blobs : &(struct blobs){0}, frame);
+        json_object_set_new(chunk, "count", json_integer(job->count));
+        emit(arg, chunk);
+    } else if (running && value_has_text(frame, "type", "cancel")) {
+        job->cancelled = true;
+    } else if (running && value_has_text(frame, "type", "answer")) {
+        calls_take_answer(job, frame);
+    } else if (running && value_has_text(frame, "type", "input_data")) {
+        take_input(job, frame);
+    }
+    dispatch_advance(job);
+}

@@ -1,0 +1,33 @@
+#include "worker/guest/job/job.h"
+
+void job_init(struct job *job, struct sandbox *sandbox, struct kernels *kernels) {
+    *job = (struct job){.sandbox = sandbox, .kernels = kernels, .wheels = {.fd = -1}};
+}
+
+void job_emit(void *arg, json_t *frame) {
+    struct job *job = arg;
+    json_object_set_new(frame, "count", json_integer(job->count));
+    if (job->emit)
+        job->emit(job->arg, frame);
+}
+
+void job_close_delivery(struct job *job) {
+    delivery_close(job->delivery);
+    job->delivery = NULL;
+    job->input_open = false;
+}
+
+void job_request_input(struct job *job) {
+    scoped_json json_t *request = delivery_request(job->delivery);
+    job->input_open = true;
+    job_emit(job, request);
+}
+
+int job_deliver(struct job *job, struct failure *failure) {
+    int outcome = job->input_open ? 0 : delivery_advance(job->delivery, failure);
+    if (outcome)
+        job_close_delivery(job);
+    else if (!job->input_open)
+        job_request_input(job);
+    return outcome;
+}

@@ -1,0 +1,62 @@
+/* The state of the sandbox's one job, which is running, or finished and waiting for its acknowledgement.
+ *
+ * A job is a list of steps, chosen by its op (ops.c). dispatch.c calls the current step on every turn of the loop
+ * until the step says that it is over. A step that fails sets the job's failure, and the result is sent without the
+ * later steps. */
+#pragma once
+
+#include "worker/guest/files/delivery.h"
+#include "worker/guest/job/events.h"
+#include "worker/guest/kernels/kernels.h"
+#include "worker/guest/process/processes.h"
+
+#define JOB_INPUT_MS 120000
+
+enum job_state { JOB_NONE, JOB_RUNNING, JOB_FINISHED };
+enum progress { STEP_FAILED = -1, STEP_WAITING, STEP_OVER };
+
+struct job;
+typedef enum progress step_fn(struct job *job);
+
+struct job {
+    struct sandbox *sandbox;
+    struct kernels *kernels;
+    emit_fn *emit; /* To the worker. NULL while none has asked for this job. */
+    void *arg;
+
+    bool held; /* A kernel is still busy with a save, so no step may run. */
+
+    enum job_state state;
+    int64_t count, timeout_ms;
+    json_t *id, *body;
+    struct result result;
+    struct failure failure;
+
+    step_fn *const *step;
+    bool entering;   /* The step is being called for the first time. */
+    int64_t now_ms;  /* Of this call. */
+    int64_t wake_ms; /* When a waiting step is called at the latest. It stays until the step moves it. */
+    bool cancelled;  /* Fails a waiting step at once, unless that is `stoppable` and so ends by itself. */
+    bool stoppable;
+
+    struct kernel *kernel;     /* The kernel that runs this job, once it is chosen. */
+    struct delivery *delivery; /* Of its files, or of wheels. */
+    bool input_open;
+
+    /* While code runs. */
+    struct process_mark mark;
+    int64_t began_us, began_cpu_us, oom_kills, kill_ms;
+    bool timed_out, streaming;
+    struct events events;
+    json_t *calls;      /* The open `tool_call` and `resolve` frames, by their `call`. */
+    json_t *installing; /* The answer that the kernel gets once the wheels have come. */
+    struct workspace wheels;
+};
+
+void job_init(struct job *job, struct sandbox *sandbox, struct kernels *kernels);
+void job_emit(void *arg, json_t *frame); /* arg is the job. Lends the frame, and adds the count to it. */
+/* Moves job->delivery on, asks the worker for what it needs, and closes it at its end. Returns as delivery_advance().
+ */
+int job_deliver(struct job *job, struct failure *failure);
+void job_request_input(struct job *job); /* Asks the worker for the next bytes of job->delivery. */
+void job_close_delivery(struct job *job);

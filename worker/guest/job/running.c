@@ -1,0 +1,300 @@
+#include "worker/guest/job/running.h"
+
+#include <assert.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <string.h>
+
+#include "common/base/clock.h"
+#include "common/base/memory.h"
+#include "worker/guest/job/calls.h"
+#include "worker/guest/kernels/bash.h"
+
+#define START_MS 30000
+#define INTERRUPT_EVERY_MS 500
+#define GRACE_MS 2000
+#define BRIEF_US 2000 /* A job this short has not moved the figures that /proc is slow to give. */
+
+enum { EXIT_TIMEOUT = 124, EXIT_CANNOT_RUN = 126, EXIT_NOT_FOUND = 127 };
+
+static void set(struct job *job, const char *field, json_t *value) {
+    json_object_set_new(job->result.frame, field, value);
+}
+
+static bool is_guarded(const struct job *job) {
+    return value_get(job->sandbox->options, "allowed_imports") ||
+           json_is_false(value_get(job->sandbox->options, "filesystem"));
+}
+
+static int refuse_guarded(struct job *job, const char *what) {
+    return failure_set(&job->failure, "rejected", "NotAllowed",
+                       "%s is not allowed in a session with allowed_imports or filesystem: false", what);
+}
+
+static int out_of_memory(struct job *job) {
+    return failure_set(&job->failure, "out_of_memory", "OutOfMemory",
+                       "the sandbox ran out of memory (sandbox.memory_mb is %lld)",
+                       (long long)sandbox_memory_mb(job->sandbox));
+}
+
+static int claim_kernel(struct job *job, const char *language) {
+    struct error err;
+    struct kernel *kernel = kernels_find(job->kernels, language);
+    if (!kernel)
+        return failure_set(&job->failure, "rejected", "LanguageUnavailable", "language: %.50s is not known", language);
+    if (is_guarded(job) && strcmp(language, "python") != 0)
+        return refuse_guarded(job, language);
+    if (kernel->language->forks_to_start && json_is_false(value_get(job->sandbox->options, "subprocesses")))
+        return failure_set(&job->failure, "rejected", "NotAllowed",
+                           "language: %s runs other programs as it starts, and sandbox.subprocesses is false",
+                           language);
+    if (value_get_int(job->sandbox->options, "max_processes", INT32_MAX) < kernel->language->least_processes)
+        return failure_set(&job->failure, "rejected", "NotAllowed",
+                           "language: %s needs a sandbox.max_processes of at least %d, as threads count too", language,
+                           kernel->language->least_processes);
+    if (kernel->language->dialect == DIALECT_BASH && bash_check(job->body, &err) < 0)
+        return failure_set(&job->failure, "rejected", "InvalidJob", "%s", err.message);
+    job->oom_kills = sandbox_oom_kills(job->sandbox);
+    if (kernel->state == KERNEL_DOWN && kernel_start(kernel, job->sandbox, &err) < 0)
+        return failure_set(&job->failure, "rejected", "LanguageUnavailable", "language: %s is unavailable: %s",
+                           language, err.message);
+    job->kernel = kernel;
+    job->wake_ms = job->now_ms + START_MS;
+    return 0;
+}
+
+enum progress running_await_kernel(struct job *job) {
+    const char *language = value_get_text(job->body, "language") ? value_get_text(job->body, "language") : "python";
+    if (job->entering && claim_kernel(job, language) < 0)
+        return STEP_FAILED;
+    struct kernel *kernel = job->kernel;
+    for (json_t *message; (message = kernel_receive(kernel));)
+        json_decref(message);
+    if (kernel->state == KERNEL_READY)
+        return STEP_OVER;
+    if (!kernel->exited && job->now_ms < job->wake_ms)
+        return STEP_WAITING;
+    kernel_drain_output(kernel);
+    const char *diagnostic = kernel->diagnostic.len ? kernel->diagnostic.data : "it said nothing";
+    if (sandbox_oom_kills(job->sandbox) > job->oom_kills)
+        out_of_memory(job);
+    else if (kernel->exited)
+        failure_set(&job->failure, "rejected", "LanguageUnavailable", "language: %s exited with %d as it started: %s",
+                    language, kernel->exit_code, diagnostic);
+    else
+        failure_set(&job->failure, "unavailable", "LanguageUnavailable", "%s did not start in %d s: %s", language,
+                    START_MS / 1000, diagnostic);
+    kernels_discard(job->kernels, kernel);
+    return STEP_FAILED;
+}
+
+static int64_t cpu_us(const struct kernel *kernel) {
+    if (kernel->exited)
+        return kernel->final_cpu_us;
+    return kernel->pid ? process_cpu_us(kernel->pid) + kernel->children_cpu_us : 0;
+}
+
+static void begin(struct job *job) {
+    changes_begin(job->sandbox->changes);
+    job->mark = processes_mark(job->sandbox->load_fd);
+    job->began_cpu_us = cpu_us(job->kernel);
+    job->began_us = clock_steady_us();
+    job->now_ms = job->began_us / 1000;
+    job->wake_ms = job->now_ms + job->timeout_ms + 1;
+    job->events = (struct events){.emit = job_emit, .arg = job};
+}
+
+/* Called once the code has been handed over. From here on, the kernel's output belongs to this job. */
+static void mark_started(struct job *job) {
+    assert(job->kernel->state == KERNEL_READY && !job->kernel->result);
+    job->kernel->result = &job->result;
+    job->kernel->count = job->count;
+    job->kernel->used = job->stoppable = true;
+    job->streaming = value_get_flag(job->body, "stream");
+    if (job->streaming)
+        events_start(&job->events, job->now_ms);
+}
+
+static void add_metrics(struct job *job, int64_t elapsed_us) {
+    struct kernel *kernel = job->kernel;
+    bool alive = kernel->pid && !kernel->exited;
+    int64_t peak_bytes = sandbox_peak_bytes(job->sandbox);
+    if (alive && elapsed_us > BRIEF_US)
+        kernel->children_cpu_us = process_children_cpu_us(kernel->pid);
+    if (alive && !peak_bytes && (elapsed_us > BRIEF_US || !kernel->peak_bytes))
+        kernel->peak_bytes = process_peak_bytes(kernel->pid);
+    int64_t used_us = cpu_us(kernel) - job->began_cpu_us;
+    peak_bytes = peak_bytes ? peak_bytes : kernel->peak_bytes;
+    set(job, "execution_time", json_real((double)elapsed_us / 1e6));
+    set(job, "metrics",
+        value_pack("{sIsI}", "cpu_ms", (json_int_t)(used_us > 0 ? (used_us + 500) / 1000 : 0), "peak_memory_mb",
+                   (json_int_t)((peak_bytes + (int64_t)MIB - 1) >> 20)));
+}
+
+static void add_changed_files(struct job *job) {
+    struct change_list changed;
+    changed.count = 0;
+    changed.omitted = 0;
+    changes_collect(job->sandbox->changes, job->kernel->exited ? 0 : job->kernel->pid, &changed);
+    job->result.omitted += changed.omitted;
+    for (size_t i = 0; i < changed.count; i++) {
+        struct stat info;
+        scoped_fd int fd = workspace_open(&job->sandbox->workspace, changed.paths[i], O_RDONLY);
+        if (fd >= 0 && fstat(fd, &info) == 0 && S_ISREG(info.st_mode))
+            result_add_file(&job->result, changed.paths[i], 0, info.st_size);
+        else
+            job->result.omitted++;
+    }
+    change_list_clear(&changed);
+}
+
+static void describe_exit(struct job *job) {
+    const struct kernel *kernel = job->kernel;
+    const char *signal_name = kernel->signal ? sigabbrev_np(kernel->signal) : NULL;
+    scoped_text char *how = signal_name ? text_format("was killed by SIG%s", signal_name)
+                                        : text_format("exited with code %d", kernel->exit_code);
+    if (!kernel->language)
+        failure_set(&job->failure, "error", kernel->signal ? "Signal" : "NonZeroExit", "the command %s", how);
+    else
+        failure_set(&job->failure, "error", "InterpreterDied", "the %s interpreter %s%s%s", kernel->language->name, how,
+                    kernel->diagnostic.len ? ": " : "", kernel->diagnostic.len ? kernel->diagnostic.data : "");
+}
+
+/* Sets the status and the exit code. done is NULL if the process ended instead. */
+static void set_status(struct job *job, const json_t *done) {
+    int64_t exit_code = done ? value_get_int(done, "exit_code", 1) & 0xFF : job->kernel->exit_code;
+    const char *stated = value_get_text(done, "status");
+    bool explained = value_get_text(value_get(done, "error"), "name");
+    bool nothing_ran = explained && stated && (strcmp(stated, "rejected") == 0 || strcmp(stated, "unavailable") == 0);
+    if (job->timed_out) {
+        exit_code = EXIT_TIMEOUT;
+        failure_set(&job->failure, "timeout", "Timeout", "the job ran past its timeout of %g s",
+                    (double)job->timeout_ms / 1000);
+    } else if (job->kill_ms) {
+        exit_code = 128 + SIGINT;
+        failure_set(&job->failure, "cancelled", "Cancelled", "the job was cancelled");
+    } else if (exit_code && sandbox_oom_kills(job->sandbox) > job->oom_kills) {
+        out_of_memory(job);
+    } else if (exit_code && !done) {
+        describe_exit(job);
+    } else if (exit_code && explained) {
+        bool memory = value_has_text(done, "status", "out_of_memory");
+        set(job, "status", json_string(memory || nothing_ran ? stated : "error"));
+        if (nothing_ran)
+            return;
+    } else if (exit_code) {
+        failure_set(&job->failure, "error", "NonZeroExit", "the cell exited with code %lld", (long long)exit_code);
+    } else if (job->result.value_too_large) {
+        exit_code = 1;
+        failure_set(&job->failure, "error", "ValueTooLarge", "the value is over the limit of %lld bytes",
+                    (long long)job->result.allowance);
+    }
+    if (*job->failure.status)
+        result_drop_value(&job->result);
+    set(job, "exit_code", json_integer(exit_code));
+}
+
+static enum progress conclude(struct job *job, const json_t *done) {
+    struct kernel *kernel = job->kernel;
+    int64_t elapsed_us = clock_steady_us() - job->began_us;
+    bool crashed = !done && kernel->language && kernel->exit_code;
+    if (job->kill_ms || crashed)
+        processes_kill_since(job->mark, kernel->exited ? 0 : kernel->pid);
+    kernel_drain_output(kernel);
+    kernel->result = NULL;
+    if (job->streaming)
+        events_flush(&job->events, job->result.output, job->now_ms, true);
+    job->streaming = false;
+    result_take_done(&job->result, done);
+    set_status(job, done);
+    add_metrics(job, elapsed_us);
+    add_changed_files(job);
+    if (*kernel->interpreter)
+        set(job, "interpreter", value_text(kernel->interpreter, strlen(kernel->interpreter)));
+    return STEP_OVER;
+}
+
+/* The interrupt goes first, because a shell whose child is killed would go on to its next command. */
+static void stop(struct job *job) {
+    if (!job->kill_ms) {
+        job->timed_out = !job->cancelled;
+        job->kill_ms = job->now_ms + GRACE_MS;
+    }
+    kernel_signal(job->kernel, job->now_ms >= job->kill_ms || !job->kernel->language ? SIGKILL : SIGINT);
+    processes_kill_since(job->mark, job->kernel->pid);
+    job->wake_ms = job->now_ms + INTERRUPT_EVERY_MS;
+}
+
+static enum progress supervise(struct job *job) {
+    for (json_t *received; (received = kernel_receive(job->kernel));) {
+        scoped_json json_t *message = received;
+        if (value_get_int(message, "count", -1) != job->count)
+            continue;
+        if (value_has_text(message, "type", "done"))
+            return conclude(job, message);
+        calls_take_message(job, message);
+    }
+    if (job->kernel->exited)
+        return conclude(job, NULL);
+    calls_advance(job);
+    if (job->now_ms >= job->wake_ms || (job->cancelled && !job->kill_ms))
+        stop(job);
+    if (job->streaming && job->emit && job->now_ms >= events_due_ms(&job->events, job->result.output))
+        events_flush(&job->events, job->result.output, job->now_ms, false);
+    return STEP_WAITING;
+}
+
+static json_t *kernel_request(const struct job *job) {
+    static const char *const passed[] = {"code",    "env",   "globals", "tools",   "stream",
+                                         "handler", "event", "context", "packages"};
+    json_t *request = value_pack("{sOsIsOsI}", "type", value_get(job->body, "op"), "count", (json_int_t)job->count,
+                                 "id", job->id, "timeout_ms", (json_int_t)job->timeout_ms);
+    for (size_t i = 0; i < COUNT_OF(passed); i++)
+        if (value_get(job->body, passed[i]))
+            json_object_set(request, passed[i], value_get(job->body, passed[i]));
+    if (value_get(job->body, "stdin"))
+        json_object_set_new(request, "stdin", json_true());
+    if (!value_get(job->body, "session"))
+        json_object_set_new(request, "last", json_true());
+    return request;
+}
+
+enum progress running_cell(struct job *job) {
+    if (job->entering) {
+        struct error err;
+        scoped_json json_t *request = kernel_request(job);
+        begin(job);
+        if (kernel_set_stdin(job->kernel, value_get(job->body, "stdin"), &err) < 0 ||
+            kernel_send(job->kernel, request, &err) < 0)
+            return failure_set(&job->failure, "error", "FileError", "%s", err.message);
+        mark_started(job);
+        if (job->kernel->language->rounds_integers)
+            result_warn_of_rounding(&job->result, request);
+    }
+    return supervise(job);
+}
+
+enum progress running_check_command(struct job *job) {
+    const json_t *argv = value_get(job->body, "argv");
+    bool valid = json_array_size(argv);
+    for (size_t i = 0; i < json_array_size(argv); i++)
+        valid &= value_is_text(json_array_get(argv, i));
+    if (!valid)
+        return failure_set(&job->failure, "rejected", "InvalidJob", "argv: must be a list of texts");
+    return is_guarded(job) ? refuse_guarded(job, "command") : STEP_OVER;
+}
+
+enum progress running_command(struct job *job) {
+    if (job->entering) {
+        struct error err;
+        job->kernel = kernels_command(job->kernels);
+        job->oom_kills = sandbox_oom_kills(job->sandbox);
+        begin(job);
+        if (kernel_start_command(job->kernel, job->sandbox, job->body, &err) < 0) {
+            set(job, "exit_code", json_integer(err.kind == ERROR_GONE ? EXIT_NOT_FOUND : EXIT_CANNOT_RUN));
+            return failure_set(&job->failure, "error", "CommandNotFound", "%s", err.message);
+        }
+        mark_started(job);
+    }
+    return supervise(job);
+}

@@ -1,0 +1,51 @@
+/* One child process of the guest, with its output captured. It is either a kernel, which is a language's resident
+ * interpreter and exchanges messages with the guest over a channel, or a command, which has no channel. */
+#pragma once
+
+#include "worker/guest/kernels/channel.h"
+#include "worker/guest/kernels/languages.h"
+#include "worker/guest/watches.h"
+
+enum kernel_state { KERNEL_DOWN, KERNEL_STARTING, KERNEL_READY };
+
+struct kernel {
+    const struct language *language; /* NULL for a command. */
+    enum kernel_state state;
+    pid_t child, pid; /* What the guest started, and the interpreter itself, which may be inside that. */
+    bool used;        /* It has run a job, so its death loses variables. */
+    bool exited;      /* Reaped, but its last output and messages may be unread. */
+    int signal, exit_code;
+    char interpreter[64];
+    struct buffer diagnostic; /* Its output before it was ready, or why it was killed. */
+
+    struct result *result; /* Of the current job, which gets its output and parts. NULL between jobs. */
+    int64_t count;
+
+    int to_fd, from_fd, output_fds[2];
+    int stdin_fd, stdin_view_fd, cell_fd; /* The view shares its offset with the kernel's descriptor 0. */
+    bool has_stdin, nested;
+    bool lacks_files; /* It is a fork, and its driver has not been written. */
+    int forked_fd;    /* As in struct spawn, for its first start. */
+    struct buffer unsent;
+    struct channel channel;
+    int64_t quiet_until_ms;
+    int64_t final_cpu_us, children_cpu_us, peak_bytes;
+};
+
+void kernel_init(struct kernel *kernel, const struct language *language);
+/* Each needs a kernel that is down, and leaves it down on failure. ERROR_GONE: there is no such program. */
+int kernel_start(struct kernel *kernel, const struct sandbox *sandbox, struct error *err);
+int kernel_start_command(struct kernel *kernel, const struct sandbox *sandbox, const json_t *job, struct error *err);
+/* Writes a fork's driver, which the next kernel will need, before a job can fill the disk. */
+void kernel_write_driver(struct kernel *kernel, const struct sandbox *sandbox);
+void kernel_signal(const struct kernel *kernel, int number);
+void kernel_close(struct kernel *kernel); /* Kills it if need be, and leaves it down. */
+
+int kernel_set_stdin(struct kernel *kernel, const json_t *text, struct error *err);
+int kernel_send(struct kernel *kernel, json_t *message, struct error *err);
+/* The next message, or NULL. It deals with `ready` and `part` itself, and kills a kernel that it cannot read. */
+json_t *kernel_receive(struct kernel *kernel);
+
+void kernel_watch(const struct kernel *kernel, struct watches *watches, int64_t now_ms);
+void kernel_pump(struct kernel *kernel, const struct watches *watches, int64_t now_ms);
+void kernel_drain_output(struct kernel *kernel); /* Takes what its pipes hold now, however fast more comes. */

@@ -1,0 +1,116 @@
+#include "worker/guest/kernels/kernels.h"
+
+#include <signal.h>
+#include <string.h>
+#include <sys/resource.h>
+#include <sys/signalfd.h>
+#include <sys/wait.h>
+
+#include "common/base/memory.h"
+#include "worker/guest/process/processes.h"
+
+int kernels_open(struct kernels *kernels, struct error *err) {
+    *kernels = (struct kernels){0};
+    for (const struct language *language = languages; language->name; language++)
+        kernel_init(&kernels->items[kernels->count++], language);
+    kernel_init(&kernels->items[kernels->count++], NULL);
+    sigset_t child;
+    sigemptyset(&child);
+    sigaddset(&child, SIGCHLD);
+    (void)signal(SIGCHLD, SIG_DFL);
+    sigprocmask(SIG_SETMASK, &child, NULL);
+    kernels->signal_fd = signalfd(-1, &child, SFD_NONBLOCK | SFD_CLOEXEC);
+    return kernels->signal_fd < 0 ? error_errno(err, "signalfd") : 0;
+}
+
+struct kernel *kernels_find(struct kernels *kernels, const char *language) {
+    for (struct kernel *kernel = kernels->items; kernel->language; kernel++)
+        if (strcmp(kernel->language->name, language) == 0)
+            return kernel;
+    return NULL;
+}
+
+struct kernel *kernels_command(struct kernels *kernels) {
+    return &kernels->items[kernels->count - 1];
+}
+
+static int64_t microseconds(struct timeval time) {
+    return time.tv_sec * 1000000 + time.tv_usec;
+}
+
+static void note_exit(struct kernel *kernel, int status, const struct rusage *usage) {
+    kernel->exited = true;
+    kernel->signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
+    kernel->exit_code = kernel->signal ? 128 + kernel->signal : WEXITSTATUS(status);
+    if (kernel->nested && kernel->exit_code > 128 && kernel->exit_code < 128 + NSIG)
+        kernel->signal = kernel->exit_code - 128; /* As bwrap passes it on. */
+    kernel->final_cpu_us = microseconds(usage->ru_utime) + microseconds(usage->ru_stime);
+    kernel->peak_bytes = usage->ru_maxrss * 1024;
+}
+
+static void reap(struct kernels *kernels) {
+    struct signalfd_siginfo info;
+    if (read(kernels->signal_fd, &info, sizeof info) < 0)
+        return;
+    struct rusage usage;
+    int status;
+    for (pid_t pid; (pid = wait4(-1, &status, WNOHANG, &usage)) > 0;)
+        for (size_t i = 0; i < kernels->count; i++)
+            if (kernels->items[i].child == pid && !kernels->items[i].exited)
+                note_exit(&kernels->items[i], status, &usage);
+}
+
+static void close_orphan_pipe(struct kernels *kernels, size_t index) {
+    close(kernels->orphan_pipes[index]);
+    memmove(kernels->orphan_pipes + index, kernels->orphan_pipes + index + 1,
+            (--kernels->orphan_pipe_count - index) * sizeof(int));
+}
+
+void kernels_discard(struct kernels *kernels, struct kernel *kernel) {
+    kernels->lost |= kernel->used && kernel->language;
+    for (size_t stream = 0; stream < 2; stream++) {
+        if (kernel->output_fds[stream] < 0)
+            continue;
+        if (kernels->orphan_pipe_count == KERNELS_MAX_ORPHAN_PIPES)
+            close_orphan_pipe(kernels, 0);
+        kernels->orphan_pipes[kernels->orphan_pipe_count++] = take_fd(&kernel->output_fds[stream]);
+    }
+    kernel_close(kernel);
+}
+
+void kernels_watch(const struct kernels *kernels, struct watches *watches, int64_t now_ms) {
+    watches_add(watches, kernels->signal_fd, POLLIN);
+    for (size_t i = 0; i < kernels->count; i++)
+        kernel_watch(&kernels->items[i], watches, now_ms);
+    for (size_t i = 0; i < kernels->orphan_pipe_count; i++)
+        watches_add(watches, kernels->orphan_pipes[i], POLLIN);
+}
+
+void kernels_pump(struct kernels *kernels, const struct kernel *busy, const struct watches *watches, int64_t now_ms) {
+    if (watches_readable(watches, kernels->signal_fd))
+        reap(kernels);
+    for (size_t i = kernels->orphan_pipe_count; i-- > 0;) {
+        char discarded[16 * KIB];
+        if (watches_readable(watches, kernels->orphan_pipes[i]) &&
+            read(kernels->orphan_pipes[i], discarded, sizeof discarded) == 0)
+            close_orphan_pipe(kernels, i);
+    }
+    for (struct kernel *kernel = kernels->items; kernel < kernels->items + kernels->count; kernel++) {
+        if (kernel->state == KERNEL_DOWN)
+            continue;
+        kernel_pump(kernel, watches, now_ms);
+        if (kernel == busy)
+            continue;
+        for (json_t *message; (message = kernel_receive(kernel));)
+            json_decref(message);
+        if (kernel->exited || kernel->from_fd < 0)
+            kernels_discard(kernels, kernel);
+    }
+}
+
+void kernels_end_all(struct kernels *kernels) {
+    processes_kill_all();
+    for (size_t i = 0; i < kernels->count; i++)
+        kernel_close(&kernels->items[i]);
+    kernels->lost = false;
+}

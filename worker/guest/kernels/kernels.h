@@ -1,0 +1,27 @@
+/* The set of the sandbox's kernels: one for each language, and one slot for a command. On each turn of the loop it
+ * moves their bytes, reaps every child that has exited, and closes the kernels that died between jobs. */
+#pragma once
+
+#include "worker/guest/kernels/kernel.h"
+
+#define KERNELS_MAX_ORPHAN_PIPES 64
+
+struct kernels {
+    struct kernel items[LANGUAGES_MAX]; /* One for each language, and last the command's. */
+    size_t count;
+    int signal_fd;
+    bool lost; /* One died with state in it, and no result has said so yet. */
+    /* Pipes that a dead kernel's or a command's background processes still write to. Closing one would kill them. */
+    int orphan_pipes[KERNELS_MAX_ORPHAN_PIPES];
+    size_t orphan_pipe_count;
+};
+
+int kernels_open(struct kernels *kernels, struct error *err);
+struct kernel *kernels_find(struct kernels *kernels, const char *language); /* NULL if there is no such language. */
+struct kernel *kernels_command(struct kernels *kernels);
+
+void kernels_watch(const struct kernels *kernels, struct watches *watches, int64_t now_ms);
+/* Moves bytes and reaps. The messages and the exit of `busy`, which may be NULL, are left to its job. */
+void kernels_pump(struct kernels *kernels, const struct kernel *busy, const struct watches *watches, int64_t now_ms);
+void kernels_discard(struct kernels *kernels, struct kernel *kernel); /* Closes it, and sets `lost` if it was used. */
+void kernels_end_all(struct kernels *kernels);                        /* And every other process of the jobs. */

@@ -1,0 +1,71 @@
+#include "worker/guest/process/filter.h"
+
+#include <assert.h>
+#include <errno.h>
+#include <linux/audit.h>
+#include <linux/seccomp.h>
+#include <sched.h>
+#include <stddef.h>
+#include <sys/syscall.h>
+
+#include "common/base/memory.h"
+
+#if defined(__x86_64__)
+#define NATIVE_ARCH AUDIT_ARCH_X86_64
+#elif defined(__aarch64__)
+#define NATIVE_ARCH AUDIT_ARCH_AARCH64
+#else
+#error "The guest supports x86-64 and AArch64"
+#endif
+
+#define FIRST_X32_CALL 0x40000000
+#define NAMESPACES                                                                                                     \
+    (CLONE_NEWNS | CLONE_NEWCGROUP | CLONE_NEWUTS | CLONE_NEWIPC | CLONE_NEWUSER | CLONE_NEWPID | CLONE_NEWNET)
+
+static void emit(struct filter *filter, int code, unsigned value, unsigned char if_true, unsigned char if_false) {
+    assert(filter->len < COUNT_OF(filter->code));
+    filter->code[filter->len++] = (struct sock_filter){(unsigned short)code, if_true, if_false, value};
+}
+
+static void load(struct filter *filter, unsigned offset) {
+    emit(filter, BPF_LD | BPF_W | BPF_ABS, offset, 0, 0);
+}
+
+/* Fails the call if testing the loaded word gives `outcome`. */
+static void deny_if(struct filter *filter, int test, unsigned value, bool outcome, unsigned error) {
+    emit(filter, BPF_JMP | test | BPF_K, value, !outcome, outcome);
+    emit(filter, BPF_RET | BPF_K, SECCOMP_RET_ERRNO | error, 0, 0);
+}
+
+static void deny_by_argument(struct filter *filter, unsigned call, int test, unsigned value, bool outcome) {
+    emit(filter, BPF_JMP | BPF_JEQ | BPF_K, call, 0, 4);
+    load(filter, offsetof(struct seccomp_data, args));
+    deny_if(filter, test, value, outcome, EPERM);
+    load(filter, offsetof(struct seccomp_data, nr));
+}
+
+void filter_build(struct filter *filter, bool subprocesses, bool nested) {
+    static const unsigned nesting[] = {SYS_unshare, SYS_setns, SYS_mount, SYS_umount2, SYS_pivot_root};
+    filter->len = 0;
+    load(filter, offsetof(struct seccomp_data, arch));
+    deny_if(filter, BPF_JEQ, NATIVE_ARCH, false, ENOSYS);
+    load(filter, offsetof(struct seccomp_data, nr));
+    deny_if(filter, BPF_JGE, FIRST_X32_CALL, true, ENOSYS);
+    /* Even PID 1 dies of a limit that a process of its own user lowers. */
+    deny_by_argument(filter, SYS_prlimit64, BPF_JEQ, 1, true);
+    if (!subprocesses || nested) /* Its flags are out of a filter's sight. The C library falls back to clone. */
+        deny_if(filter, BPF_JEQ, SYS_clone3, true, ENOSYS);
+    if (!subprocesses) {
+        deny_by_argument(filter, SYS_clone, BPF_JSET, CLONE_THREAD, false);
+#ifdef SYS_fork
+        deny_if(filter, BPF_JEQ, SYS_fork, true, EPERM);
+        deny_if(filter, BPF_JEQ, SYS_vfork, true, EPERM);
+#endif
+    }
+    if (nested) {
+        deny_by_argument(filter, SYS_clone, BPF_JSET, NAMESPACES, true);
+        for (size_t i = 0; i < COUNT_OF(nesting); i++)
+            deny_if(filter, BPF_JEQ, nesting[i], true, EPERM);
+    }
+    emit(filter, BPF_RET | BPF_K, SECCOMP_RET_ALLOW, 0, 0);
+}

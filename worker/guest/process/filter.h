@@ -1,0 +1,14 @@
+/* Builds the seccomp filter that spawn.c puts on each kernel and command, on top of the backend's. It keeps code
+ * from acting on the guest, and enforces `subprocesses: false`. */
+#pragma once
+
+#include <linux/filter.h>
+#include <stdbool.h>
+
+struct filter {
+    struct sock_filter code[64];
+    unsigned short len;
+};
+
+/* With nested, it takes back the calls that the outer sandbox allows only for bwrap's sake. */
+void filter_build(struct filter *filter, bool subprocesses, bool nested);

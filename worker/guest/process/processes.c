@@ -1,0 +1,154 @@
+#include "worker/guest/process/processes.h"
+
+#include <dirent.h>
+#include <fcntl.h>
+#include <signal.h>
+#include <stdbool.h>
+#include <stdio.h>
+#include <string.h>
+#include <time.h>
+
+#include "common/base/clock.h"
+#include "common/base/memory.h"
+#include "worker/guest/io.h"
+
+#define TICK_US 10000 /* /proc counts in hundredths of a second. */
+#define KILL_PASSES 16
+#define KILL_ALL_MS 2000
+
+struct process {
+    pid_t pid, parent;
+    int64_t started_tick, children_ticks;
+    bool ended;
+};
+
+struct table {
+    struct process *items; /* By pid, as /proc lists them. */
+    size_t count;
+};
+
+static int open_proc(pid_t pid, const char *name) {
+    char path[48];
+    (void)snprintf(path, sizeof path, "/proc/%d/%s", pid, name);
+    return open(path, O_RDONLY | O_CLOEXEC);
+}
+
+static bool read_process(pid_t pid, struct process *process) {
+    enum { PARENT = 4, CHILDREN_USER = 16, CHILDREN_SYSTEM, THREADS = 20, STARTED = 22 };
+    char text[1024];
+    scoped_fd int fd = open_proc(pid, "stat");
+    char *at = strrchr(io_read_text(fd, text, sizeof text), ')'); /* The name before it may hold anything. */
+    if (!at || strlen(at) < 4)
+        return false;
+    bool zombie = at[2] == 'Z';
+    at += 3;
+    int64_t fields[STARTED + 1];
+    for (size_t i = PARENT; i <= STARTED; i++)
+        fields[i] = strtoll(at, &at, 10);
+    *process = (struct process){.pid = pid,
+                                .parent = (pid_t)fields[PARENT],
+                                .started_tick = fields[STARTED],
+                                .children_ticks = fields[CHILDREN_USER] + fields[CHILDREN_SYSTEM],
+                                .ended = zombie && fields[THREADS] <= 1};
+    return true;
+}
+
+static int by_pid(const void *a, const void *b) {
+    return ((const struct process *)a)->pid - ((const struct process *)b)->pid;
+}
+
+static struct table read_table(void) {
+    struct buffer items = {0};
+    buffer_reserve(&items, sizeof(struct process));
+    DIR *folder = opendir("/proc");
+    for (const struct dirent *entry; folder && (entry = readdir(folder));) {
+        struct process process;
+        pid_t pid = (pid_t)strtol(entry->d_name, NULL, 10);
+        if (pid > 0 && read_process(pid, &process))
+            buffer_append(&items, &process, sizeof process);
+    }
+    if (folder)
+        closedir(folder);
+    struct table table = {.items = (void *)items.data, .count = items.len / sizeof(struct process)};
+    qsort(table.items, table.count, sizeof *table.items, by_pid);
+    return table;
+}
+
+static const struct process *find(const struct table *table, pid_t pid) {
+    return bsearch(&(struct process){.pid = pid}, table->items, table->count, sizeof *table->items, by_pid);
+}
+
+struct process_mark processes_mark(int load_fd) {
+    struct timespec now;
+    char text[128];
+    clock_gettime(CLOCK_BOOTTIME, &now);
+    const char *last = strrchr(io_read_text(load_fd, text, sizeof text), ' ');
+    return (struct process_mark){.tick = (now.tv_sec * 1000000 + now.tv_nsec / 1000) / TICK_US,
+                                 .last_pid = last ? (pid_t)strtol(last, NULL, 10) : 0};
+}
+
+static bool is_after(const struct process *process, struct process_mark mark) {
+    return process->started_tick > mark.tick || (process->started_tick == mark.tick && process->pid > mark.last_pid);
+}
+
+/* One pass. Returns how many it found alive. */
+static size_t kill_after(struct process_mark mark, pid_t kernel) {
+    struct table table = read_table();
+    const struct process *own = find(&table, kernel);
+    pid_t guest = getpid(), adopter = own ? own->parent : guest; /* They differ inside bwrap, which has an init. */
+    size_t killed = 0;
+    for (size_t i = 0; i < table.count; i++) {
+        const struct process *process = &table.items[i], *link = process;
+        if (process->ended || process->pid == guest || process->pid == kernel || process->pid == adopter)
+            continue;
+        for (size_t steps = 0; link && steps < table.count && is_after(link, mark); steps++) {
+            if (link->parent == guest || link->parent == adopter || (kernel && link->parent == kernel)) {
+                killed += kill(process->pid, SIGKILL) == 0;
+                break;
+            }
+            link = find(&table, link->parent);
+        }
+    }
+    free(table.items);
+    return killed;
+}
+
+void processes_kill_since(struct process_mark mark, pid_t kernel) {
+    for (int pass = 0; pass < KILL_PASSES && kill_after(mark, kernel); pass++)
+        usleep(500);
+}
+
+void processes_kill_all(void) {
+    int64_t deadline_ms = clock_steady_ms() + KILL_ALL_MS;
+    while (kill_after((struct process_mark){.tick = -1}, 0) && clock_steady_ms() < deadline_ms)
+        usleep(500);
+}
+
+pid_t process_first_child(pid_t parent) {
+    struct table table = read_table();
+    const struct process *first = NULL;
+    for (size_t i = 0; parent && i < table.count; i++)
+        if (table.items[i].parent == parent && (!first || table.items[i].started_tick < first->started_tick))
+            first = &table.items[i];
+    pid_t pid = first ? first->pid : 0;
+    free(table.items);
+    return pid;
+}
+
+int64_t process_cpu_us(pid_t pid) {
+    clockid_t clock;
+    struct timespec used;
+    if (clock_getcpuclockid(pid, &clock) != 0 || clock_gettime(clock, &used) < 0)
+        return 0;
+    return used.tv_sec * 1000000 + used.tv_nsec / 1000;
+}
+
+int64_t process_children_cpu_us(pid_t pid) {
+    struct process process;
+    return read_process(pid, &process) ? process.children_ticks * TICK_US : 0;
+}
+
+int64_t process_peak_bytes(pid_t pid) {
+    scoped_fd int fd = open_proc(pid, "status");
+    return io_read_number(fd, "\nVmHWM:") * 1024;
+}

@@ -1,0 +1,20 @@
+/* Starts the process of a kernel or a command, with its descriptors, limits and seccomp filter. docs/guest.md
+ * describes how it is confined. */
+#pragma once
+
+#include "worker/guest/process/sandbox.h"
+
+#define SPAWN_MAX_FDS 7
+
+struct spawn {
+    const json_t *argv;     /* Texts. The first is looked for on PATH. */
+    json_t *env;            /* Added to the guest's. May be NULL. */
+    int fds[SPAWN_MAX_FDS]; /* Borrowed. They become 0, 1, 2 and so on; -1 leaves one closed. */
+    int forked_fd;          /* If above 0, the socket of a kernel that a template has forked. It needs no argv. */
+};
+
+/* The program's path, which the caller frees, or NULL with errno. env may name another PATH. */
+char *spawn_find(const char *program, const json_t *env);
+void spawn_in_place(const json_t *argv, json_t *env); /* Unconfined, in this process. Returns only on failure. */
+/* Returns once the program runs. ERROR_GONE: there is no such program. */
+pid_t spawn_start(const struct sandbox *sandbox, const struct spawn *spawn, struct error *err);

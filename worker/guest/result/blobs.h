@@ -1,0 +1,25 @@
+/* The parts of a result that are too large for its frame, such as files and long output. The frame gives each a
+ * number, by which the worker reads it in chunks. */
+#pragma once
+
+#include "common/base/buffer.h"
+#include "worker/guest/files/workspace.h"
+
+struct blob {
+    const char *path; /* A plain path in the workspace, or NULL for a range of fd, which is borrowed. */
+    int fd;
+    int64_t offset, size;
+};
+
+struct blobs {
+    const struct workspace *workspace;
+    struct blob *items;
+    size_t count, inlined_bytes;
+};
+
+int64_t blobs_add(struct blobs *blobs, struct blob blob); /* Copies the path. Returns the blob's number. */
+/* A content: `size`, with `data` while the result has room for it and `blob` after that. */
+json_t *blobs_content(struct blobs *blobs, struct blob blob);
+/* The `chunk` frame that answers a `read`, without its count. */
+json_t *blobs_read(const struct blobs *blobs, const json_t *request);
+void blobs_clear(struct blobs *blobs);

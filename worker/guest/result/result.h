@@ -1,0 +1,40 @@
+/* Builds a job's `result` frame from its output, its changed files and what its kernel sent. Each field is bounded
+ * here, so that the frame always fits; what is too large for it becomes a blob. */
+#pragma once
+
+#include "worker/guest/result/capture.h"
+
+struct result {
+    json_t *frame;
+    struct capture output[2];
+    struct blobs blobs;
+    json_t *files, *displays;
+    int64_t omitted;
+    size_t path_bytes;
+    bool value_too_large, warned_of_rounding;
+
+    int spool_fd; /* Holds the parts, one after another. */
+    int64_t spooled, allowance;
+    json_t *part; /* The header of the one that is arriving. */
+    int64_t part_at;
+};
+
+void result_init(struct result *result, const struct workspace *workspace, int64_t allowance);
+void result_free(struct result *result);
+
+/* A kernel's `part`: its header, its bytes in pieces, then its end. */
+void result_begin_part(struct result *result, json_t *header);
+void result_continue_part(struct result *result, const char *bytes, size_t len);
+void result_end_part(struct result *result);
+
+bool result_is_deeper(json_t *value, int levels);
+/* Says on stderr, once, if the data holds an integer that no double equals. */
+void result_warn_of_rounding(struct result *result, json_t *data);
+void result_set_value(struct result *result, json_t *value);
+void result_add_file(struct result *result, const char *plain, int64_t offset, int64_t size);
+/* Takes the value, the texts and the error of a kernel's `done`. */
+void result_take_done(struct result *result, const json_t *done);
+/* Sets the status and the error's name and message. A traceback stays. */
+void result_set_failure(struct result *result, const struct failure *failure);
+void result_drop_value(struct result *result); /* And its repr. */
+void result_seal(struct result *result);       /* Adds the output and the artifacts to the frame. */

@@ -1,0 +1,27 @@
+/* The socket on which the guest listens, and one worker's connection to it. A connection buffers frames in both
+ * directions, and stops reading while the worker is not taking what it is sent. */
+#pragma once
+
+#include "worker/guest/config.h"
+#include "worker/guest/job/events.h"
+#include "worker/guest/watches.h"
+
+struct connection {
+    int fd; /* -1 for a free one. */
+    struct buffer in, out;
+    bool at_end; /* Nothing more will come, though `in` may still hold frames. */
+    bool ending; /* It closes once `out` has gone. */
+    int64_t accepted_ms;
+};
+
+int connection_listen(const struct config *config, struct error *err); /* Returns the socket. */
+/* A descriptor, or -1 if nobody waits or the peer is not a worker. */
+int connection_accept(const struct config *config, int listen_fd);
+
+void connection_watch(const struct connection *connection, struct watches *watches);
+void connection_read(struct connection *connection);
+bool connection_is_congested(const struct connection *connection);
+json_t *connection_next(struct connection *connection); /* NULL also while it is congested, which bounds `out`. */
+emit_fn connection_send;
+void connection_flush(struct connection *connection);
+void connection_close(struct connection *connection);

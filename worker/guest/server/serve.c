@@ -1,0 +1,186 @@
+#include "worker/guest/server/serve.h"
+
+#include <signal.h>
+
+#include "common/base/clock.h"
+#include "common/base/memory.h"
+#include "common/wire/frame.h"
+#include "worker/guest/checkpoint/transfer.h"
+#include "worker/guest/job/dispatch.h"
+#include "worker/guest/server/connection.h"
+
+#define MAX_CONNECTIONS 8
+#define EPHEMERAL_MS 1000
+#define LONGEST_LINGER_MS ((int64_t)1 << 42)
+
+struct server {
+    struct sandbox sandbox;
+    struct kernels kernels;
+    struct job job;
+    struct transfer transfer;
+    int listen_fd;
+    struct connection connections[MAX_CONNECTIONS], *owner;
+    int64_t epoch, linger_ms, active_ms, orphaned_ms;
+    bool ephemeral;
+};
+
+static void send_new(struct connection *connection, json_t *frame) {
+    connection_send(connection, frame);
+    json_decref(frame);
+}
+
+static void end_connection(struct server *server, struct connection *connection) {
+    connection->ending = true;
+    if (connection != server->owner)
+        return;
+    server->owner = NULL;
+    server->orphaned_ms = clock_steady_ms();
+    dispatch_detach(&server->job);
+    transfer_abandon(&server->transfer);
+}
+
+static void refuse(struct server *server, struct connection *connection, const char *reason, const char *message) {
+    send_new(connection, value_pack("{sssssssI}", "type", "refused", "reason", reason, "message", message, "epoch",
+                                    (json_int_t)server->epoch));
+    end_connection(server, connection);
+}
+
+static bool take_epoch(struct server *server, struct connection *connection, int64_t epoch) {
+    if (epoch < server->epoch) {
+        refuse(server, connection, "stale", "a later owner has taken the sandbox");
+        return false;
+    }
+    server->epoch = epoch;
+    return true;
+}
+
+static void take_hello(struct server *server, struct connection *connection, const json_t *hello) {
+    if (value_get_int(hello, "version", 0) != GUEST_PROTOCOL_VERSION) {
+        refuse(server, connection, "version", "the guest speaks another version of the protocol");
+        return;
+    }
+    if (!take_epoch(server, connection, value_get_int(hello, "epoch", 0)))
+        return;
+    if (server->owner && server->owner != connection) {
+        send_new(server->owner, value_pack("{sssI}", "type", "replaced", "epoch", (json_int_t)server->epoch));
+        end_connection(server, server->owner);
+    }
+    server->owner = connection;
+    int64_t linger_ms = value_get_int(hello, "linger_ms", server->linger_ms);
+    server->linger_ms = linger_ms < 0 || linger_ms > LONGEST_LINGER_MS ? LONGEST_LINGER_MS : linger_ms;
+    server->ephemeral = value_get_flag(hello, "ephemeral");
+    send_new(connection, value_pack("{sssisIsIsb}", "type", "welcome", "version", GUEST_PROTOCOL_VERSION, "epoch",
+                                    (json_int_t)server->epoch, "count", (json_int_t)server->job.count, "running",
+                                    server->job.state == JOB_RUNNING));
+    if (server->sandbox.options)
+        return;
+    connection_flush(connection);
+    sandbox_take_options(&server->sandbox, hello);
+    struct error ignored; /* The first job that needs Python reports it. */
+    kernel_start(kernels_find(&server->kernels, "python"), &server->sandbox, &ignored);
+}
+
+static void pass_on_frame(struct server *server, struct connection *connection, const json_t *frame) {
+    transfer_take_frame(&server->transfer, frame, connection_send, connection);
+    dispatch_take_frame(&server->job, frame, connection_send, connection);
+}
+
+static void take_frame(struct server *server, struct connection *connection, const json_t *frame) {
+    if (value_has_text(frame, "type", "hello"))
+        take_hello(server, connection, frame);
+    else if (connection != server->owner)
+        return;
+    else if (value_has_text(frame, "type", "ping"))
+        send_new(connection, value_pack("{sssO*}", "type", "pong", "nonce", value_get(frame, "nonce")));
+    else if (!value_has_text(frame, "type", "run") ||
+             take_epoch(server, connection, value_get_int(frame, "epoch", server->epoch)))
+        pass_on_frame(server, connection, frame);
+    if (connection == server->owner)
+        server->active_ms = clock_steady_ms();
+}
+
+/* If every slot is taken, the oldest connection other than the owner's is closed. */
+static void accept_connection(struct server *server, int64_t now_ms) {
+    int fd = connection_accept(server->sandbox.config, server->listen_fd);
+    if (fd < 0)
+        return;
+    struct connection *place = &server->connections[server->owner == server->connections];
+    for (struct connection *each = server->connections; each < server->connections + MAX_CONNECTIONS; each++)
+        if (each != server->owner && each->accepted_ms < place->accepted_ms)
+            place = each;
+    connection_close(place);
+    *place = (struct connection){.fd = fd, .accepted_ms = now_ms};
+    connection_read(place);
+}
+
+static void serve_connection(struct server *server, struct connection *connection, const struct watches *watches) {
+    if (watches_readable(watches, connection->fd))
+        connection_read(connection);
+    bool held_back;
+    do {
+        for (json_t *frame; (frame = connection_next(connection)); json_decref(frame))
+            take_frame(server, connection, frame);
+        held_back = connection_is_congested(connection);
+        connection_flush(connection);
+    } while (held_back && !connection_is_congested(connection));
+    if (connection->ending)
+        end_connection(server, connection);
+    if (connection->ending && !connection->out.len)
+        connection_close(connection);
+}
+
+static int64_t exit_ms(const struct server *server) {
+    int64_t idle_ms = server->job.state == JOB_RUNNING ? INT64_MAX : server->active_ms + server->linger_ms;
+    int64_t orphan_ms = server->ephemeral && !server->owner ? server->orphaned_ms + EPHEMERAL_MS : INT64_MAX;
+    return idle_ms < orphan_ms ? idle_ms : orphan_ms;
+}
+
+static void turn(struct server *server, int64_t now_ms) {
+    struct watches watches;
+    watches.count = 0;
+    watches.until_ms = exit_ms(server);
+    watches_add(&watches, server->listen_fd, POLLIN);
+    for (size_t i = 0; i < MAX_CONNECTIONS; i++)
+        connection_watch(&server->connections[i], &watches);
+    kernels_watch(&server->kernels, &watches, now_ms);
+    dispatch_watch(&server->job, &watches);
+    transfer_watch(&server->transfer, &watches);
+    int64_t wait_ms = watches.until_ms > now_ms ? watches.until_ms - now_ms : 0;
+    poll(watches.fds, watches.count, wait_ms < INT32_MAX ? (int)wait_ms : INT32_MAX);
+
+    /* Kernels come first, so that what one wrote between jobs is gone before the next begins. */
+    now_ms = clock_steady_ms();
+    const struct kernel *busy = server->job.kernel ? server->job.kernel : server->transfer.variables.kernel;
+    kernels_pump(&server->kernels, busy, &watches, now_ms);
+    transfer_advance(&server->transfer);
+    if (server->job.state == JOB_RUNNING) {
+        dispatch_advance(&server->job);
+        server->active_ms = clock_steady_ms();
+    }
+    if (watches_readable(&watches, server->listen_fd))
+        accept_connection(server, now_ms);
+    for (size_t i = 0; i < MAX_CONNECTIONS; i++)
+        if (server->connections[i].fd >= 0)
+            serve_connection(server, &server->connections[i], &watches);
+}
+
+int serve(const struct config *config, struct error *err) {
+    static struct server server;
+    (void)signal(SIGPIPE, SIG_IGN);
+    server.listen_fd = connection_listen(config, err);
+    if (server.listen_fd < 0 || sandbox_open(&server.sandbox, config, err) < 0 ||
+        kernels_open(&server.kernels, err) < 0)
+        return -1;
+    kernels_find(&server.kernels, "python")->forked_fd = (int)config->kernel_fd;
+    job_init(&server.job, &server.sandbox, &server.kernels);
+    transfer_init(&server.transfer, &server.job);
+    for (size_t i = 0; i < MAX_CONNECTIONS; i++)
+        server.connections[i].fd = -1;
+    server.active_ms = clock_steady_ms();
+    server.linger_ms = config->hello_ms;
+    for (int64_t now_ms; (now_ms = clock_steady_ms()) < exit_ms(&server);)
+        turn(&server, now_ms);
+    if (getpid() != 1) /* Otherwise they end with the namespace. */
+        processes_kill_all();
+    return 0;
+}

@@ -1,0 +1,8 @@
+/* The guest's event loop. It accepts connections from workers, lets the one with the highest epoch own the sandbox,
+ * and passes that one's frames to the job and to the checkpoint transfer. */
+#pragma once
+
+#include "worker/guest/config.h"
+
+/* Runs the sandbox until its time is up. Fails only if it cannot start. */
+int serve(const struct config *config, struct error *err);

@@ -1,8 +1,0 @@
-#pragma once
-
-#include <stdbool.h>
-
-#define MEDIA_TYPE_BYTES "application/octet-stream"
-
-const char *media_type_of(const char *path); /* By its extension. */
-bool media_type_is_valid(const char *text);  /* type/subtype, and so safe in a header. */
