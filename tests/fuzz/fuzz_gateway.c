@@ -3,16 +3,16 @@
 #include <string.h>
 
 #include "common/base/memory.h"
-#include "worker/gateway/handler.h"
-#include "worker/gateway/mcp_tools.h"
+#include "worker/gateway/mcp/tools.h"
+#include "worker/gateway/rest/handler.h"
 #include "worker/gateway/scope.h"
 
 static void read_as_uri(const char *text) {
     static const struct identity alice = {.user = "alice", .secret = {1}}, bob = {.user = "bob", .secret = {2}};
     scoped_text char *given = scope_sign_uri(&alice, text);
-    scoped_text char *opened = scope_open_uri(&alice, given);
+    scoped_text char *opened = scope_verify_uri(&alice, given);
     assert(opened && strcmp(opened, text) == 0);
-    assert(!scope_open_uri(&bob, given) && !scope_open_uri(&bob, text));
+    assert(!scope_verify_uri(&bob, given) && !scope_verify_uri(&bob, text));
 }
 
 static void read_as_arguments(const uint8_t *data, size_t size) {

@@ -3,9 +3,9 @@
 #include <string.h>
 
 #include "common/base/utf8.h"
-#include "worker/replay/compare.h"
-#include "worker/replay/import.h"
-#include "worker/replay/report.h"
+#include "worker/replay/compare/compare.h"
+#include "worker/replay/import/import.h"
+#include "worker/replay/report/report.h"
 
 static void on_run(void *arg, json_t *run) {
     const struct rules *rules = arg;

@@ -1,11 +1,12 @@
-/* For a command that has one thing to do at a time: runs the loop until a callback has come. */
+/* Turns an asynchronous call into a blocking one, for commands such as status and doctor that do one thing at a
+ * time. It runs the loop until the call's callback has delivered a value or an error. */
 #pragma once
 
 #include <uv.h>
 
 #include "common/base/value.h"
 
-/* All zeroes is one that is awaited. Pass it as the callback's arg. */
+/* Start it as all zeroes, and pass it as the callback's arg. */
 struct answer {
     bool came;
     json_t *value;

@@ -1,5 +1,5 @@
-/* What the commands that send jobs share: a client of the fleet or of the embedded stack, which says what it waits for.
- */
+/* Opens the queue's client for a command that sends jobs. The client talks to the fleet, or to a new embedded stack
+ * if no brokers were given, and says on stderr what it is waiting for. */
 #pragma once
 
 #include "common/client/client.h"

@@ -1,4 +1,5 @@
-/* A subcommand: one file that defines one of these, and a row in main.c. */
+/* What a subcommand is, and the helpers that all of them use for messages, output and stop signals. A new subcommand
+ * defines a `struct subcommand` in commands/ and takes a row in main.c. */
 #pragma once
 
 #include <uv.h>

@@ -1,6 +1,6 @@
-/* The command's side of the embedded stack. stack.c is the child's. */
 #include "worker/cli/embedded.h"
 
+#include <assert.h>
 #include <errno.h>
 #include <pthread.h>
 #include <stdatomic.h>
@@ -11,10 +11,10 @@
 #include "common/base/memory.h"
 #include "common/net/kafka.h"
 #include "worker/cli/command.h"
-#include "worker/cli/stack.h"
+#include "worker/cli/embedded/stack.h"
 #include "worker/sandbox/sandboxes.h"
 
-/* A process has one, which its signal handler must reach. */
+/* A process has at most one stack. It is a global because the signal handler must reach it. */
 static struct {
     pid_t pid;
     int socket, failure_status;
@@ -56,11 +56,11 @@ static int receive(struct stack_report *report, struct error *err) {
     }
     if (len != (ssize_t)sizeof *report)
         return error_set(err, ERROR_SYSTEM, "its process has ended");
-    *err = report->fault;
+    *err = report->failure;
     return err->kind ? -1 : 0;
 }
 
-/* Nothing could answer the command's jobs any more, and it may be blocked anywhere. */
+/* A thread that ends the command if the stack dies, since the main thread may be blocked anywhere. */
 static void *watch(void *unused) {
     struct stack_report report;
     struct error err;
@@ -81,7 +81,7 @@ void embedded_choose_backend(struct settings *settings) {
         text_replace(&settings->backend, "bwrap");
 }
 
-/* They are meant for real brokers, but a misspelt one is still an error. */
+/* The -X options are meant for real brokers, so the stack ignores them. A misspelt one is still an error. */
 static int drop_kafka_options(struct settings *settings, struct error *err) {
     rd_kafka_conf_t *conf = kafka_configure(settings, RD_KAFKA_PRODUCER, err);
     if (!conf)
@@ -94,6 +94,7 @@ static int drop_kafka_options(struct settings *settings, struct error *err) {
 }
 
 static int spawn(struct settings *settings, struct error *err) {
+    assert(!child.pid);
     int ends[2];
     if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) < 0)
         return error_errno(err, "socketpair");

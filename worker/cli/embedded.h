@@ -1,7 +1,9 @@
-/* The embedded stack: an in-process broker, a private Redis and one worker, for a command that has no brokers.
+/* The embedded stack is an in-process broker, a private Redis and one worker, for a command that has no brokers.
+ * This module is the command's side, which starts and stops it; embedded/ holds the stack's own side.
  *
- * It runs in a child process with a session of its own, and takes the end of a socket as its order to clean up. So it
- * leaves nothing behind however the command ends, and a command that blocks on its output does not stall the worker. */
+ * The stack runs in a child process with a session of its own, and cleans up when its socket to the command closes.
+ * So it leaves nothing behind however the command ends, and a command that blocks on its output does not stall the
+ * worker. */
 #pragma once
 
 #include "common/base/settings.h"

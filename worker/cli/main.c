@@ -1,4 +1,5 @@
-/* Picks the subcommand, reads its settings, runs it and reports its failure. */
+/* The program's entry point. It picks the subcommand from the table below, reads its settings, runs it on a new
+ * event loop and reports its failure. */
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
@@ -83,7 +84,7 @@ static int start(struct subcommand *command, int argc, char **argv) {
     return status;
 }
 
-/* A closed one would be reused for a socket, and then get our output. */
+/* If stdin, stdout or stderr were closed, a socket would take its number and receive our output. */
 static void fill_standard_descriptors(void) {
     for (int fd = 0; fd <= STDERR_FILENO; fd++)
         if (fcntl(fd, F_GETFD) < 0 && open("/dev/null", O_RDWR) < 0) // NOLINT(android-cloexec-open)

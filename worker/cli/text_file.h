@@ -1,4 +1,5 @@
-/* A small text file, however it was saved. */
+/* Reads a small text file that a flag or an argument names, such as code or API keys, in any of the encodings that
+ * editors save. It stops reading at the caller's size limit. */
 #pragma once
 
 #include "common/base/buffer.h"

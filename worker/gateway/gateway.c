@@ -1,4 +1,3 @@
-/* Who may ask, which route answers, and the gateway's own life. */
 #include <arpa/inet.h>
 #include <string.h>
 #include <sys/resource.h>
@@ -136,7 +135,7 @@ static void on_request(void *arg, struct exchange *exchange) {
     struct request *request = memory_zeroed(sizeof *request);
     *request = (struct request){
         .gateway = gateway, .exchange = exchange, .identity = &gateway->anyone, .began_us = clock_steady_us()};
-    uv_timer_init(gateway->hub->loop, &request->timer);
+    uv_timer_init(gateway->dispatcher->loop, &request->timer);
     request->timer.data = request;
     exchange_set_data(exchange, request);
     gateway->requests++;
@@ -164,7 +163,7 @@ static void on_request_closed(uv_handle_t *timer) {
 static void on_ended(void *arg, struct exchange *exchange, int status) {
     struct gateway *gateway = arg;
     struct request *request = exchange_data(exchange);
-    order_abandon(&request->order);
+    submission_abandon(&request->submission);
     view_abandon(request->query);
     if (request->in_mcp)
         mcp_forget(&gateway->mcp, request);
@@ -213,7 +212,7 @@ static int start_listening(struct gateway *gateway, struct error *err) {
                                     .request = on_request,
                                     .ended = on_ended,
                                     .arg = gateway};
-    if (!(gateway->httpd = httpd_open(gateway->hub->loop, &options, err)))
+    if (!(gateway->httpd = httpd_open(gateway->dispatcher->loop, &options, err)))
         return err->kind == ERROR_INVALID ? error_wrap(err, "--listen needs --api-keys or --api-keys-file") : -1;
     gateway->url = text_format("http%s://%s", settings->tls_cert ? "s" : "", httpd_address(gateway->httpd));
     return 0;
@@ -226,25 +225,25 @@ static int add_namespaces(struct gateway *gateway, struct error *err) {
         if (gateway->settings->embedded && strcmp(namespace, gateway->anyone.namespace) != 0)
             return error_set(err, ERROR_INVALID, "a key is for the namespace %s, and the embedded stack serves only %s",
                              namespace, gateway->anyone.namespace);
-        if (hub_add_namespace(gateway->hub, namespace, err) < 0)
+        if (dispatcher_add_namespace(gateway->dispatcher, namespace, err) < 0)
             return -1;
     }
-    return keys->count ? 0 : hub_add_namespace(gateway->hub, gateway->anyone.namespace, err);
+    return keys->count ? 0 : dispatcher_add_namespace(gateway->dispatcher, gateway->anyone.namespace, err);
 }
 
 struct gateway *gateway_open(uv_loop_t *loop, const struct settings *settings, const struct keys *keys, int64_t wait_ms,
                              struct error *err) {
-    struct hub *hub = hub_open(loop, settings, wait_ms, err);
-    if (!hub)
+    struct dispatcher *dispatcher = dispatcher_open(loop, settings, wait_ms, err);
+    if (!dispatcher)
         return NULL;
     struct gateway *gateway = memory_zeroed(sizeof *gateway);
     gateway->settings = settings;
     gateway->keys = keys;
-    gateway->hub = gateway->mcp.hub = hub;
+    gateway->dispatcher = gateway->mcp.dispatcher = dispatcher;
     const char *namespace = settings->namespaces.items[0];
     memcpy(gateway->anyone.namespace, namespace, strlen(namespace) + 1);
     if (add_namespaces(gateway, err) < 0 || start_listening(gateway, err) < 0) {
-        hub_close(hub);
+        dispatcher_close(dispatcher);
         free(gateway);
         return NULL;
     }
@@ -259,12 +258,12 @@ const char *gateway_url(const struct gateway *gateway) {
 
 static void on_drain_tick(uv_timer_t *timer) {
     struct gateway *gateway = timer->data;
-    if ((gateway->requests || gateway->hub->orders) && clock_steady_ms() < gateway->drain_by_ms)
+    if ((gateway->requests || gateway->dispatcher->submissions) && clock_steady_ms() < gateway->drain_by_ms)
         return;
-    hub_stop(gateway->hub);
+    dispatcher_stop(gateway->dispatcher);
     httpd_close(gateway->httpd);
     gateway->httpd = NULL;
-    hub_close(gateway->hub);
+    dispatcher_close(gateway->dispatcher);
     uv_close((uv_handle_t *)timer, NULL);
 }
 

@@ -64,7 +64,7 @@ int keys_add_lines(struct keys *keys, const char *text, struct error *err) {
     return 0;
 }
 
-void keys_seal(struct keys *keys, const char *secret) {
+void keys_derive_secrets(struct keys *keys, const char *secret) {
     unsigned char root[DIGEST_BYTES] = {0};
     if (secret)
         SHA256((const unsigned char *)secret, strlen(secret), root);

@@ -1,4 +1,5 @@
-/* API keys, and who each of them is. No I/O. */
+/* The gateway's API keys. Each key stands for an identity: a namespace, a user, and a secret that signs that user's
+ * uris. Only the keys' digests are kept. No I/O. */
 #pragma once
 
 #include "common/base/settings.h"
@@ -29,7 +30,7 @@ struct keys {
 int keys_add(struct keys *keys, const char *entry, struct error *err);
 int keys_add_lines(struct keys *keys, const char *text, struct error *err); /* Skips blank lines and # comments. */
 /* After the last key. Without a secret, one is derived from all the keys, in whatever order they came. */
-void keys_seal(struct keys *keys, const char *secret);
+void keys_derive_secrets(struct keys *keys, const char *secret);
 /* NULL for an unknown key. Its time depends only on the number of keys and on the length of `key`. */
 const struct identity *keys_find(const struct keys *keys, const char *key);
 void keys_free(struct keys *keys);

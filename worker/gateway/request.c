@@ -5,7 +5,7 @@
 #include "common/base/clock.h"
 #include "common/wire/job.h"
 
-#define STREAM_AFTER_MS 250 /* Until then, a fault can still have its own status. */
+#define STREAM_AFTER_MS 250 /* Until then, an error can still have its own status. */
 
 static const char *media_type(const struct request *request) {
     return request->encoding == ENCODING_JSON ? JSON_TYPE : "application/msgpack";
@@ -116,9 +116,9 @@ bool request_check_name(struct request *request, const char *what, const char *n
 }
 
 bool request_needs_redis(struct request *request) {
-    if (!request->gateway->hub->view)
+    if (!request->gateway->dispatcher->view)
         exchange_fail(request->exchange, 501, "RedisUnavailable", "this needs a gateway that was started with --redis");
-    return request->gateway->hub->view;
+    return request->gateway->dispatcher->view;
 }
 
 bool request_redis_answered(struct request *request, const struct error *err) {
@@ -146,43 +146,44 @@ void request_read(struct request *request, void (*on_body)(struct request *reque
     exchange_read(request->exchange, (int64_t)RECORD_MAX_BYTES, RECORD_MAX_BYTES + 1, on_whole_body);
 }
 
-static void send_fault(struct request *request, const struct news *news) {
-    const struct fault *fault = news->fault;
+static void send_error(struct request *request, const struct job_update *update) {
+    const struct dispatch_error *error = update->error;
     scoped_json json_t *body =
-        value_pack("{s{ssso}ss*sb}", "error", "name", fault->name, "message",
-                   value_text(fault->message, strlen(fault->message)), "id", news->id, "sent", news->was_sent);
+        value_pack("{s{ssso}ss*sb}", "error", "name", error->name, "message",
+                   value_text(error->message, strlen(error->message)), "id", update->id, "sent", update->was_sent);
     if (request->streaming) {
         request_send_event(request, "error", body);
         exchange_end(request->exchange, true);
     } else {
-        request_send(request, fault->status, body);
+        request_send(request, error->status, body);
     }
 }
 
-static void on_news(void *arg, const struct news *news) {
+static void on_update(void *arg, const struct job_update *update) {
     struct request *request = arg;
-    if (!request->order)
+    if (!request->submission)
         uv_timer_stop(&request->timer);
-    if (news->fault) {
-        send_fault(request, news);
-    } else if (!news->reply) {
-        text_replace(&request->id, news->id);
-        polling_make_ticket(request, news->hash);
+    if (update->error) {
+        send_error(request, update);
+    } else if (!update->reply) {
+        text_replace(&request->id, update->id);
+        polling_make_ticket(request, update->hash);
         if (request->wait_is_over)
             polling_answer_later(request);
-    } else if (news->reply->is_result) {
-        request->on_result(request, news->reply);
+    } else if (update->reply->is_result) {
+        request->on_result(request, update->reply);
     } else if (request->wants_stream && !exchange_is_behind(request->exchange)) {
-        const char *type = value_get_text(news->reply->body, "type");
-        request_send_event(request, type ? type : "message", news->reply->body);
+        const char *type = value_get_text(update->reply->body, "type");
+        request_send_event(request, type ? type : "message", update->reply->body);
     }
 }
 
-void request_order(struct request *request, json_t *job, result_fn *on_result) {
+void request_submit(struct request *request, json_t *job, result_fn *on_result) {
     request->on_result = on_result;
-    request->placed_at_ms = clock_wall_ms();
+    request->submitted_at_ms = clock_wall_ms();
     /* The gateway's own jobs are MessagePack, so that a file's bytes need no base64. */
-    hub_order(request->gateway->hub, request->identity, request->trace, job,
-              request->on_body ? request->encoding : ENCODING_MSGPACK, &request->order, on_news, request);
+    dispatcher_submit(request->gateway->dispatcher, request->identity, request->trace, job,
+                      request->on_body ? request->encoding : ENCODING_MSGPACK, &request->submission, on_update,
+                      request);
     json_decref(job);
 }

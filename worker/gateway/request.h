@@ -1,12 +1,13 @@
-/* What the routes share. */
+/* One HTTP request to the gateway, and the helpers that every route uses to read it, submit its job and answer it.
+ * gateway.c creates and frees requests, and the routes declared at the end handle them. */
 #pragma once
 
 #include "common/base/memory.h"
 #include "common/base/metrics.h"
 #include "common/net/httpd.h"
+#include "worker/gateway/dispatcher.h"
 #include "worker/gateway/gateway.h"
-#include "worker/gateway/hub.h"
-#include "worker/gateway/mcp.h"
+#include "worker/gateway/mcp/mcp.h"
 
 #define JSON_TYPE "application/json"
 #define EVENT_STREAM_TYPE "text/event-stream"
@@ -23,7 +24,7 @@ struct gateway {
     const struct settings *settings;
     const struct keys *keys;
     struct identity anyone; /* Without keys. */
-    struct hub *hub;
+    struct dispatcher *dispatcher;
     struct httpd *httpd; /* NULL once closed. */
     struct mcp mcp;
     char *url;
@@ -32,7 +33,7 @@ struct gateway {
     uv_timer_t drain;
     int64_t drain_by_ms; /* 0 until it drains. */
     struct route_counts counts[ROUTES_MAX];
-    /* The latest that it gave, for a caller who polls without one. A new one may push out any other. */
+    /* The latest tickets given out, for a caller who polls without one. A new one may push out any other. */
     struct kept_ticket {
         char owner[17], ticket[TICKET_DIGITS + 1];
     } tickets[TICKETS_KEPT];
@@ -63,17 +64,17 @@ struct request {
     enum encoding encoding;
     void (*on_body)(struct request *request, json_t *body);
 
-    struct order *order;
+    struct submission *submission;
     result_fn *on_result;
     char *id, ticket[TICKET_DIGITS + 1];
-    int64_t placed_at_ms;
+    int64_t submitted_at_ms;
     bool wants_stream, streaming, wait_is_over;
     uv_timer_t timer;
 
     struct view_query *query;
     struct store_download *download;
     struct store_upload *upload;
-    json_t *kept; /* A route's own. */
+    json_t *kept; /* What a route keeps from one callback to the next. */
     bool transferring, downloading, in_mcp;
 };
 
@@ -99,8 +100,8 @@ bool request_redis_answered(struct request *request, const struct error *err); /
 /* The body is a lent map, and empty if there was none. */
 void request_read(struct request *request, void (*on_body)(struct request *request, json_t *body));
 
-/* Takes the job. on_result runs unless there is a fault, which is answered. */
-void request_order(struct request *request, json_t *job, result_fn *on_result);
+/* Takes the job. on_result runs unless the job gets no result, and then the error is answered. */
+void request_submit(struct request *request, json_t *job, result_fn *on_result);
 
 /* polling.c */
 void polling_make_ticket(struct request *request, const char *hash);

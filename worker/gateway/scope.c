@@ -39,7 +39,7 @@ char *scope_sign_uri(const struct identity *identity, const char *uri) {
     return *identity->user ? text_format("%s#%s", uri, signature) : text_copy(uri);
 }
 
-char *scope_open_uri(const struct identity *identity, const char *uri) {
+char *scope_verify_uri(const struct identity *identity, const char *uri) {
     if (!*identity->user)
         return text_copy(uri);
     const char *mark = strrchr(uri, '#');
@@ -82,7 +82,7 @@ int scope_job(const struct identity *identity, json_t *job, const struct job *re
             return -1;
     json_array_foreach (value_get(job, "files"), i, item) {
         const char *uri = value_get_text(item, "uri");
-        char *opened = uri ? scope_open_uri(identity, uri) : NULL;
+        char *opened = uri ? scope_verify_uri(identity, uri) : NULL;
         if (opened)
             json_object_set_new(item, "uri", take_text(opened));
         else if (uri)

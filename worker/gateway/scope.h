@@ -11,7 +11,7 @@
 char *scope_id(const struct identity *identity, const char *id); /* One that would be too long is hashed. */
 char *scope_session(const struct identity *identity, const char *session);
 char *scope_sign_uri(const struct identity *identity, const char *uri);
-char *scope_open_uri(const struct identity *identity, const char *uri); /* NULL unless this user was given it. */
+char *scope_verify_uri(const struct identity *identity, const char *uri); /* NULL unless this user was given it. */
 
 void scope_strip_field(const struct identity *identity, json_t *map, const char *field); /* If it has the prefix. */
 /* Rewrites `job` for the queue, given how it reads. ERROR_INVALID for a name that is too long, and ERROR_GONE for a

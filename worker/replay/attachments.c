@@ -16,7 +16,7 @@ struct transfer {
     json_t *items;
     size_t next, room;
     uv_timer_t start;
-    struct error fault;
+    struct error failure;
     done_fn *done;
     void *arg;
 };
@@ -27,18 +27,18 @@ static json_t *current(const struct transfer *transfer) {
     return json_array_get(transfer->items, transfer->next - 1);
 }
 
-static void note_fault(struct transfer *transfer, const struct error *err) {
-    if (transfer->fault.kind || result_is_image(current(transfer)))
+static void note_failure(struct transfer *transfer, const struct error *err) {
+    if (transfer->failure.kind || result_is_image(current(transfer)))
         return;
-    transfer->fault = *err;
-    error_wrap(&transfer->fault, "%s %.200s", transfer->kind == STORE_FILES ? "store" : "fetch",
+    transfer->failure = *err;
+    error_wrap(&transfer->failure, "%s %.200s", transfer->kind == STORE_FILES ? "store" : "fetch",
                slice_of_value(value_get(current(transfer), "path")).at);
 }
 
 static void on_fetched(void *arg, const void *bytes, size_t len, const struct error *err) {
     struct transfer *transfer = arg;
     if (err) {
-        note_fault(transfer, err);
+        note_failure(transfer, err);
     } else {
         scoped_buffer struct buffer data = {0};
         base64_encode(&data, bytes, len);
@@ -53,7 +53,7 @@ static void on_fetched(void *arg, const void *bytes, size_t len, const struct er
 static void on_stored(void *arg, const char *uri, const struct error *err) {
     struct transfer *transfer = arg;
     if (err) {
-        note_fault(transfer, err);
+        note_failure(transfer, err);
     } else {
         json_object_del(current(transfer), "data");
         json_object_del(current(transfer), "text");
@@ -84,7 +84,7 @@ static int begin_item(struct transfer *transfer, struct error *err) {
 static void on_closed(uv_handle_t *start) {
     struct transfer *transfer = start->data;
     json_decref(transfer->items);
-    transfer->done(transfer->arg, transfer->fault.kind ? &transfer->fault : NULL);
+    transfer->done(transfer->arg, transfer->failure.kind ? &transfer->failure : NULL);
     free(transfer);
 }
 
@@ -93,7 +93,7 @@ static void advance(struct transfer *transfer) {
         struct error err;
         if (begin_item(transfer, &err) == 0)
             return;
-        note_fault(transfer, &err);
+        note_failure(transfer, &err);
     }
     uv_close((uv_handle_t *)&transfer->start, on_closed);
 }

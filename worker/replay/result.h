@@ -1,7 +1,8 @@
-/* Reads a reply, or the `result` of a step (run.h). */
+/* Reads the fields of a worker's reply, or of a step's recorded `result` (run.h), for comparisons and reports. A
+ * field that was too large for the reply is read from its reference, if that has been fetched. No I/O. */
 #pragma once
 
-#include "worker/replay/text.h"
+#include "worker/replay/slice.h"
 
 json_t *result_ref(const json_t *result, const char *field); /* FIELD_ref, lent, or NULL. */
 /* Appends a text field: all of it if its reference has `data`. False if that is only a part. */

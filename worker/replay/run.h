@@ -1,4 +1,5 @@
-/* What every importer makes, and all else in this folder reads. Plain JSON, with binary data as base64.
+/* The run is the one form that every importer makes and that the player reads. It is plain JSON, with binary data as
+ * base64.
  *
  * A run is a map of `name`, `file`, `line`, `format`, `steps`, and maybe a `note` for the reader. A step has:
  *

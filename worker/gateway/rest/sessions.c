@@ -1,0 +1,111 @@
+/* The routes that create, list, show and delete sessions. Listing and showing read Redis, so they neither wait for a
+ * job nor keep a session alive. */
+#include <string.h>
+
+#include "common/base/clock.h"
+#include "common/base/random.h"
+#include "worker/gateway/request.h"
+#include "worker/gateway/scope.h"
+
+#define PAGE_DEFAULT 100
+#define PAGE_MAX 1000
+
+static void on_opened(struct request *request, const struct client_reply *result) {
+    if (request_refuse_failure(request, result))
+        return;
+    scoped_buffer struct buffer place = {0};
+    buffer_printf(&place, "/v1/sessions/");
+    httpd_escape(&place, value_get_text(result->body, "session"));
+    exchange_add_header(request->exchange, "Location", place.data);
+    request_send_result(request, value_has_text(result->body, "session_state", "new") ? 201 : 200, result);
+}
+
+static void create(struct request *request, json_t *body) {
+    const char *field;
+    json_t *value;
+    json_object_foreach (body, field, value) {
+        if (strcmp(field, "session") != 0 && strcmp(field, "sandbox") != 0 && strcmp(field, "if_lost") != 0) {
+            exchange_fail(request->exchange, 400, "BadRequest", "%.128s: the fields are session, sandbox and if_lost",
+                          field);
+            return;
+        }
+    }
+    if (!value_get(body, "session")) {
+        char name[33];
+        random_hex(name, sizeof name - 1);
+        json_object_set_new(body, "session", json_string(name));
+    }
+    json_object_set_new(body, "op", json_string("open"));
+    request_submit(request, json_incref(body), on_opened);
+}
+
+void route_create_session(struct request *request) {
+    request_read(request, create);
+}
+
+void route_delete_session(struct request *request) {
+    request_submit(request, value_pack("{ssss}", "op", "close", "session", request->name), request_send_nothing);
+}
+
+/* Never NULL. Over Kafka, anyone can make a session under a user's prefix: those are left out. */
+static json_t *present(const struct request *request, const json_t *answer) {
+    json_t *sessions = must(json_array()), *session;
+    size_t i;
+    json_array_foreach (value_get(answer, "sessions"), i, session) {
+        if (*request->identity->user && !value_has_text(session, "user", request->identity->user))
+            continue;
+        scope_strip_field(request->identity, session, "session");
+        scope_strip_field(request->identity, session, "job");
+        const json_t *idle_at = value_get(session, "idle_at");
+        char text[CLOCK_TEXT_SIZE];
+        clock_format(text, (int64_t)json_number_value(idle_at));
+        if (idle_at)
+            json_object_set_new(session, "idle_at", json_string(text));
+        json_array_append(sessions, session);
+    }
+    return sessions;
+}
+
+static void on_session(void *arg, json_t *answer, const struct error *err) {
+    struct request *request = arg;
+    if (!request_redis_answered(request, err))
+        return;
+    scoped_json json_t *sessions = present(request, answer);
+    if (json_array_size(sessions))
+        request_send(request, 200, json_array_get(sessions, 0));
+    else
+        exchange_fail(request->exchange, 404, "SessionUnknown", "there is no such session");
+}
+
+void route_get_session(struct request *request) {
+    scoped_text char *name = scope_session(request->identity, request->name);
+    if (request_needs_redis(request))
+        request->query =
+            view_session(request->gateway->dispatcher->view, request->identity->namespace, name, on_session, request);
+}
+
+static void on_page(void *arg, json_t *answer, const struct error *err) {
+    struct request *request = arg;
+    if (!request_redis_answered(request, err))
+        return;
+    scope_strip_field(request->identity, answer, "next");
+    scoped_json json_t *page =
+        value_pack("{sosO?}", "sessions", present(request, answer), "next", value_get(answer, "next"));
+    request_send(request, 200, page);
+}
+
+void route_list_sessions(struct request *request) {
+    double limit = PAGE_DEFAULT;
+    scoped_text char *after = NULL;
+    if (!request_query_number(request, "limit", 1, PAGE_MAX, &limit) || !request_query_text(request, "after", &after) ||
+        (after && !request_check_name(request, "after", after)) || !request_needs_redis(request))
+        return;
+    if (limit != (int)limit) {
+        exchange_fail(request->exchange, 400, "BadRequest", "limit: must be a whole number");
+        return;
+    }
+    scoped_text char *prefix = scope_session(request->identity, "");
+    scoped_text char *from = after ? scope_session(request->identity, after) : NULL;
+    request->query = view_sessions(request->gateway->dispatcher->view, request->identity->namespace, prefix, from,
+                                   (int)limit, on_page, request);
+}

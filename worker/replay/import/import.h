@@ -1,0 +1,26 @@
+/* Turns the bytes of one file into runs (run.h). It splits the file into JSON values, recognises the format of each
+ * by its content, and passes it to that format's importer. What cannot be read is reported as a problem, and reading
+ * goes on. */
+#pragma once
+
+#include "common/base/settings.h"
+#include "worker/replay/run.h"
+
+struct import_hooks {
+    void (*run)(void *arg, json_t *run); /* Lent. */
+    /* Something that could not be read. line is 0 for the whole file. */
+    void (*problem)(void *arg, const char *file, int64_t line, const char *message);
+    void *arg;
+    const struct text_list *tools; /* More code tools, each NAME=LANGUAGE[:ARGUMENT]. */
+};
+
+struct import;
+
+int import_check_tool(const char *option, struct error *err);
+
+/* Borrows both. A tentative file may turn out to be none of ours, and then has no problems. */
+struct import *import_open(const char *file, bool tentative, const struct import_hooks *hooks);
+/* False once a tentative file has turned out to be none of ours. */
+bool import_feed(struct import *import, const void *bytes, size_t len);
+/* Takes it, and hands over the last runs. Returns whether the file had anything in a known format. */
+bool import_close(struct import *import);

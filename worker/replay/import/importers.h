@@ -1,0 +1,67 @@
+/* The private interface between import.c and the importers of each format: the state of the file being read, and
+ * each importer's entry points. */
+#pragma once
+
+#include "worker/replay/group_file.h"
+#include "worker/replay/import/import.h"
+#include "worker/replay/slice.h"
+
+/* The messages read so far of one conversation. */
+struct transcript {
+    json_t *steps;      /* NULL if none is open. */
+    json_t *unanswered; /* A call's id to the list of its steps that wait, oldest first. */
+    json_t *name;
+    const char *format;
+    int64_t line;
+    size_t messages;
+    bool loose;     /* Each message is a value of its own in the file. */
+    uint64_t array; /* The array that loose messages are in. */
+};
+
+struct import {
+    const char *file;
+    const struct import_hooks *hooks;
+    struct json_stream *stream;
+    int64_t line; /* Of the value in hand. */
+    bool tentative, recognised, has_problem;
+    struct transcript transcript;
+    struct group_file recording;
+    json_t *broken_sessions; /* Of a recording: the name of each that has an unreadable line, to that line's number. */
+};
+
+PRINTF(3) void import_problem(struct import *import, int64_t line, const char *format, ...);
+/* name is text or an integer; otherwise the run is known by its file and line. Does not take it or steps. */
+json_t *import_new_run(const struct import *import, const json_t *name, const char *format, int64_t line,
+                       json_t *steps);
+void import_emit(struct import *import, json_t *run); /* Takes it. */
+/* json_loadb(), but it also takes what Python writes: NaN, huge integers and half a surrogate pair. */
+json_t *import_decode(struct slice text, json_error_t *failure);
+
+void recording_add_line(struct import *import, json_t *line);
+void recording_note_broken(struct import *import, struct slice line);
+void recording_finish(struct import *import);
+
+void notebook_import(struct import *import, const json_t *notebook);
+void atif_import(struct import *import, const json_t *trajectory);
+
+bool messages_is_one(const json_t *value);
+void messages_add(struct import *import, const json_t *message);
+/* Adds those of a list, a request or a response. False, and adds nothing, if it is none of these. */
+bool messages_import(struct import *import, const json_t *value);
+
+void transcript_open(struct import *import, const json_t *name, const char *format);
+/* arguments is a map, or JSON text, or with `raw` the code itself. Returns the new step, lent. */
+json_t *transcript_call(struct import *import, const char *place, const char *id, const char *tool, json_t *arguments,
+                        bool raw);
+void transcript_answer(struct import *import, const char *id, json_t *result); /* Takes result. */
+void transcript_finish(struct import *import);                                 /* If one is open. */
+
+/* Gives the step a `job`, and a `session` if the call names one; or else a `skip`. -1 if the arguments are broken. */
+int code_tool_read(json_t *step, const struct text_list *options, const char *tool, json_t *arguments, bool raw,
+                   struct error *err);
+const char *code_language(const char *name); /* As a job spells it, or NULL. */
+
+/* The result that a tool's answer tells of: text, a list of content parts, or a map. */
+json_t *tool_output_read(const json_t *content);
+/* A figure from a data: URL of an image that text begins with, or NULL. */
+json_t *tool_output_figure(struct slice text);
