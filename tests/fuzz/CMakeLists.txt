@@ -9,6 +9,7 @@ function(fuzz_target name)
   add_dependencies(fuzzers fuzz_${name})
 endfunction()
 
+fuzz_target(docker_login sandbox)
 fuzz_target(docker_output sandbox)
 fuzz_target(e2b_events sandbox)
 fuzz_target(frame wire)

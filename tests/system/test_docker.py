@@ -1,5 +1,6 @@
-"""What is particular to Docker: pulling, TLS, runtimes, an image's own settings, and a full container."""
+"""What is particular to Docker: pulling, TLS, runtimes, an image's own settings, other engines, a full container."""
 
+import base64
 import json
 import os
 
@@ -8,8 +9,8 @@ import pytest
 from harness import images
 from harness.certificates import Certificates
 from harness.machine import program, wait_until
-from harness.servers.docker import Docker
-from harness.servers.registry import Registry
+from harness.servers.docker import Docker, MockEngine
+from harness.servers.registry import PASSWORD, USER, Registry
 
 BASH = {"language": "bash"}
 
@@ -28,7 +29,7 @@ def engine(certificates, tmp_path_factory):
 def test_a_missing_image_is_pulled_with_the_saved_login(engine, private, new_fleet):
     registry = private(Registry())
     name, other, absent = (f"{registry.address}/team/{image}" for image in ("shell", "shell:other", "absent"))
-    changes = ["ENV FROM_IMAGE=yes", "VOLUME /data", "USER root", 'ENTRYPOINT ["/missing"]', 'CMD ["--wrong"]']
+    changes = ["ENV FROM_IMAGE=yes", "USER root", 'ENTRYPOINT ["/missing"]', 'CMD ["--wrong"]']
     engine.cli("import", *(f"--change={change}" for change in changes), images.only_bash().tar, name)
     engine.cli("import", images.only_bash().tar, other)
     for image in (name, other):
@@ -43,9 +44,8 @@ def test_a_missing_image_is_pulled_with_the_saved_login(engine, private, new_fle
 
     worker, client = fleet.start_worker(env={"DOCKER_CONFIG": registry.login}), fleet.client()
     assert [entry["image"] for entry in worker.logs("pulled")] == [name]
-    session = client.session(sandbox={"disk_mb": 1})
+    session = client.session()
     assert session.ok("echo $FROM_IMAGE $UID", **BASH)["stdout"] == "yes 65534\n"
-    assert "No space left" in session.run("printf %2000000s >/data/big", **BASH)["stderr"]
     assert session.run("1")["error"]["name"] == "LanguageUnavailable"
 
     jobs = [client.send({"code": "true", "sandbox": {"image": other}, **BASH}) for _ in range(3)]
@@ -54,6 +54,98 @@ def test_a_missing_image_is_pulled_with_the_saved_login(engine, private, new_fle
     refused = client.run("true", sandbox={"image": absent}, **BASH)
     assert (refused["status"], absent in refused["error"]["message"]) == ("rejected", True)
     assert registry.secret not in worker.output()
+
+
+def login_folder(folder, config):
+    (folder / "config.json").write_text(config if isinstance(config, str) else json.dumps(config))
+    return {"DOCKER_CONFIG": folder}
+
+
+def test_a_login_may_be_a_name_and_password_under_a_url(engine, private, new_fleet, tmp_path):
+    registry = private(Registry())
+    name = f"{registry.address}/team/shell"
+    engine.cli("import", images.only_bash().tar, name)
+    engine.cli("--config", registry.login, "push", name)
+    engine.cli("rmi", name)
+    config = {"auths": {f"https://{registry.address}/v2/": {"username": USER, "password": PASSWORD}}}
+    worker = new_fleet("docker", name, docker=engine).start_worker(env=login_folder(tmp_path, config), wait=False)
+    wait_until(lambda: worker.logs("pulled") or worker.logs("dependency_error"), "the pull to end")
+    assert worker.logs("pulled")
+
+
+def failed_pull(new_fleet, tmp_path, config):
+    """The output of a worker whose pull a mock engine refuses, and the login that the engine was given."""
+    with MockEngine({"/images/create": (403, {"message": "denied"})}) as mock:
+        fleet = new_fleet("docker", "registry.test/shell", env=mock.environment | login_folder(tmp_path, config))
+        worker = fleet.start_worker(wait=False)
+        assert worker.wait() != 0
+    header = mock.asked("/images/create")[0]["headers"]["X-Registry-Auth"]
+    assert "hunter2" not in worker.output()
+    return worker, header and json.loads(base64.urlsafe_b64decode(header))
+
+
+def test_an_identity_token_reaches_the_engine(new_fleet, tmp_path):
+    entry = {"auth": base64.b64encode(b"someone:").decode(), "identitytoken": "hunter2"}
+    _, login = failed_pull(new_fleet, tmp_path, {"auths": {"registry.test": entry}})
+    assert (login["username"], login.get("identitytoken")) == ("someone", "hunter2")
+
+
+@pytest.mark.parametrize(
+    ("config", "cause"),
+    [({"credHelpers": {"registry.test": "cloud"}}, "credential helper"), ('{"auths": hunter2', "is not JSON")],
+    ids=["helper", "broken"],
+)
+def test_a_login_that_cannot_be_used_is_named(new_fleet, tmp_path, config, cause):
+    worker, login = failed_pull(new_fleet, tmp_path, config)
+    assert login is None
+    assert cause in worker.logs("pulling")[0].get("login_error", "")
+    assert cause in worker.logs()[-1]["error"]
+
+
+def test_podman_is_refused(new_fleet):
+    with MockEngine({"/images/.*": (200, {"Id": "sha256:0"})}, headers={"Libpod-Api-Version": "5.4.2"}) as mock:
+        worker = new_fleet("docker", "any", env=mock.environment).start_worker(wait=False)
+        wait_until(lambda: not worker.alive or worker.logs("ready"), "the worker to start or stop")
+        assert not worker.logs("ready")
+        assert worker.wait() != 0
+    assert "is Podman, which is not supported" in worker.output()
+
+
+def test_a_dropped_swap_limit_is_logged_and_swapping_is_turned_off(new_fleet):
+    kept = {"Memory": 1 << 30, "MemorySwap": -1, "CpuQuota": 100000, "PidsLimit": 264}
+    answers = {
+        "/images/.*": (200, {"Id": "sha256:0"}),
+        "/containers/create": (201, {"Warnings": ["Memory limited without swap."]}),
+        "/containers/[^/]+/json": (200, {"HostConfig": kept}),
+        "/containers/[^/]+/archive": (400, {"message": "a mock runs nothing"}),
+    }
+    with MockEngine(answers, info={"SwapLimit": False}) as mock:
+        fleet = new_fleet("docker", "any", env=mock.environment)
+        worker = fleet.start_worker()
+        assert "a mock runs nothing" in fleet.client().run("1", sandbox={"memory_mb": 1024})["error"]["message"]
+        worker.stop()
+    assert [entry["option"] for entry in worker.logs("limit_dropped")] == ["swap"]
+    assert json.loads(mock.asked("/containers/create")[0]["body"])["HostConfig"]["MemorySwappiness"] == 0
+
+
+def test_what_code_can_write_in_an_images_volumes_is_carried_to_a_fork(engine, new_fleet):
+    carried, others = ["/workspace", "/workspace/cache"], ["/data", "/data/inner", "/workspace/../up", "/var/tmp"]
+    changes = [f"--change=VOLUME {path}" for path in (*carried, *others, "/tmp")]
+    engine.cli("import", *changes, images.minimal().tar, "with-volumes")
+    fleet = new_fleet("docker", "with-volumes", docker=engine)
+    fleet.start_worker()
+    client = fleet.client()
+    parent, copy = client.session(), client.session()
+    parent.ok(op="open", sandbox={"disk_mb": 1, "durable": True})
+    write, read = (
+        f"for path in {' '.join(carried + others)}; do {command}; done; true"
+        for command in ("echo $path >$path/note && echo $path", "cat $path/note")
+    )
+    assert parent.ok(write, **BASH)["stdout"].split() == carried
+    overfill = "printf %2000000s >/workspace/cache/big; rm /workspace/cache/big"
+    assert "No space left" in parent.ok(overfill, **BASH)["stderr"]
+    parent.ok(op="fork", into=[copy.name])
+    assert copy.ok(read, **BASH)["stdout"].split() == carried
 
 
 def test_a_worker_elsewhere_adopts_over_tls_and_a_stranger_is_refused(engine, services, new_fleet, tmp_path):

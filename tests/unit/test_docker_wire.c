@@ -40,11 +40,13 @@ static void an_address_is_read_as_docker_reads_it(void **state) {
 }
 
 static void a_dropped_limit_is_named(void **state) {
-    scoped_json json_t *container = value_pack("{s{sisisn}}", "HostConfig", "Memory", 1, "CpuQuota", 0, "PidsLimit");
+    scoped_json json_t *container =
+        value_pack("{s{sisisisn}}", "HostConfig", "Memory", 1, "MemorySwap", -1, "CpuQuota", 0, "PidsLimit");
     struct text_list dropped = {0};
     docker_dropped_limits(container, &dropped);
-    assert_int_equal(dropped.count, 2);
-    assert_true(text_list_has(&dropped, "cpus") && text_list_has(&dropped, "max_processes"));
+    assert_int_equal(dropped.count, 3);
+    assert_true(text_list_has(&dropped, "cpus") && text_list_has(&dropped, "max_processes") &&
+                text_list_has(&dropped, "swap"));
     text_list_free(&dropped);
 }
 

@@ -1,8 +1,12 @@
-"""A private Docker Engine. It runs as root, so by way of sudo for other users."""
+"""A private Docker Engine, and a mock one for what a real engine here would never say."""
 
+import http.server
+import json
 import os
+import re
 import secrets
 import socket
+import threading
 from pathlib import Path
 
 from ..machine import SUDO, digest, program, run
@@ -29,7 +33,7 @@ class Docker(Server):
 
     The engine lives in a network namespace of its own, where a container with a network reaches `gateway` and
     nothing of this machine. With `tls` or `host_network` it shares our loopback instead, say to reach a registry
-    there, and then containers have no network.
+    there, and then containers have no network. It runs as root, so by way of sudo for other users.
     """
 
     sudo = SUDO
@@ -130,3 +134,53 @@ class Docker(Server):
     def close(self):
         self.wipe()
         super().close()
+
+
+class _MockHandler(http.server.BaseHTTPRequestHandler):
+    def serve(self):
+        engine = self.server
+        body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        path = self.path.removeprefix(f"/v{engine.VERSION}").partition("?")[0]
+        engine.requests.append({"path": path, "headers": self.headers, "body": body})
+        answers = (answer for pattern, answer in engine.answers.items() if re.fullmatch(pattern, path))
+        status, answer = next(answers, (404, {"message": "No such object"}))
+        content = json.dumps(answer).encode()
+        self.send_response(status)
+        for name, value in {"API-Version": engine.VERSION, "Content-Length": len(content), **engine.headers}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        self.wfile.write(content)
+
+    do_GET = do_POST = do_PUT = do_DELETE = serve
+
+    def log_message(self, *arguments):
+        pass
+
+
+class MockEngine(http.server.ThreadingHTTPServer):
+    """Runs nothing, and records `requests`. `answers` maps a pattern of paths to a status and a JSON body.
+
+    `info` changes what it says of itself, and `headers` are added to every answer.
+    """
+
+    VERSION = "1.41"
+
+    def __init__(self, answers=None, info=None, headers=None):
+        super().__init__(("127.0.0.1", 0), _MockHandler)
+        limits = dict.fromkeys(("MemoryLimit", "SwapLimit", "CpuCfsQuota", "PidsLimit"), True)
+        self.answers = {"/_ping": (200, "OK"), "/info": (200, {"ID": "mock", **limits, **(info or {})})} | (
+            answers or {}
+        )
+        self.headers, self.requests = headers or {}, []
+        self.environment = {"DOCKER_HOST": f"tcp://127.0.0.1:{self.server_port}"}
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, daemon=True).start()
+        return self
+
+    def __exit__(self, *exception):
+        self.shutdown()
+        self.server_close()
+
+    def asked(self, path):
+        return [request for request in self.requests if request["path"] == path]

@@ -157,6 +157,7 @@ static void on_described(void *arg, struct http_response *response, const struct
     const char *release = value_get_text(info, "ServerVersion");
     call->docker->kills_auto_removed =
         value_get_flag(info, "LiveRestoreEnabled") && release && strtol(release, NULL, 10) < 25;
+    call->docker->lacks_swap_limit = json_is_false(value_get(info, "SwapLimit"));
     if (call->docker->may_mount)
         call->docker->may_mount = docker_may_mount(call->docker->site.context->settings, info);
     const char *registry = value_get_text(info, "IndexServerAddress");
@@ -169,6 +170,15 @@ static void on_described(void *arg, struct http_response *response, const struct
         finish(call, response->status, info, NULL);
 }
 
+/* Podman imitates the API, but gives a new ID in each /info, so no worker would recognise another's site. At start
+ * (no path) that stops the worker. Later it must not look as if a job were at fault. */
+static void refuse_podman(const struct docker_call *call, struct error *err) {
+    error_set(err, call->request.path ? ERROR_SYSTEM : ERROR_INVALID,
+              "the engine at %s is Podman, which is not supported: it has no lasting identity, so no worker could "
+              "adopt another's sessions. Use Docker Engine, or --backend bwrap",
+              call->docker->endpoint.name);
+}
+
 /* No one version suits every engine, so speak the engine's own. The fields used here are the same in all. */
 static void on_pinged(void *arg, struct http_response *response, const struct error *failure) {
     struct docker_call *call = arg;
@@ -178,6 +188,8 @@ static void on_pinged(void *arg, struct http_response *response, const struct er
     const char *version = http_header(response, "API-Version");
     if (err.kind)
         err.kind = ERROR_TRANSIENT;
+    else if (http_header(response, "Libpod-API-Version") || http_header(response, "Libpod-Buildah-Version"))
+        refuse_podman(call, &err);
     else if (!version || strlen(version) >= sizeof docker->version || version[strspn(version, "0123456789.")])
         error_set(&err, ERROR_SYSTEM, "what answers at %s is not a Docker engine", docker->endpoint.name);
     else if (strncmp(version, "1.", 2) == 0 && strtol(version + 2, NULL, 10) < OLDEST_MINOR_VERSION)

@@ -38,6 +38,10 @@ static void check_engine_limits(const struct findings *findings, const json_t *i
             findings, "docker.cgroups", VERDICT_WARN,
             "enable the memory, cpu and pids controllers on the engine's machine; if it is rootless, delegate them",
             "the engine cannot enforce %s", lacking.data);
+    else if (json_is_false(value_get(info, "SwapLimit")))
+        findings_add(findings, "docker.cgroups", VERDICT_WARN,
+                     "boot the engine's machine with swapaccount=1, or give it no swap",
+                     "the engine cannot limit swap, so a sandbox may use swap beyond its memory_mb");
     else
         findings_add(findings, "docker.cgroups", VERDICT_OK, NULL, "the engine limits memory, CPU and processes");
 }

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #include "common/base/memory.h"
+#include "common/base/text.h"
 #include "worker/sandbox/docker/wire.h"
 #include "worker/sandbox/local/seccomp_filter.h"
 #include "worker/sandbox/quota.h"
@@ -12,32 +13,46 @@
 /* The guest, the relay, and the threads of the runtime that starts it. */
 #define OVERHEAD_PROCESSES 8
 
-/* Without empty parts, "." or a last slash, and from the root. */
+/* From the root, and without empty parts, "." or "..". The root itself is empty. */
 static char *clean_path(const char *path) {
-    struct buffer clean = {0};
+    char *clean = memory_zeroed(strlen(path) + 2);
     for (size_t len; *path; path += len + (path[len] != '\0')) {
         len = strcspn(path, "/");
-        if (len > 1 || (len == 1 && *path != '.'))
-            buffer_printf(&clean, "/%.*s", (int)len, path);
+        char *last = strrchr(clean, '/');
+        if (len == 2 && memcmp(path, "..", 2) == 0) {
+            *(last ? last : clean) = '\0';
+        } else if (len > 1 || (len == 1 && *path != '.')) {
+            char *end = clean + strlen(clean);
+            *end = '/';
+            memcpy(end + 1, path, len);
+            end[1 + len] = '\0';
+        }
     }
-    return clean.data;
+    return clean;
+}
+
+static bool is_within(const char *path, const char *folder) {
+    const char *rest = text_after(path, folder);
+    return rest && (!*rest || *rest == '/');
 }
 
 static void add_tmpfs(json_t *mounts, const char *path, const struct quota *quota) {
+    bool writable = is_within(path, "/workspace") || is_within(path, "/tmp") || is_within(path, "/dev/shm");
     json_object_set_new(mounts, path,
-                        json_sprintf("rw,exec,nosuid,nodev,size=%lld,uid=%d,gid=%d", (long long)quota->disk_bytes,
-                                     SANDBOX_UID, SANDBOX_UID));
+                        json_sprintf("%s,exec,nosuid,nodev,size=%lld,uid=%d,gid=%d", writable ? "rw" : "ro",
+                                     (long long)quota->disk_bytes, SANDBOX_UID, SANDBOX_UID));
 }
 
-/* Without a tmpfs over it, each of the image's volumes would be on the engine's disk, with no limit. */
-static json_t *writable_folders(const json_t *image, const struct quota *quota) {
+/* Without a tmpfs over it, each of the image's volumes would be on the engine's disk, with no limit. A volume
+ * outside the folders that every sandbox can write is read-only, because no checkpoint would hold its files. */
+static json_t *tmpfs_mounts(const json_t *image, const struct quota *quota) {
     json_t *mounts = must(json_object()), *unused;
     add_tmpfs(mounts, "/workspace", quota);
     add_tmpfs(mounts, "/tmp", quota);
     const char *volume;
     json_object_foreach (value_get(value_get(image, "Config"), "Volumes"), volume, unused) {
         scoped_text char *path = clean_path(volume);
-        if (path && strcmp(path, SANDBOX_GUEST_FOLDER) != 0)
+        if (*path && strcmp(path, SANDBOX_GUEST_FOLDER) != 0)
             add_tmpfs(mounts, path, quota);
     }
     return mounts;
@@ -55,12 +70,12 @@ static void allow_nesting(json_t *host) {
 }
 
 static json_t *host_config(const struct settings *settings, const struct quota *quota, const json_t *image) {
-    json_t *host = value_pack(
-        "{sb sb sb s[s] s[s] ss ss s{ss} s[{sssisi}] s[{sssss{sb}}] so ss*}", "AutoRemove", true, "ReadonlyRootfs",
-        true, "Init", false, "CapDrop", "ALL", "SecurityOpt", "no-new-privileges", "NetworkMode",
-        quota->network ? settings->docker_network : "none", "IpcMode", "private", "LogConfig", "Type", "none",
-        "Ulimits", "Name", "core", "Soft", 0, "Hard", 0, "Mounts", "Type", "volume", "Target", SANDBOX_GUEST_FOLDER,
-        "VolumeOptions", "NoCopy", true, "Tmpfs", writable_folders(image, quota), "Runtime", settings->docker_runtime);
+    json_t *host = value_pack("{sb sb sb s[s] s[s] ss ss s{ss} s[{sssisi}] s[{sssss{sb}}] so ss*}", "AutoRemove", true,
+                              "ReadonlyRootfs", true, "Init", false, "CapDrop", "ALL", "SecurityOpt",
+                              "no-new-privileges", "NetworkMode", quota->network ? settings->docker_network : "none",
+                              "IpcMode", "private", "LogConfig", "Type", "none", "Ulimits", "Name", "core", "Soft", 0,
+                              "Hard", 0, "Mounts", "Type", "volume", "Target", SANDBOX_GUEST_FOLDER, "VolumeOptions",
+                              "NoCopy", true, "Tmpfs", tmpfs_mounts(image, quota), "Runtime", settings->docker_runtime);
     json_object_update_new(host, value_pack("{sIsIsIsIsisI}", "Memory", (json_int_t)quota->memory_bytes, "MemorySwap",
                                             (json_int_t)quota->memory_bytes, "ShmSize", (json_int_t)quota->disk_bytes,
                                             "CpuQuota", (json_int_t)quota->cpu_quota_us, "CpuPeriod", CPU_PERIOD_US,
@@ -122,6 +137,9 @@ void docker_dropped_limits(const json_t *container, struct text_list *options) {
     for (size_t i = 0; i < COUNT_OF(fields); i++)
         if (value_get_int(value_get(container, "HostConfig"), fields[i][0], 0) <= 0)
             text_list_add(options, fields[i][1], strlen(fields[i][1]));
+    const json_t *host = value_get(container, "HostConfig");
+    if (value_get_int(host, "Memory", 0) > 0 && value_get_int(host, "MemorySwap", 0) < 0)
+        text_list_add(options, "swap", strlen("swap"));
 }
 
 void docker_guest_tar_header(char header[DOCKER_TAR_BLOCK_BYTES], size_t guest_len) {

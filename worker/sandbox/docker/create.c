@@ -131,6 +131,8 @@ static void on_image(void *arg, const struct docker_answer *answer, const struct
     scoped_json json_t *config = docker_container_config(settings, creation->spec, answer->json);
     if (creation->docker->kills_auto_removed)
         json_object_del(json_object_get(config, "HostConfig"), "AutoRemove");
+    if (creation->docker->lacks_swap_limit) /* The nearest thing to a limit on swap. Only cgroup version 1 has it. */
+        json_object_set_new(json_object_get(config, "HostConfig"), "MemorySwappiness", json_integer(0));
     const struct docker_mounts *mounts = creation->mount_error.kind ? NULL : docker_find_mounts(creation->docker);
     creation->mounted = mounts;
     creation->has_guest = mounts && mounts->guest;

@@ -17,6 +17,7 @@ struct docker_site {
     bool warned;      /* The limits that it drops have been logged. */
     /* Before Docker 25, a restart with live-restore kills the containers that would remove themselves. */
     bool kills_auto_removed;
+    bool lacks_swap_limit; /* Its kernel does not count swap. */
     /* Containers get the files of mounts.h, unless the engine turns out unable to mount them. */
     bool may_mount, mounts_worked;
     struct docker_mounts mounts;

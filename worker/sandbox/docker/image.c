@@ -1,14 +1,17 @@
 /* Finds an image on the engine, and pulls it if it is missing. All sandboxes that wait for the same image share one
  * pull. */
 #include <assert.h>
+#include <errno.h>
+#include <fcntl.h>
 #include <string.h>
 #include <utlist.h>
 
-#include "common/base/base64.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/wire/policy.h"
+#include "worker/offload/files.h"
 #include "worker/sandbox/docker/docker.h"
+#include "worker/sandbox/docker/login.h"
 
 #define PULL_TIMEOUT_MS ((int64_t)3600 * 1000)
 #define PULL_STALL_MS ((int64_t)300 * 1000)
@@ -28,6 +31,7 @@ struct docker_pull {
     struct search *searches; /* At least one, and all for the same image. */
     struct buffer line;
     struct error err;
+    struct error login_error; /* Why a saved login was not used. Its kind is 0 if nothing is wrong. */
     struct docker_pull *next;
 };
 
@@ -62,6 +66,8 @@ static void on_pulled(void *arg, const struct docker_answer *answer, const struc
     LL_DELETE(pull->searches->docker->pulls, pull);
     if (err.kind) {
         err.kind = answer->status / 100 == 4 && answer->status != 429 ? ERROR_INVALID : ERROR_TRANSIENT;
+        if (pull->login_error.kind)
+            error_wrap(&err, "with no login (%s)", pull->login_error.message);
         error_wrap(&err, "pull the image %s", pull->searches->image);
     } else {
         log_info("pulled", "{ss}", "image", pull->searches->image);
@@ -80,32 +86,24 @@ static void on_pulled(void *arg, const struct docker_answer *answer, const struc
     free(pull);
 }
 
-/* The header that carries what `docker login` saved for the image's registry, to be freed; or NULL. */
-static char *saved_login(const struct docker_site *docker, const char *image) {
+/* The header that carries the saved login for the image's registry, to be freed; or NULL, with `why` set if there is
+ * a login that cannot be used. */
+static char *saved_login(const struct docker_site *docker, const char *image, struct error *why) {
     const char *folder = getenv("DOCKER_CONFIG"), *home = getenv("HOME");
     scoped_text char *path = folder && *folder ? text_format("%s/config.json", folder)
                                                : text_format("%s/.docker/config.json", home ? home : "");
-    scoped_json json_t *config = json_load_file(path, 0, NULL);
-    scoped_text char *registry = memory_copy(image, strcspn(image, "/"));
-    scoped_text char *as_domain = text_format(".%s/", registry); /* The default one, if the image spells it out. */
-    bool named = strchr(image, '/') && (strpbrk(registry, ".:") || strcmp(registry, "localhost") == 0) &&
-                 !strstr(docker->default_registry, as_domain);
-    const json_t *entry = value_get(value_get(config, "auths"), named ? registry : docker->default_registry);
-    const char *encoded = value_get_text(entry, "auth");
-    scoped_buffer struct buffer pair = {0};
-    const char *colon =
-        encoded && base64_decode(&pair, encoded, strlen(encoded)) && pair.data ? strchr(pair.data, ':') : NULL;
-    if (!colon)
+    scoped_fd int fd = open(path, O_RDONLY | O_CLOEXEC);
+    if (fd < 0) {
+        if (errno != ENOENT && errno != ENOTDIR)
+            error_errno(why, "open Docker's config.json");
         return NULL;
-    scoped_json json_t *login = value_pack("{soso}", "username", value_text(pair.data, (size_t)(colon - pair.data)),
-                                           "password", value_text(colon + 1, strlen(colon + 1)));
-    scoped_text char *text = must(json_dumps(login, JSON_COMPACT));
-    struct buffer header = {0};
-    buffer_printf(&header, "X-Registry-Auth: ");
-    base64_encode(&header, text, strlen(text));
-    for (char *at = header.data; (at = strpbrk(at, "+/"));) /* The engine reads the alphabet for URLs. */
-        *at = *at == '+' ? '-' : '_';
-    return header.data;
+    }
+    scoped_buffer struct buffer config = {0};
+    if (files_read(fd, 0, LOGIN_CONFIG_MAX_BYTES + 1, &config, why) < 0) {
+        error_wrap(why, "Docker's config.json");
+        return NULL;
+    }
+    return docker_login_header(config.data, config.len, image, docker->default_registry, why);
 }
 
 static void join_pull(struct search *search) {
@@ -119,14 +117,16 @@ static void join_pull(struct search *search) {
     pull = memory_zeroed(sizeof *pull);
     pull->searches = search;
     LL_PREPEND(search->docker->pulls, pull);
-    log_info("pulling", "{ss}", "image", search->image);
+    scoped_text char *login = saved_login(search->docker, search->image, &pull->login_error);
+    const char *login_error = pull->login_error.kind ? pull->login_error.message : NULL;
+    log_write(login_error ? LOG_LEVEL_WARN : LOG_LEVEL_INFO, "pulling", "{ssss*}", "image", search->image,
+              "login_error", login_error);
     scoped_buffer struct buffer path = {0};
     buffer_printf(&path, "/images/create?fromImage=");
     http_escape(&path, search->image, NULL);
     const char *slash = strrchr(search->image, '/');
     if (!strchr(slash ? slash : search->image, ':')) /* Without a tag, the engine would pull them all. */
         buffer_printf(&path, "&tag=latest");
-    scoped_text char *login = saved_login(search->docker, search->image);
     docker_send(search->docker,
                 &(struct docker_request){.method = "POST",
                                          .path = path.data,

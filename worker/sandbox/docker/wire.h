@@ -34,7 +34,8 @@ bool docker_may_mount(const struct settings *settings, const json_t *info); /* B
 void docker_add_mounts(json_t *container_config, const struct docker_mounts *mounts);
 /* The body that creates the exec of a stream. `variable` is for its environment, or NULL. */
 json_t *docker_relay_config(const char *id, const char *variable);
-/* The options, by name, whose limits are missing from the engine's description of a container. */
+/* The options, by name, whose limits are missing from the engine's description of a container. "swap" is added if it
+ * limits memory but not swap. */
 void docker_dropped_limits(const json_t *container, struct text_list *options);
 /* What goes before the guest's bytes in a tar file. Zeroes follow them, to a whole block and then two more. */
 void docker_guest_tar_header(char header[DOCKER_TAR_BLOCK_BYTES], size_t guest_len);
