@@ -13,17 +13,24 @@ bool policy_image_is_path(const char *image) {
     return *image == '/' || *image == '.';
 }
 
-static enum image_kind image_kind(const char *backend) {
-    return backend_table_row(backend)->images;
+/* Whether the backend, given this image, would run its own default in place of it. */
+static bool is_replaced(const struct backend_row *row, const char *image) {
+    bool unusable =
+        strcmp(image, DEFAULT_IMAGE) == 0 || (row->images == IMAGE_DIRECTORY && !policy_image_is_path(image));
+    return unusable && strcmp(image, row->default_image) != 0;
+}
+
+static bool suits(const struct backend_row *row, const char *image) {
+    return !is_replaced(row, image) && (row->images == IMAGE_DIRECTORY || !policy_image_is_path(image));
 }
 
 /* The image that the backend runs when it is given this one. Only an image that the operator named gets here, so a
  * job cannot probe the worker's files. */
 static json_t *real_image(const char *backend, const char *image) {
     const struct backend_row *row = backend_table_row(backend);
-    bool is_directory = row->images == IMAGE_DIRECTORY && policy_image_is_path(image);
-    if (strcmp(image, DEFAULT_IMAGE) == 0 || (row->images == IMAGE_DIRECTORY && !is_directory))
+    if (is_replaced(row, image))
         image = row->default_image;
+    bool is_directory = row->images == IMAGE_DIRECTORY && policy_image_is_path(image);
     scoped_text char *path = is_directory ? realpath(image, NULL) : NULL;
     if (is_directory && !path && *image == '.') { /* It is missing, which the backend will say. */
         scoped_text char *here = getcwd(NULL, 0);
@@ -32,36 +39,44 @@ static json_t *real_image(const char *backend, const char *image) {
     return value_text(path ? path : image, strlen(path ? path : image));
 }
 
-/* --image is for --backend, and other backends get their own default. The exception is a container image's name given
- * to a backend that takes directories: that goes to the backends that can run it. */
+/* --image is for --backend, and other backends get their own default. The exception is a container image's name that
+ * --backend would not run: that goes to the backends that can. */
 static json_t *default_image(const struct settings *settings, const char *backend) {
-    bool inherited = image_kind(backend) == IMAGE_REGISTRY && image_kind(settings->backend) == IMAGE_DIRECTORY &&
-                     !policy_image_is_path(settings->image);
+    const struct backend_row *chosen = backend_table_row(settings->backend);
+    bool inherited = backend_table_row(backend)->images == IMAGE_REGISTRY && is_replaced(chosen, settings->image);
     return real_image(backend, inherited || !strcmp(backend, settings->backend) ? settings->image : DEFAULT_IMAGE);
 }
 
-static int refuse_unlisted(const char *field, const char *stated, const char *defaults, const struct text_list *others,
+static int refuse_unlisted(const char *field, const char *stated, const char *usual, const struct text_list *others,
                            struct error *err) {
     scoped_buffer struct buffer allowed = {0};
-    buffer_printf(&allowed, "%s", defaults);
+    buffer_printf(&allowed, "%s", usual);
     for (size_t i = 0; i < others->count; i++)
-        if (strcmp(others->items[i], defaults) != 0)
+        if (strcmp(others->items[i], usual) != 0)
             buffer_printf(&allowed, ", %s", others->items[i]);
     return error_set(err, ERROR_INVALID, "sandbox.%s: \"%.200s\" is not allowed; this fleet has %s", field, stated,
                      allowed.data);
 }
 
 static int check_image(const struct settings *settings, const char *backend, const char *image, struct error *err) {
-    scoped_json json_t *defaults = default_image(settings, backend);
-    if (value_equals_text(defaults, image) || (!strcmp(image, settings->image) && !strcmp(backend, settings->backend)))
+    scoped_json json_t *usual = default_image(settings, backend);
+    if (value_equals_text(usual, image))
         return 0;
     if (!text_list_has(&settings->allowed_images, image) && strcmp(image, settings->image) != 0)
-        return refuse_unlisted("image", image, json_string_value(defaults), &settings->allowed_images, err);
-    /* Running it on the host's /usr instead would be an answer that misleads. */
-    if ((image_kind(backend) == IMAGE_DIRECTORY) != policy_image_is_path(image) && strcmp(image, HOST_IMAGE) != 0)
+        return refuse_unlisted("image", image, json_string_value(usual), &settings->allowed_images, err);
+    if (!suits(backend_table_row(backend), image))
         return error_set(err, ERROR_INVALID, "sandbox.image: \"%.200s\" is not an image for backend %s", image,
                          backend);
     return 0;
+}
+
+int policy_check_default_image(const struct settings *settings, struct error *err) {
+    const struct backend_row *row = backend_table_row(settings->backend);
+    if (!settings->image_stated || !is_replaced(row, settings->image))
+        return 0;
+    return error_set(err, ERROR_INVALID, "--image: \"%.200s\" is not %s, so backend %s would run \"%s\" instead",
+                     settings->image, row->images == IMAGE_DIRECTORY ? "the path of a root directory" : "a template",
+                     row->name, row->default_image);
 }
 
 static int check_cap(const json_t *map, const char *prefix, const char *field, double cap, struct error *err) {

@@ -7,6 +7,10 @@
 
 bool policy_image_is_path(const char *image); /* Whether it names a root directory. */
 
+/* ERROR_INVALID if --image was given and --backend would run something else, as Bubblewrap does with the name of a
+ * container image. A worker only warns of that. A command that exists to run that very image must refuse. */
+int policy_check_default_image(const struct settings *settings, struct error *err);
+
 /* ERROR_INVALID, naming the field and the limit, if `timeout_s` or a stated sandbox option is not allowed. */
 int policy_check(const struct settings *settings, const struct job *job, struct error *err);
 

@@ -1,17 +1,16 @@
 """sandfleet doctor passes a sound set-up, and finds each thing that is broken."""
 
 import ctypes
-import http.server
 import json
 import os
 import subprocess
-import threading
 
 import pytest
 
 from harness import images
 from harness.machine import free_port, wait_until
 from harness.program import BINARY, assert_no_sanitizer_report, environment
+from harness.servers.docker import MockEngine
 from harness.servers.redis import Redis
 
 NO_FLEET = {"SANDFLEET_BROKERS": None, "SANDFLEET_REDIS": None}
@@ -175,28 +174,38 @@ def test_redis(new_fleet, private):
     assert "cluster" in doctor(fleet, *NO_SANDBOX, f"--redis={cluster.url}").of("redis", "fail")
 
 
-class LimitlessEngine(http.server.BaseHTTPRequestHandler):
-    """What an engine says on a kernel without the memory and pids controllers. It has no image."""
-
-    def do_GET(self):
-        body = json.dumps({"ID": "x", "MemoryLimit": False, "CpuCfsQuota": True, "PidsLimit": False}).encode()
-        self.send_response(404 if "/images/" in self.path else 200)
-        self.send_header("API-Version", "1.41")
-        self.send_header("Content-Length", str(len(body)))
-        self.end_headers()
-        self.wfile.write(body)
-
-
 def test_the_engine(new_fleet):
     fleet = new_fleet("docker")
     assert "no runtime named absent" in doctor(fleet, "--docker-runtime=absent", env=NO_FLEET).of(
         "docker.sandbox", "fail"
     )
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), LimitlessEngine) as engine:
-        threading.Thread(target=engine.serve_forever, daemon=True).start()
-        findings = doctor(fleet, env=NO_FLEET | {"DOCKER_HOST": f"tcp://127.0.0.1:{engine.server_port}"})
-        engine.shutdown()
+    with MockEngine(info={"MemoryLimit": False, "PidsLimit": False}) as engine:
+        findings = doctor(fleet, env=NO_FLEET | engine.environment)
     assert "cannot enforce memory_mb, max_processes" in findings.of("docker.cgroups", "warn")
+
+
+def test_an_engine_that_cannot_limit_swap(new_fleet):
+    with MockEngine(info={"SwapLimit": False}) as engine:
+        findings = doctor(new_fleet("docker"), env=NO_FLEET | engine.environment)
+    assert "cannot limit swap" in findings.of("docker.cgroups", "warn")
+
+
+def test_podman(new_fleet):
+    with MockEngine(headers={"Libpod-Api-Version": "5.4.2"}) as engine:
+        findings = doctor(new_fleet("docker"), env=NO_FLEET | engine.environment)
+    assert "is Podman" in findings.of("docker.engine", "fail")
+
+
+def test_an_image_that_the_backend_would_not_run(new_fleet):
+    assert "python:3.9-slim" in doctor(new_fleet("bwrap", image="python:3.9-slim"), env=NO_FLEET).of("image", "warn")
+
+
+def test_docker_is_tried_on_the_image_that_bubblewrap_leaves_to_it(new_fleet):
+    """And not on the default one, which it would have to pull."""
+    with MockEngine({"/images/inherited/json": (200, {"Id": "sha256:0"})}) as engine:
+        doctor(new_fleet("bwrap", image="inherited"), "--allowed-backends=docker", env=NO_FLEET | engine.environment)
+    assert engine.asked("/containers/create")
+    assert not engine.asked("/images/create")
 
 
 def test_a_machine_without_user_namespaces_or_cgroups(fleet):

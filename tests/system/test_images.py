@@ -1,9 +1,12 @@
-"""Images with the oldest and newest Python, and the roots that Bubblewrap can show."""
+"""Images with the oldest and newest Python, the roots that Bubblewrap can show, and images that would not be run."""
+
+import json
 
 import pytest
 
 from harness import images
 from harness.machine import run
+from harness.program import sandfleet
 
 
 @pytest.mark.parametrize("backend", ["docker", "bwrap"])
@@ -51,3 +54,35 @@ def test_bubblewrap_shows_the_hosts_usr_or_a_root_and_follows_no_link(new_fleet,
     mistaken = fleet.start_worker(image=outside, wait=False)
     assert mistaken.wait() != 0
     assert "not a root directory" in mistaken.output()
+
+
+@pytest.mark.parametrize(
+    ("backend", "image", "instead"), [("bwrap", "python:3.9-slim", "host"), ("e2b", "python:3.12-slim", "base")]
+)
+def test_an_image_is_never_replaced_in_silence(new_fleet, backend, image, instead):
+    fleet = new_fleet(backend, image)
+    worker, client = fleet.start_worker(), fleet.client()
+    refused = client.run("1", sandbox={"image": image})
+    assert refused["status"] == "rejected"
+    assert f'"{image}" is not an image for backend {backend}' in refused["error"]["message"]
+    (warning,) = worker.logs("image_ignored", level="warn")
+    assert f'"{image}"' in warning["error"]
+    assert client.run("1", sandbox={"image": instead})["ran_on"]["image"] == instead
+
+
+@pytest.mark.parametrize(
+    ("argv", "warns"), [(["--image=python:3.9-slim"], True), (["--image=host"], False), ([], False)]
+)
+def test_the_embedded_stack_says_that_it_ignores_an_image(tmp_path, argv, warns):
+    done = sandfleet("run", "--backend=bwrap", *argv, "-c", "print(42)", env={"XDG_CACHE_HOME": tmp_path})
+    assert (done.returncode, done.stdout, "python:3.9-slim" in done.stderr) == (0, "42\n", warns)
+    assert bool(done.stderr) == warns
+
+
+def test_a_replay_on_an_image_that_would_not_be_run_fails(tmp_path):
+    cell = {"cell_type": "code", "source": "x = 1", "outputs": [], "execution_count": 1, "metadata": {}}
+    notebook = tmp_path / "run.ipynb"
+    notebook.write_text(json.dumps({"cells": [cell], "metadata": {}, "nbformat": 4, "nbformat_minor": 4}))
+    done = sandfleet("replay", "--backend=bwrap", "--image=python:3.9-slim", notebook, env={"XDG_CACHE_HOME": tmp_path})
+    assert done.returncode == 2
+    assert '"python:3.9-slim" is not' in done.stdout + done.stderr

@@ -7,6 +7,7 @@
 #include "common/base/clock.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
+#include "common/wire/policy.h"
 #include "worker/sandbox/sites.h"
 
 #define MAX_SITES 256
@@ -95,6 +96,13 @@ static struct site_entry *add_site(struct sandboxes *all, const struct backend *
     return entry;
 }
 
+/* A command with an embedded stack shows only errors unless it is told otherwise, and its user must see this. */
+static void warn_of_ignored_image(const struct settings *settings) {
+    struct error err;
+    if (policy_check_default_image(settings, &err) < 0)
+        log_write(settings->embedded ? LOG_LEVEL_ERROR : LOG_LEVEL_WARN, "image_ignored", "{ss}", "error", err.message);
+}
+
 struct sandboxes *sandboxes_open(uv_loop_t *loop, const struct settings *settings, struct error *err) {
     struct sandboxes *all = memory_zeroed(sizeof *all);
     all->context = (struct backend_context){.loop = loop, .settings = settings, .http = http_open(loop)};
@@ -106,6 +114,7 @@ struct sandboxes *sandboxes_open(uv_loop_t *loop, const struct settings *setting
             return NULL;
         }
     }
+    warn_of_ignored_image(settings);
     return all;
 }
 

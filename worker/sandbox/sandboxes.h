@@ -32,7 +32,8 @@ struct sandboxes;
  * Blocks, so it is for choosing a backend before any loop runs. `why` says what is missing. */
 bool sandboxes_docker_is_ready(const char *image, struct error *why);
 
-/* Borrows both. Touches no service; ERROR_INVALID names a bad setting or variable. */
+/* Borrows both. Touches no service; ERROR_INVALID names a bad setting or variable. Logs a warning if --image is not
+ * what will be run. */
 struct sandboxes *sandboxes_open(uv_loop_t *loop, const struct settings *settings, struct error *err);
 /* Succeeds once every backend answers, its site is known and its default image is there (pulling it may take
  * minutes). The error names the backend. ERROR_INVALID means that trying again is of no use. */

@@ -115,7 +115,7 @@ void doctor_check_backend(struct doctor *doctor, const char *name) {
     const char *image = value_get_text(options, "image");
     struct settings alone = *doctor->settings;
     alone.backend = (char *)name;
-    alone.image = strcmp(name, doctor->settings->backend) == 0 ? alone.image : DEFAULT_IMAGE;
+    alone.image = (char *)image;
     alone.allowed_backends = (struct text_list){0};
     scoped_text char *check = text_format("%s.sandbox", name);
     struct error err;

@@ -6,6 +6,7 @@
 
 #include "common/base/memory.h"
 #include "common/base/random.h"
+#include "common/wire/policy.h"
 #include "worker/cli/answer.h"
 #include "worker/cli/embedded.h"
 #include "worker/cli/terminal.h"
@@ -111,6 +112,13 @@ static void check_embedded(struct doctor *doctor) {
                   "there is no redis-server on PATH");
 }
 
+static void check_image(struct doctor *doctor) {
+    struct error err;
+    if (policy_check_default_image(doctor->settings, &err) < 0)
+        doctor_report(doctor, "image", VERDICT_WARN, "correct --image, or choose a --backend that can run it", "%s",
+                      err.message);
+}
+
 static int examine(struct settings *settings, const struct text_list *arguments, uv_loop_t *loop, struct error *err) {
     struct doctor doctor = {.settings = settings, .loop = loop, .json = flags.json};
     if (settings->brokers) {
@@ -121,6 +129,7 @@ static int examine(struct settings *settings, const struct text_list *arguments,
         embedded_choose_backend(settings);
         check_embedded(&doctor);
     }
+    check_image(&doctor);
     doctor_check_backend(&doctor, settings->backend);
     for (size_t i = 0; i < settings->allowed_backends.count; i++)
         if (strcmp(settings->allowed_backends.items[i], settings->backend) != 0)

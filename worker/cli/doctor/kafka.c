@@ -8,7 +8,7 @@
 #include "common/net/topics.h"
 #include "worker/cli/doctor/doctor.h"
 
-#define WAIT_MS 5000
+#define WAIT_MS 10000
 #define MESSAGE_MIN_BYTES 1000000 /* A record of the largest size, with its key and headers. */
 #define RETENTION_MIN_MS 3600000
 
