@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import json
+import time
 
 import pytest
 
@@ -11,6 +12,8 @@ from harness.fleet import Fleet
 from harness.machine import wait_until
 
 CREATE = r"POST (/v2)?/sandboxes$"
+DESCRIBE = r"GET /sandboxes/\w+$"
+LINK_TICK_S = 5
 RELAY = {"on": "Start", "having": '"stdin":true'}
 GUEST = {"on": "Start", "having": "serve"}
 COUNTING = "import time\nruns += 1\nfor i in range(10):\n    print(i)\n    time.sleep(0.05)\nruns"
@@ -67,15 +70,24 @@ def named(e2b, name):
     return [request for request in e2b.requests() if recorded_requests.name(request) == name]
 
 
+def inputs(e2b):
+    """What was sent to guests, but for the pings that a slow machine leaves time for."""
+    bodies = [json.loads(base64.b64decode(each["body"])) for each in named(e2b, "POST /process.Process/SendInput")]
+    return [sent for body in bodies if not (sent := base64.b64decode(body["input"]["stdin"])).endswith(b"ping")]
+
+
 def test_a_warm_cell_is_one_request_on_a_kept_connection(e2b, session):
     session.ok("n = 0")
-    wait_until(lambda: len(named(e2b, "GET /sandboxes/ID")) == 3, "the first extension of the timeout to be over")
+    wait_until(lambda: len(named(e2b, "GET /sandboxes/ID")) >= 3, "the first extension of the timeout to be over")
+    began = time.monotonic()
     session.ok("n")
     before = e2b.requests()
     assert [session.ok("n += 1\nprint(n)")["stdout"] for _ in range(20)] == [f"{n}\n" for n in range(1, 21)]
     warm = e2b.requests()[len(before) :]
-    assert [request["path"] for request in warm] == ["/process.Process/SendInput"] * 20
-    assert max(request["connection"] for request in warm) <= max(request["connection"] for request in before)
+    periodic = 3 * int((time.monotonic() - began) / LINK_TICK_S)  # A tick may send a ping, and an extension's two.
+    assert 20 <= len(warm) <= 20 + periodic
+    assert sum(request["path"] != "/process.Process/SendInput" for request in warm) <= periodic
+    assert len({request["connection"] for request in warm} - {request["connection"] for request in before}) <= periodic
 
 
 @pytest.mark.parametrize("network", [False, True])
@@ -113,13 +125,38 @@ def test_retry_after_is_obeyed(e2b, session):
     [{"status": 429}, {"status": 429, "body": "<html>Slow down</html>"}, {"status": 500}, {"status": 503}],
     ids=str,
 )
-def test_each_step_of_a_start_survives(e2b, session, fault):
-    for on in (CREATE, r"GET /sandboxes/\w+$", "/files", "/timeout", "Start", "SendInput", "DELETE"):
+def test_each_step_of_a_start_survives(rig, e2b, session, fault):
+    for on in (CREATE, DESCRIBE, "/files", "/timeout", "Start", "SendInput"):
         e2b.inject(on, **fault)
-    assert session.ok("6 * 7")["value"] == 42
-    assert len(e2b.sandboxes()) == 1
+    result = session.ok("6 * 7")
+    assert result["value"] == 42
+    only_this = {result["ran_on"]["sandbox"]}
+    wait_until(lambda: rig.sandboxes() == only_this, "the kill of any sandbox that was given up")
+    wait_until(lambda: not e2b.unused_faults(), "the first extension")
+    e2b.inject("DELETE", **fault)
     session.ok(op="close")
-    wait_until(lambda: not e2b.unused_faults(), "the kill")
+    wait_until(lambda: not e2b.sandboxes(), "the kill")
+    assert len(killed(e2b)) == len(created(e2b))
+
+
+def created(e2b):
+    return [request for request in named(e2b, "POST /v2/sandboxes") if request["status"] == 201]
+
+
+def killed(e2b):
+    return [request for request in named(e2b, "DELETE /sandboxes/ID") if request["status"] == 204]
+
+
+def test_a_sandbox_that_is_given_up_is_killed_however_long_that_takes(e2b, session):
+    """A hello of unknown fate costs a new session its sandbox. The job does not wait for that one to be killed."""
+    e2b.inject("SendInput", status=500)
+    e2b.inject("DELETE", status=500, times=-1)
+    session.ok("1")
+    assert len(created(e2b)) == 2
+    wait_until(lambda: len(named(e2b, "DELETE /sandboxes/ID")) > 5, "more tries than one call makes")
+    e2b.heal()
+    wait_until(lambda: killed(e2b), "the kill")
+    assert session.ok("1")["session_state"] == "kept"
 
 
 def test_envd_may_be_slow_to_listen(e2b, session):
@@ -177,8 +214,8 @@ def test_input_of_unknown_fate_is_not_sent_twice(e2b, session, fault):
     session.ok("runs = 0")
     e2b.inject("SendInput", **fault)
     assert session.ok(COUNTING)["value"] == 1
-    inputs = [request["body"] for request in named(e2b, "POST /process.Process/SendInput")]
-    assert len(set(inputs)) == len(inputs)
+    sent = inputs(e2b)
+    assert len(set(sent)) == len(sent) >= 3
 
 
 @pytest.mark.parametrize(
@@ -186,9 +223,9 @@ def test_input_of_unknown_fate_is_not_sent_twice(e2b, session, fault):
     [
         ("Start", {"status": 502, "body": {"sandboxId": "i", "message": "The sandbox was not found", "code": 502}}),
         ("Start", {"status": 502, "body": "Bad Gateway"}),
-        (r"GET /sandboxes/\w+$", {"status": 404, "body": "<html>Not found</html>", "times": 2}),
-        (r"GET /sandboxes/\w+$", {"status": 404, "body": {"code": 404, "message": "no matching operation was found"}}),
-        (r"GET /sandboxes/\w+$", {"status": 200, "body": "<html>Please sign in</html>", "times": 2}),
+        (DESCRIBE, {"status": 404, "body": "<html>Not found</html>", "times": 2}),
+        (DESCRIBE, {"status": 404, "body": {"code": 404, "message": "no matching operation was found"}}),
+        (DESCRIBE, {"status": 200, "body": "<html>Please sign in</html>", "times": 2}),
     ],
 )
 def test_only_the_api_can_say_that_a_sandbox_is_gone(e2b, session, on, fault):
@@ -196,6 +233,38 @@ def test_only_the_api_can_say_that_a_sandbox_is_gone(e2b, session, on, fault):
     e2b.inject(on, **fault)
     e2b.end_streams("cut")
     wait_until(lambda: session.ok("x")["session_state"] == "kept" and not e2b.unused_faults(), "a new stream")
+
+
+@pytest.mark.parametrize("store_is_back", [True, False])
+def test_a_404_from_an_api_whose_own_store_fails_loses_no_session(e2b, session, store_is_back):
+    """E2B then describes a live sandbox as missing, but answers 500 when asked to change its timeout."""
+    session.ok("x = 1")
+    wait_until(lambda: len(named(e2b, "GET /sandboxes/ID")) >= 3, "the first extension of the timeout to be over")
+    e2b.inject(DESCRIBE, status=404, body={"code": 404, "message": "the sandbox doesn't exist"}, times=2)
+    if not store_is_back:
+        e2b.inject("/timeout|/refreshes", status=500, times=2)
+    e2b.end_streams("cut")
+    wait_until(lambda: session.ok("x")["session_state"] == "kept" and not e2b.unused_faults(), "a new stream")
+
+
+def test_a_template_of_another_team_is_rejected_but_a_blocked_team_is_not(e2b, new_session):
+    e2b.inject(CREATE, status=403, body={"code": 403, "message": "you don't have access to template 'base'"})
+    result = new_session().run("1")
+    assert result["status"] == "rejected"
+    assert "sandbox.image" in result["error"]["message"]
+    e2b.inject(CREATE, status=403, body={"code": 403, "message": "team is blocked"}, times=-1)
+    assert new_session().run("1")["status"] == "unavailable"
+
+
+def test_the_plans_cap_on_sandboxes_is_not_waited_out(services, new_fleet):
+    fleet = new_fleet("e2b", e2b=services.e2b.account(max_sandboxes=1))
+    fleet.start_worker()
+    client = fleet.client()
+    client.session().ok("1")
+    result = client.run("1")
+    assert result["status"] == "unavailable"
+    assert len(named(fleet.e2b, "POST /v2/sandboxes")) <= 1 + 3  # The fleet itself tries three times.
+    assert "--max-sandboxes" in result["error"]["message"]
 
 
 def test_a_sandbox_whose_guest_has_exited_is_killed(e2b, session):

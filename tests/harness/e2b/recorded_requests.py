@@ -13,6 +13,7 @@ from e2b.api.client.api.sandboxes import (
     get_sandboxes_sandbox_id,
     get_v2_sandboxes,
     post_sandboxes,
+    post_sandboxes_sandbox_id_refreshes,
     post_sandboxes_sandbox_id_timeout,
     post_v2_sandboxes,
 )
@@ -25,6 +26,7 @@ OPERATIONS = {
     "GET /sandboxes": (get_sandboxes, None),
     "GET /sandboxes/ID": (get_sandboxes_sandbox_id, None),
     "DELETE /sandboxes/ID": (delete_sandboxes_sandbox_id, None),
+    "POST /sandboxes/ID/refreshes": (post_sandboxes_sandbox_id_refreshes, models.SandboxRefreshRequest),
     "POST /sandboxes/ID/timeout": (post_sandboxes_sandbox_id_timeout, models.SandboxTimeoutRequest),
 }
 

@@ -75,14 +75,24 @@ static bool says_not_found(const struct e2b_call *call, const struct e2b_answer 
            !strstr(message, "no matching operation");
 }
 
+/* Unlike a rate limit, which has the same status, it lasts until some sandbox of the account ends. */
+static bool says_account_is_full(const struct e2b_answer *answer) {
+    const char *message = value_get_text(answer->json, "message");
+    return answer->status == 429 && message && strstr(message, "maximum number of concurrent");
+}
+
 static void explain(const struct e2b_call *call, const struct e2b_answer *answer, struct error *err) {
     const char *message = value_get_text(answer->json, "message");
     e2b_quote(err, call->e2b, &call->envd, message ? message : "no reason given");
     error_wrap(err, "%s answered %d", call->envd.url[0] ? "the sandbox" : "the API", answer->status);
-    if (says_not_found(call, answer))
+    if (says_not_found(call, answer)) {
         err->kind = ERROR_GONE;
-    else if (!call->envd.url[0] && (answer->status == 401 || answer->status == 403))
+    } else if (!call->envd.url[0] && says_account_is_full(answer)) {
         err->kind = ERROR_SYSTEM;
+        error_wrap(err, "the E2B plan allows no more sandboxes (keep the workers' --max-sandboxes within it)");
+    } else if (!call->envd.url[0] && (answer->status == 401 || answer->status == 403)) {
+        err->kind = ERROR_SYSTEM;
+    }
 }
 
 static int64_t throttle_delay_ms(struct e2b_call *call, const struct http_response *response) {

@@ -197,12 +197,14 @@ static void ask_for_sandbox(void *arg, const struct error *err);
 static void on_refused(struct creation *creation, int status, const struct error *failure) {
     struct error err = *failure;
     bool may_lack_route = status == 400 || status == 404 || status == 405;
-    if (may_lack_route && !creation->old_route && !strstr(err.message, "template")) {
+    bool names_template = strstr(err.message, "template");
+    if (may_lack_route && !creation->old_route && !names_template) {
         creation->old_route = true;
         ask_for_sandbox(creation, NULL);
         return;
     }
-    bool bad_template = status == 400 || err.kind == ERROR_GONE;
+    /* A 403 may also mean that the whole team is blocked, which is not the job's doing. */
+    bool bad_template = status == 400 || err.kind == ERROR_GONE || (status == 403 && names_template);
     if (bad_template)
         err.kind = ERROR_INVALID;
     fail(creation, &err, bad_template ? "sandbox.image: E2B cannot start this template" : "create a sandbox");

@@ -83,8 +83,12 @@ void e2b_process_detach(struct e2b_process *process); /* Takes process, or NULL,
 
 /* sandbox.c: the API's calls on one sandbox. */
 
+/* Its ERROR_GONE is no proof: E2B also answers 404 here when its own store fails. */
 struct e2b_call *e2b_describe(struct e2b_site *e2b, const char *handle, bool single_try, e2b_answered_fn *done,
                               void *arg);
+/* Whether it is running, in a single try. Here a failure of E2B's store is a 500, so ERROR_GONE means that the sandbox
+ * is gone or paused. It never shortens the sandbox's life, and adds at most 15 s. */
+struct e2b_call *e2b_refresh(struct e2b_site *e2b, const char *handle, e2b_answered_fn *done, void *arg);
 /* Sets its timeout, which the plan may cut short in silence. So done gets the description, and how long is left. */
 typedef void e2b_extended_fn(void *arg, const json_t *sandbox, int64_t left_ms, const struct error *err);
 void e2b_extend(struct e2b_site *e2b, const char *handle, int64_t lifetime_ms, e2b_extended_fn *done, void *arg);

@@ -45,6 +45,12 @@ struct e2b_call *e2b_describe(struct e2b_site *e2b, const char *handle, bool sin
     return send_about(e2b, handle, (struct e2b_request){.method = "GET", .single_try = single_try}, done, arg);
 }
 
+struct e2b_call *e2b_refresh(struct e2b_site *e2b, const char *handle, e2b_answered_fn *done, void *arg) {
+    scoped_json json_t *body = value_pack("{si}", "duration", 0);
+    struct e2b_request request = {.method = "POST", .path = "/refreshes", .json = body, .single_try = true};
+    return send_about(e2b, handle, request, done, arg);
+}
+
 static void end_extension(void *arg, const struct e2b_answer *answer, const struct error *err) {
     struct extension *extension = arg;
     const char *end_at = value_get_text(answer->json, "endAt");

@@ -46,10 +46,22 @@ static void end(struct e2b_stream *stream, const struct error *err) {
     stream->hooks->ended(stream->arg, &copy);
 }
 
-static void end_as_missing(struct e2b_stream *stream) {
+static void on_refreshed(void *arg, const struct e2b_answer *answer, const struct error *failure) {
+    struct e2b_stream *stream = arg;
     struct error err;
-    error_set(&err, ERROR_GONE, "E2B no longer has the sandbox: it was killed, timed out, or reached the longest run");
+    stream->call = NULL;
+    if (failure && failure->kind == ERROR_GONE)
+        error_set(&err, ERROR_GONE,
+                  "E2B no longer has the sandbox: it was killed, timed out, or reached the longest run");
+    else
+        error_set(&err, ERROR_TRANSIENT, "E2B did not find the sandbox, but did not confirm that it is gone: %s",
+                  failure ? failure->message : "it is running");
     end(stream, &err);
+}
+
+/* For a sandbox whose description was a 404. A session is lost only if a second route agrees. */
+static void confirm_missing(struct e2b_stream *stream) {
+    stream->call = e2b_refresh(stream->e2b, stream->ref.handle, on_refreshed, stream);
 }
 
 /* Kills the sandbox, which would otherwise outlive its guest and be paid for. */
@@ -64,7 +76,7 @@ static void on_state_known(void *arg, const struct e2b_answer *answer, const str
     struct e2b_stream *stream = arg;
     stream->call = NULL;
     if (err && err->kind == ERROR_GONE)
-        end_as_missing(stream);
+        confirm_missing(stream);
     else
         end(stream, &stream->cause);
 }
@@ -164,7 +176,7 @@ static void on_described(void *arg, const struct e2b_answer *answer, const struc
     struct error err;
     stream->call = NULL;
     if (failure && failure->kind == ERROR_GONE) {
-        end_as_missing(stream);
+        confirm_missing(stream);
     } else if (failure) {
         end(stream, failure);
     } else if (value_has_text(answer->json, "state", "paused")) {
