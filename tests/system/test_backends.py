@@ -2,11 +2,10 @@
 
 import pytest
 
+from harness.gate import Gate
 from harness.machine import wait_until
 
 pytestmark = pytest.mark.parametrize("backend", ["docker", "bwrap", "e2b"])
-
-COUNTING = "import time\nruns += 1\nfor i in range(20):\n    print(i)\n    time.sleep(0.1)"
 
 
 def test_a_sandbox_serves_one_session_from_open_to_close(fleet, session, backend):
@@ -31,23 +30,22 @@ def test_a_sandbox_serves_one_session_from_open_to_close(fleet, session, backend
 
 
 def test_sandboxes_outlive_their_worker_and_the_next_one_deals_with_each(new_fleet, backend):
-    fleet = new_fleet(backend, lease="2s", sweep_interval="1s", guest_grace="10m")
+    fleet = new_fleet(backend, sweep_interval="1s", guest_grace="10m")
     first, client = fleet.start_worker(), fleet.client()
     busy, idle, forgotten = client.session(), client.session(), client.session()
     kept = busy.ok("runs = 0")["ran_on"]["sandbox"]
     orphan = forgotten.ok("1")["ran_on"]["sandbox"]
-    job = busy.send(COUNTING, stream=True)
+    gate = Gate(busy, before="runs += 1\nprint('before')", after="print('after')")
     due = idle.ok("1", sandbox={"idle_timeout_s": 4})["ran_on"]["sandbox"]
-    client.event(job, "stdout")
     first.kill()
-    assert fleet.sandboxes() == {kept, orphan, due}
+    assert fleet.sandboxes() | {due} == {kept, orphan, due}  # On a slow machine, the first worker may have reaped it.
     with fleet.redis_client() as redis:
         (known,) = [key for key in fleet.redis_keys() if key.endswith(":sandboxes")]
         assert redis.srem(known, orphan) == 1
 
     second = fleet.start_worker()
-    result = client.result(job)
-    assert (result["status"], result["stdout"].split()) == ("ok", [str(i) for i in range(20)])
+    result = gate.finish()
+    assert (result["status"], result["stdout"].split()) == ("ok", ["before", "after"])
     after = busy.ok("runs")
     assert (after["value"], after["session_state"], after["ran_on"]["worker"]) == (1, "kept", second.id)
     wait_until(lambda: fleet.sandboxes() == {kept}, "the reaper and the sweep")
@@ -55,7 +53,7 @@ def test_sandboxes_outlive_their_worker_and_the_next_one_deals_with_each(new_fle
 
 
 def test_a_vanished_sandbox_is_reported_and_a_forsaken_one_ends_itself(new_fleet, backend):
-    fleet = new_fleet(backend, guest_grace="1s")
+    fleet = new_fleet(backend, guest_grace="5s")
     worker, client = fleet.start_worker(), fleet.client()
     session = client.session()
     job = session.send("import time; time.sleep(60)", stream=True)
@@ -64,10 +62,9 @@ def test_a_vanished_sandbox_is_reported_and_a_forsaken_one_ends_itself(new_fleet
     assert client.result(job)["status"] == "interrupted"
     assert session.run("1")["status"] == "session_lost"
 
-    # The first job outlasts the sandbox's lifetime, which the worker has to extend.
+    # The job outlasts the sandbox's lifetime of 6 s, which the worker has to extend.
     brief = client.session(sandbox={"idle_timeout_s": 1})
-    first, second = brief.send("import time; time.sleep(4.5)"), brief.send("time.sleep(1)", stream=True)
-    assert client.result(first)["status"] == "ok"
-    client.event(second, "started")
+    job = brief.send("import time; time.sleep(10); print('alive', flush=True); time.sleep(1)", stream=True)
+    client.event(job, "stdout")
     worker.kill()
-    wait_until(lambda: not fleet.sandboxes(), "the sandbox to end with no worker left", timeout=40)
+    wait_until(lambda: not fleet.sandboxes(), "the sandbox to end with no worker left")

@@ -43,7 +43,8 @@ def test_commands(account):
 
 def test_input_and_reconnecting(account):
     sandbox = Sandbox.create()
-    script = "read a; echo $a; sleep 1; touch said; read b; echo $b; cat"
+    # The blanks overflow the pipe, so the first line has left it by the time that they are written.
+    script = "read a; echo $a; printf %300000s; touch said; read b; echo $b; cat"
     command = sandbox.commands.run(script, background=True, stdin=True)
     account.end_streams("cut")
     with pytest.raises(Exception, match=r"(?i)connection|body|stream"):
@@ -56,7 +57,7 @@ def test_input_and_reconnecting(account):
     command = again.commands.connect(command.pid)
     again.commands.send_stdin(command.pid, "heard\n")
     again.commands.close_stdin(command.pid)
-    assert command.wait().stdout == "heard\n"
+    assert command.wait().stdout.lstrip() == "heard\n"
 
     command = again.commands.run("exec sleep 60", background=True)
     assert again.commands.kill(command.pid)

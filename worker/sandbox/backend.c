@@ -39,6 +39,7 @@ struct backend_wait *backend_after(struct backend_context *context, int64_t dela
     *wait = (struct backend_wait){.context = context, .done = done, .arg = arg};
     uv_timer_init(context->loop, &wait->timer);
     wait->timer.data = wait;
+    uv_update_time(context->loop); /* A busy turn of the loop must not shorten the wait. */
     uv_timer_start(&wait->timer, on_timer, delay_ms > 0 ? (uint64_t)delay_ms : 0, 0);
     DL_APPEND(context->waits, wait);
     return wait;
