@@ -7,6 +7,7 @@
 #include "common/net/redis_connection.h"
 #include "common/wire/codec.h"
 
+EMBEDDED(lua_view_state);
 EMBEDDED(lua_view);
 
 struct view {
@@ -105,7 +106,8 @@ static struct view_query *ask(struct view *view, const char *namespace, const ch
         dial(view);
     struct view_query *query = memory_zeroed(sizeof *query);
     *query = (struct view_query){done, arg};
-    struct bytes words[] = {redis_word("EVAL"), redis_word(lua_view), redis_word("0"), {packed.data, packed.len}};
+    scoped_text char *source = text_format("%s%s", lua_view_state, lua_view);
+    struct bytes words[] = {redis_word("EVAL"), redis_word(source), redis_word("0"), {packed.data, packed.len}};
     redis_connection_send(view->connection, words, COUNT_OF(words), on_reply, query);
     return query;
 }

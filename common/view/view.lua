@@ -1,5 +1,7 @@
--- The queries of view.h, over the keys that worker/fleet/scripts keep. ARGV[1] is a MessagePack map. The reply is
+-- The queries of view.h, over the keys that the worker's scripts keep. ARGV[1] is a MessagePack map. The reply is
 -- another, followed by the results of a job and of its refusal.
+--
+-- From state.lua: state_of
 
 local FORMAT = 1
 local SESSION = 'session:'
@@ -20,18 +22,17 @@ end
 
 local function describe(name)
     local session = read(name)
-    local state = session.lost and 'lost' or session.job and 'busy' or session.ref and 'idle'
-        or session.checkpoint and 'suspended'
-    return state and {
+    local state = state_of(session)
+    return state ~= 'absent' and {
         session = name:sub(#SESSION + 1),
         state = state,
         user = session.user,
         sandbox = session.options,
         job = session.job,
         worker = session.owner,
-        idle_at = not session.job and tonumber(redis.call('ZSCORE', key('idle'), name)) or nil,
+        idle_at = state ~= 'busy' and tonumber(redis.call('ZSCORE', key('idle'), name)) or nil,
         cause = session.lost,
-    }
+    } or nil
 end
 
 local queries = {}

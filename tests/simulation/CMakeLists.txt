@@ -1,4 +1,4 @@
-add_executable(simulation checker.c events.c faults.c guest_model.c kafka_model.c ledger_model.c main.c sandbox_model.c
+add_executable(simulation checker.c events.c faults.c guest_model.c kafka_model.c main.c redis_model.c sandbox_model.c
                           store_model.c workload.c)
 target_link_libraries(simulation PRIVATE fleet_core)
 target_link_options(simulation PRIVATE

@@ -145,7 +145,7 @@ static void check_executions(const struct planned *job) {
     else if (job->executions > 1 && !has(SANDBOX_DEATHS) && !has(HOST_LOSS))
         sim_violation("j%d ran again, though its sandbox was there", job->number);
     if (job->big && !has(STORE_OUTAGE) &&
-        ledger_command("HSTRLEN " NAMESPACE ":job:j%d result", job->number)->integer > 1000)
+        redis_model_command("HSTRLEN " NAMESPACE ":job:j%d result", job->number)->integer > 1000)
         sim_violation("Redis holds all of j%d's large result", job->number);
 }
 
@@ -181,7 +181,7 @@ static const char *leftover(void) {
         if (guest->alive && guest->creator && !pooled && !(has(NO_SWEEP) && needs_sweep) && !has(DATA_LOSS))
             return guest->ref.id;
     }
-    const redisReply *keys = ledger_command(
+    const redisReply *keys = redis_model_command(
         "EVAL %s 0", "for _, key in ipairs(redis.call('KEYS', '*')) do "
                      "local kind = key:match(':([%a-]+)') "
                      "if kind == 'sessions' then for _, name in ipairs(redis.call('ZRANGE', key, 0, -1)) do "

@@ -39,10 +39,9 @@ static void node_start(void *sites) {
     *node = (struct node){.sites = sites, .generation = -1};
     (void)snprintf(node->id, sizeof node->id, "w%d", (int)sim.node_count++);
     void *port = node;
-    struct fleet_ports ports = {
-        .settings = &sim.settings, .redis = port, .producer = port, .sandboxes = port, .store = port};
-    node->fleet = fleet_open(&ports, node->id);
-    tenant_set_intake(fleet_tenant(node->fleet, 0), port);
+    struct fleet_io io = {.settings = &sim.settings, .redis = port, .producer = port, .sandboxes = port, .store = port};
+    node->fleet = fleet_open(&io, node->id);
+    backlog_set_intake(fleet_backlog(node->fleet, 0), port);
     sim_trace("%s starts on %s", node->id, json_string_value(json_array_get(sites, 0)));
     sim_after(sim_between(0, 50), node, tick, node);
 }
@@ -130,13 +129,13 @@ static void lose_host(void *unused) {
 }
 
 static void mend_redis(void *unused) {
-    ledger_set_full(false);
+    redis_model_set_full(false);
 }
 
 static void lose_data(void *unused) {
     sim_trace("Redis loses data");
     sim.redis_down_until_ms = sim.now_ms + sim_between(60, 300);
-    ledger_roll_back();
+    redis_model_roll_back();
 }
 
 static void harm_engine(int site, int64_t until_ms) {
@@ -163,7 +162,7 @@ static void strike(void *arg) {
     else if (trait == REDIS_OUTAGE && until_ms > sim.redis_down_until_ms)
         sim.redis_down_until_ms = until_ms;
     else if (trait == EXPIRY)
-        ledger_expire_results();
+        redis_model_expire_results();
     else if (trait == ENGINE_OUTAGE)
         harm_engine((int)sim_between(0, SITES - 1), until_ms);
     else if (trait == SANDBOX_DEATHS && guest->alive && guest->creator)
@@ -174,13 +173,13 @@ static void strike(void *arg) {
 
 static void fill_redis(void *unused) {
     sim_trace("Redis is full");
-    ledger_set_full(true);
+    redis_model_set_full(true);
     sim_after(sim_between(100, 1500), NULL, mend_redis, NULL);
 }
 
 static void take_snapshot(void *unused) {
     if (sim_chance(80))
-        ledger_snapshot();
+        redis_model_snapshot();
     sim_after(sim_between(0, 2000), NULL, lose_data, NULL);
 }
 

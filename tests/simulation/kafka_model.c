@@ -38,7 +38,7 @@ static void pump(void *arg) {
         if (node->dead || !reading->assigned || reading->paused || reading->position >= log->length)
             continue;
         if (!silence_ms(node))
-            tenant_received(fleet_tenant(node->fleet, 0), &log->entries[reading->position++]->record);
+            backlog_receive(fleet_backlog(node->fleet, 0), &log->entries[reading->position++]->record);
         wake(node);
     }
 }
@@ -74,7 +74,7 @@ static void revoke_all(void *arg) {
     struct node *node = arg;
     if (node->dead)
         return;
-    tenant_revoked(fleet_tenant(node->fleet, 0));
+    backlog_revoke_all(fleet_backlog(node->fleet, 0));
     FOR_LOGS (topic, partition)
         node->readings[topic][partition].assigned = false;
 }
@@ -108,7 +108,7 @@ static void assign(void *generation) {
         node->generation = sim.generation;
         reading->assigned = true;
         reading->position = sim.logs[topic][partition].committed;
-        tenant_assigned(fleet_tenant(node->fleet, 0), topic, partition);
+        backlog_assign(fleet_backlog(node->fleet, 0), topic, partition);
         wake(node);
     }
 }

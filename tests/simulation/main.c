@@ -75,7 +75,7 @@ static void run_schedule(uint64_t seed, uint64_t traits) {
     if (!traits)
         pick_traits();
     configure(&sim.settings);
-    ledger_command("FLUSHALL");
+    redis_model_command("FLUSHALL");
     faults_plan();
     workload_plan();
 
@@ -88,7 +88,7 @@ static void run_schedule(uint64_t seed, uint64_t traits) {
 
     for (int64_t end_ms = sim.now_ms + CLEAN_LIMIT_MS; !sim.violation[0] && !check_is_clean(sim.now_ms >= end_ms);) {
         if (!sim.redis_full) /* As if each session's idle timeout had passed. */
-            ledger_command("ZUNIONSTORE " NAMESPACE ":idle 1 " NAMESPACE ":idle WEIGHTS 0");
+            redis_model_command("ZUNIONSTORE " NAMESPACE ":idle 1 " NAMESPACE ":idle WEIGHTS 0");
         run_until(sim.now_ms + 300);
     }
     nodes_end();
@@ -120,13 +120,13 @@ int main(int argc, char **argv) {
     }
     uint64_t first = strtoull(argv[1], NULL, 10), count = strtoull(argv[2], NULL, 10), traits = read_traits(argv + 3);
     log_set_level(LOG_LEVEL_OFF);
-    ledger_start();
+    redis_model_start();
     size_t records = 0;
     for (uint64_t seed = first; seed < first + count && !sim.violation[0]; seed++) {
         run_schedule(seed, traits);
         records += sim.entry_count;
     }
-    ledger_stop();
+    redis_model_stop();
     if (!sim.violation[0]) {
         printf("%llu schedules with %zu records kept the promises\n", (unsigned long long)count, records);
         return 0;

@@ -4,7 +4,7 @@
 
 #include "tests/simulation/sim.h"
 
-struct errand {
+struct call {
     struct node *node;
     struct sandbox_ref ref;
     char fleet[40];
@@ -76,42 +76,42 @@ static struct guest *guest_at(const struct node *node, const struct sandbox_ref 
     abort();
 }
 
-static struct errand *errand_open(struct sandboxes *all, void *arg) {
-    struct errand *errand = sim_allocate(sizeof *errand);
-    *errand = (struct errand){.node = (struct node *)all, .arg = arg};
-    return errand;
+static struct call *call_open(struct sandboxes *all, void *arg) {
+    struct call *call = sim_allocate(sizeof *call);
+    *call = (struct call){.node = (struct node *)all, .arg = arg};
+    return call;
 }
 
-static void end_errand(void *arg) {
-    struct errand *errand = arg;
-    const struct error *err = errand->failed || errand->node->dead ? sim_error(ERROR_TRANSIENT) : NULL;
-    if (errand->created && errand->guest)
-        errand->guest->handed_out = true;
-    if (errand->created)
-        errand->created(errand->arg, err ? NULL : &errand->guest->ref, err);
-    else if (errand->listed)
-        errand->listed(errand->arg, errand->refs, err ? 0 : errand->count);
+static void end_call(void *arg) {
+    struct call *call = arg;
+    const struct error *err = call->failed || call->node->dead ? sim_error(ERROR_TRANSIENT) : NULL;
+    if (call->created && call->guest)
+        call->guest->handed_out = true;
+    if (call->created)
+        call->created(call->arg, err ? NULL : &call->guest->ref, err);
+    else if (call->listed)
+        call->listed(call->arg, call->refs, err ? 0 : call->count);
     else
-        errand->done(errand->arg, err);
+        call->done(call->arg, err);
 }
 
 static void create(void *arg) {
-    struct errand *errand = arg;
-    int site = site_number(json_string_value(json_array_get(errand->node->sites, 0)));
-    errand->failed = !site_answers(site);
-    if (!errand->failed) {
-        errand->guest = guest_create(site, errand->ref.id, errand->fleet);
-        errand->guest->creator = errand->node;
+    struct call *call = arg;
+    int site = site_number(json_string_value(json_array_get(call->node->sites, 0)));
+    call->failed = !site_answers(site);
+    if (!call->failed) {
+        call->guest = guest_create(site, call->ref.id, call->fleet);
+        call->guest->creator = call->node;
     }
-    sim_after(sim_between(5, 150), errand->node, end_errand, errand);
+    sim_after(sim_between(5, 150), call->node, end_call, call);
 }
 
 void sandboxes_create(struct sandboxes *all, const struct sandbox_spec *spec, created_fn *created, void *arg) {
-    struct errand *errand = errand_open(all, arg);
-    errand->created = created;
-    (void)snprintf(errand->ref.id, sizeof errand->ref.id, "%s", spec->id);
-    (void)snprintf(errand->fleet, sizeof errand->fleet, "%s", spec->fleet);
-    sim_after(sim_between(5, 50), NULL, create, errand);
+    struct call *call = call_open(all, arg);
+    call->created = created;
+    (void)snprintf(call->ref.id, sizeof call->ref.id, "%s", spec->id);
+    (void)snprintf(call->fleet, sizeof call->fleet, "%s", spec->fleet);
+    sim_after(sim_between(5, 50), NULL, create, call);
 }
 
 static bool is_wanted_spare(const struct guest *guest) {
@@ -120,36 +120,36 @@ static bool is_wanted_spare(const struct guest *guest) {
 }
 
 static void destroy(void *arg) {
-    struct errand *errand = arg;
-    struct guest *guest = errand->guest;
-    errand->failed = !site_answers(guest->site) || errand->node->dead;
-    if (!errand->failed) {
-        sim_trace("%s destroys %s", errand->node->id, guest->ref.id);
+    struct call *call = arg;
+    struct guest *guest = call->guest;
+    call->failed = !site_answers(guest->site) || call->node->dead;
+    if (!call->failed) {
+        sim_trace("%s destroys %s", call->node->id, guest->ref.id);
         if (!guest->creator)
             sim_violation("another fleet's sandbox was destroyed");
         else if (is_wanted_spare(guest) && !has(DATA_LOSS) && !has(ENGINE_OUTAGE) && !has(HOST_LOSS))
             sim_violation("a live worker's spare sandbox was destroyed");
         guest_kill(guest);
     }
-    sim_after(sim_latency_ms(), errand->node, end_errand, errand);
+    sim_after(sim_latency_ms(), call->node, end_call, call);
 }
 
 void sandboxes_destroy(struct sandboxes *all, const struct sandbox_ref *ref, done_fn *done, void *arg) {
-    struct errand *errand = errand_open(all, arg);
-    errand->done = done;
-    errand->guest = guest_at(errand->node, ref);
-    sim_after(sim_between(5, 150), errand->node, destroy, errand);
+    struct call *call = call_open(all, arg);
+    call->done = done;
+    call->guest = guest_at(call->node, ref);
+    sim_after(sim_between(5, 150), call->node, destroy, call);
 }
 
 void sandboxes_list(struct sandboxes *all, const char *fleet, const char *namespace, listed_fn *listed, void *arg) {
-    struct errand *errand = errand_open(all, arg);
-    errand->listed = listed;
-    errand->refs = sim_allocate(sim.guest_count * sizeof *errand->refs);
+    struct call *call = call_open(all, arg);
+    call->listed = listed;
+    call->refs = sim_allocate(sim.guest_count * sizeof *call->refs);
     for (struct guest *guest = sim.guests; guest < sim.guests + sim.guest_count && !has(NO_SWEEP); guest++)
-        if (guest->alive && reaches(errand->node, guest->site) && site_answers(guest->site) &&
+        if (guest->alive && reaches(call->node, guest->site) && site_answers(guest->site) &&
             strcmp(guest->fleet, fleet) == 0)
-            errand->refs[errand->count++] = guest->ref;
-    sim_after(sim_between(5, 150), errand->node, end_errand, errand);
+            call->refs[call->count++] = guest->ref;
+    sim_after(sim_between(5, 150), call->node, end_call, call);
 }
 
 bool link_is_live(const struct link *link) {

@@ -3,7 +3,10 @@
 #pragma once
 
 #include "common/base/memory.h"
-#include "worker/fleet/intake.h"
+#include "worker/fleet/fleet.h"
+#include "worker/fleet/kafka/intake.h"
+#include "worker/fleet/redis/connection.h"
+#include "worker/run/run.h"
 
 #define NAMESPACE "sim"
 #define PARTITIONS 3 /* Of each topic. */
@@ -178,14 +181,14 @@ static inline bool has(enum trait trait) {
     return sim.traits >> trait & 1;
 }
 
-/* ledger_model.c */
-void ledger_start(void);
-void ledger_stop(void);
-redisReply *ledger_command(const char *format, ...); /* Lent until the next. */
-void ledger_snapshot(void);
-void ledger_roll_back(void);
-void ledger_expire_results(void);
-void ledger_set_full(bool full);
+/* redis_model.c */
+void redis_model_start(void);
+void redis_model_stop(void);
+redisReply *redis_model_command(const char *format, ...); /* Lent until the next. */
+void redis_model_snapshot(void);
+void redis_model_roll_back(void);
+void redis_model_expire_results(void);
+void redis_model_set_full(bool full);
 
 /* kafka_model.c */
 void kafka_append(struct planned *job, int partition);

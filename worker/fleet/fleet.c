@@ -1,58 +1,150 @@
 #include "worker/fleet/fleet.h"
 
+#include <assert.h>
 #include <stdio.h>
 
 #include "common/base/clock.h"
-#include "common/base/log.h"
-#include "common/base/outages.h"
 #include "common/wire/policy.h"
-#include "worker/fleet/backlog.h"
-#include "worker/fleet/boxes.h"
-#include "worker/fleet/claim.h"
-#include "worker/fleet/member.h"
-#include "worker/fleet/reaper.h"
-#include "worker/fleet/rescue.h"
-#include "worker/fleet/slots.h"
-#include "worker/fleet/task.h"
+#include "worker/fleet/redis/mail.h"
+#include "worker/fleet/redis/stored.h"
+#include "worker/fleet/task/tasks.h"
+#include "worker/fleet/upkeep/drain_saves.h"
+#include "worker/fleet/upkeep/lease.h"
 
-#define OUTAGE_LOG_INTERVAL_MS 5000
+/* The modules that serve one namespace. */
+struct part {
+    struct fleet *fleet;
+    struct tenant *tenant;
+    struct lease *lease;
+    struct reaper *reaper;
+    struct pool *pool;
+    struct backlog *backlog;
+    struct drain_saves *saves;
+    struct tasks tasks;
+};
 
-void fleet_log_outage(int64_t *logged_at_ms, const char *dependency, const struct error *err) {
-    outages_count(dependency);
-    int64_t now_ms = clock_steady_ms();
-    if (*logged_at_ms && now_ms - *logged_at_ms < OUTAGE_LOG_INTERVAL_MS)
-        return;
-    *logged_at_ms = now_ms;
-    log_warn("dependency_error", "{ss?ss}", "dependency", dependency, "error", err->message);
+struct fleet {
+    struct context context;
+    struct retries retries;
+    struct scheduler *scheduler;
+    struct tenant *tenants;
+    struct part *parts;
+    size_t count;
+    struct error fault;
+};
+
+#define FOR_PARTS(fleet, each)                                                                                         \
+    for (struct part *each = (fleet)->parts; (each) < (fleet)->parts + (fleet)->count; (each)++)
+
+static void on_lease_answered(void *arg) {
+    const struct part *part = arg;
+    scheduler_run(part->fleet->scheduler);
 }
 
-struct fleet *fleet_open(const struct fleet_ports *ports, const char *worker_id) {
-    const struct settings *settings = ports->settings;
-    scoped_json json_t *options = policy_options(settings, NULL);
+/* Each job that had a link is offered again, and so learns whether it is still this worker's. */
+static void on_lease_lost(void *arg, const struct error *why) {
+    const struct part *part = arg;
+    pool_disconnect_all(part->pool, why);
+}
+
+static void on_lease_refused(void *arg, const struct error *why) {
+    const struct part *part = arg;
+    part->fleet->fault = *why;
+}
+
+/* Only now may the next reader adopt its jobs. A lone worker stays in the group, to commit those that it finishes. */
+static void on_replaceable(void *arg) {
+    const struct part *part = arg;
+    backlog_leave_group(part->backlog);
+}
+
+static json_t *claimed_sessions(void *arg) {
+    const struct part *part = arg;
+    return tasks_claimed_sessions(&part->tasks);
+}
+
+static void on_destroyed(void *arg, const char *sandbox_id) {
+    const struct part *part = arg;
+    pool_forget_destroyed(part->pool, sandbox_id);
+    scheduler_run(part->fleet->scheduler);
+}
+
+static bool has_tasks(void *tasks) {
+    return tasks_count(tasks) > 0;
+}
+
+static void evict_spare(void *arg) {
+    const struct fleet *fleet = arg;
+    FOR_PARTS (fleet, part)
+        if (pool_evict_spare(part->pool))
+            return;
+}
+
+static void part_open(struct part *part, struct fleet *fleet, struct tenant *tenant) {
+    static const struct lease_hooks hooks = {.answered = on_lease_answered,
+                                             .lost = on_lease_lost,
+                                             .refused = on_lease_refused,
+                                             .replaceable = on_replaceable,
+                                             .claimed_sessions = claimed_sessions};
+    part->fleet = fleet;
+    part->tenant = tenant;
+    part->lease = lease_open(tenant, &hooks, part);
+    part->reaper = reaper_open(tenant, on_destroyed, part);
+    part->pool = pool_open(tenant, fleet->scheduler, part->reaper);
+    part->backlog = backlog_open(tenant, fleet->scheduler, &tasks_backlog_hooks, &part->tasks);
+    part->saves = drain_saves_open(tenant, part->reaper, has_tasks, &part->tasks);
+    part->tasks.services = (struct task_services){.tenant = tenant,
+                                                  .scheduler = fleet->scheduler,
+                                                  .pool = part->pool,
+                                                  .reaper = part->reaper,
+                                                  .lease = part->lease,
+                                                  .backlog = part->backlog};
+}
+
+struct fleet *fleet_open(const struct fleet_io *io, const char *worker_id) {
+    const struct settings *settings = io->settings;
     struct fleet *fleet = memory_zeroed(sizeof *fleet);
-    *fleet = (struct fleet){.ports = *ports,
-                            .settings = settings,
-                            .default_options = ledger_text(options),
-                            .parsed_defaults = json_incref(options),
-                            .tenants = memory_zeroed(settings->namespaces.count * sizeof *fleet->tenants),
-                            .tenant_count = settings->namespaces.count};
-    (void)snprintf(fleet->id, sizeof fleet->id, "%s", worker_id);
-    FOR_TENANTS (fleet, tenant) {
-        *tenant = (struct tenant){.fleet = fleet, .namespace = settings->namespaces.items[tenant - fleet->tenants]};
-        member_open(tenant);
-        reaper_open(tenant);
-        rescue_open(tenant);
-    }
+    json_t *options = policy_options(settings, NULL);
+    fleet->context = (struct context){.io = *io,
+                                      .settings = settings,
+                                      .default_options = options,
+                                      .default_options_text = stored_text(options),
+                                      .retries = &fleet->retries};
+    (void)snprintf(fleet->context.worker_id, sizeof fleet->context.worker_id, "%s", worker_id);
+    fleet->count = settings->namespaces.count;
+    fleet->tenants = memory_zeroed(fleet->count * sizeof *fleet->tenants);
+    fleet->parts = memory_zeroed(fleet->count * sizeof *fleet->parts);
+    for (size_t i = 0; i < fleet->count; i++)
+        fleet->tenants[i] =
+            (struct tenant){.context = &fleet->context, .namespace = settings->namespaces.items[i], .index = i};
+    fleet->scheduler = scheduler_open(fleet->tenants, evict_spare, fleet);
+    for (size_t i = 0; i < fleet->count; i++)
+        part_open(&fleet->parts[i], fleet, &fleet->tenants[i]);
     return fleet;
 }
 
-struct tenant *fleet_tenant(struct fleet *fleet, size_t namespace_index) {
-    return &fleet->tenants[namespace_index];
+const struct tenant *fleet_tenant(const struct fleet *fleet, size_t index) {
+    return &fleet->tenants[index];
+}
+
+struct backlog *fleet_backlog(const struct fleet *fleet, size_t index) {
+    return fleet->parts[index].backlog;
+}
+
+struct fleet_gauges fleet_gauges(const struct fleet *fleet, size_t index) {
+    const struct part *part = &fleet->parts[index];
+    return (struct fleet_gauges){.running_jobs = scheduler_used(fleet->scheduler, part->tenant, USAGE_SLOTS),
+                                 .waiting_jobs = (int64_t)tasks_count_waiting(&part->tasks),
+                                 .longest_wait_ms = tasks_longest_wait_ms(&part->tasks),
+                                 .sandboxes = scheduler_used(fleet->scheduler, part->tenant, USAGE_SANDBOXES),
+                                 .spares = pool_spare_count(part->pool),
+                                 .partitions = (int64_t)backlog_assigned_count(part->backlog),
+                                 .backlog_bytes = (int64_t)backlog_held_bytes(part->backlog)};
 }
 
 bool fleet_has_joined(const struct fleet *fleet) {
-    FOR_TENANTS (fleet, tenant)
-        if (!tenant->joined)
+    FOR_PARTS (fleet, part)
+        if (!part->tenant->joined)
             return false;
     return true;
 }
@@ -62,102 +154,95 @@ const struct error *fleet_fault(const struct fleet *fleet) {
 }
 
 void fleet_tick(struct fleet *fleet) {
-    FOR_TENANTS (fleet, tenant) {
-        member_tick(tenant);
-        backlog_tick(tenant);
-        if (fleet->leaving)
+    FOR_PARTS (fleet, part) {
+        lease_tick(part->lease);
+        backlog_tick(part->backlog);
+        if (fleet->context.leaving)
             continue;
-        slots_tick(tenant);
-        claim_tick(tenant);
-        boxes_tick(tenant);
-        reaper_tick(tenant);
-        rescue_tick(tenant);
+        scheduler_tick(fleet->scheduler, part->tenant);
+        tasks_tick(&part->tasks);
+        pool_tick(part->pool);
+        reaper_tick(part->reaper);
+        drain_saves_tick(part->saves);
     }
-    task_ring_alarms(fleet);
-    slots_pump(fleet);
+    retries_tick(&fleet->retries);
+    scheduler_run(fleet->scheduler);
 }
 
-/* Newest first, which within a session is last first. */
-static void each_task_backwards(struct tenant *tenant, task_fn *visit) {
-    struct task *task = tenant->by_place;
-    while (task && task->by_place.next)
-        task = task->by_place.next;
-    while (task) {
-        struct task *before = task->by_place.prev;
-        visit(task);
-        task = before;
-    }
-}
-
-static void drop_unless_control(struct task *task) {
-    if (!task->record->place.control)
-        task_drop(task);
+void fleet_mail(struct fleet *fleet, const char *channel, struct bytes message) {
+    if (fleet->context.leaving || fleet->context.stopped)
+        return;
+    scoped_json json_t *decoded = codec_decode(ENCODING_MSGPACK, message.data, message.len, &(struct error){0});
+    FOR_PARTS (fleet, part)
+        if (mail_is_for(part->tenant, channel))
+            tasks_read_mail(&part->tasks, decoded);
+    scheduler_run(fleet->scheduler);
 }
 
 void fleet_drain(struct fleet *fleet) {
-    fleet->draining = true;
-    fleet->drain_began_ms = clock_steady_ms();
-    FOR_TENANTS (fleet, tenant) {
-        /* The embedded stack's jobs have no caller left, and its sandboxes no other worker. */
-        each_task_backwards(tenant, fleet->settings->embedded ? task_end : drop_unless_control);
-        if (fleet->settings->embedded)
-            boxes_destroy_all(tenant);
-        member_check_now(tenant);
+    fleet->context.draining = true;
+    fleet->context.drain_began_ms = clock_steady_ms();
+    FOR_PARTS (fleet, part) {
+        if (fleet->context.settings->embedded) { /* Its jobs have no caller left, and its sandboxes no other worker. */
+            tasks_end_all(&part->tasks);
+            pool_destroy_all(part->pool);
+        } else {
+            tasks_drop_unstarted(&part->tasks);
+        }
+        lease_renew_now(part->lease);
     }
     fleet_tick(fleet);
 }
 
 bool fleet_is_drained(const struct fleet *fleet) {
-    FOR_TENANTS (fleet, tenant) {
-        bool reported = reaper_is_idle(tenant) && backlog_is_noted(tenant);
-        if (tenant->by_place || tenant->destroying || !rescue_is_done(tenant) ||
-            (!reported && redis_is_up(fleet->ports.redis)))
+    FOR_PARTS (fleet, part) {
+        bool reported = reaper_is_idle(part->reaper) && backlog_is_noted(part->backlog);
+        if (tasks_count(&part->tasks) || pool_is_creating(part->pool) || reaper_is_destroying(part->reaper) ||
+            !drain_saves_are_done(part->saves) || (!reported && script_can_call(part->tenant)))
             return false;
     }
-    return !fleet->pending_boxes;
+    return true;
 }
 
 void fleet_leave(struct fleet *fleet) {
-    fleet->draining = fleet->leaving = true;
-    FOR_TENANTS (fleet, tenant) {
-        backlog_tick(tenant);
-        member_check_now(tenant);
+    fleet->context.draining = fleet->context.leaving = true;
+    FOR_PARTS (fleet, part) {
+        backlog_tick(part->backlog);
+        lease_renew_now(part->lease);
     }
 }
 
 bool fleet_has_left(const struct fleet *fleet) {
-    FOR_TENANTS (fleet, tenant)
-        if (!tenant->left && redis_is_up(fleet->ports.redis))
+    FOR_PARTS (fleet, part)
+        if (!lease_has_ended(part->lease) && script_can_call(part->tenant))
             return false;
     return true;
 }
 
 void fleet_stop(struct fleet *fleet) {
-    fleet->stopped = true;
+    fleet->context.stopped = true;
     struct error why;
     error_set(&why, ERROR_TRANSIENT, "the worker is stopping");
-    FOR_TENANTS (fleet, tenant) {
-        each_task_backwards(tenant, task_end);
-        boxes_forget_all(tenant, &why);
-        rescue_stop(tenant);
+    FOR_PARTS (fleet, part) {
+        tasks_end_all(&part->tasks);
+        pool_disconnect_all(part->pool, &why);
+        drain_saves_abandon(part->saves);
     }
-}
-
-void fleet_free_if_unused(struct fleet *fleet) {
-    if (!fleet->closed || fleet->tasks) /* The store may have yet to call back. */
-        return;
-    FOR_TENANTS (fleet, tenant) {
-        backlog_free(tenant);
-        reaper_free(tenant);
-        rescue_free(tenant);
-    }
-    free(fleet->tenants);
-    free(fleet->default_options);
-    json_decref(fleet->parsed_defaults);
-    free(fleet);
 }
 
 void fleet_close(struct fleet *fleet) {
-    fleet->closed = true;
-    fleet_free_if_unused(fleet);
+    assert(fleet->context.stopped && !fleet->retries.scheduled);
+    FOR_PARTS (fleet, part) {
+        drain_saves_close(part->saves);
+        backlog_close(part->backlog);
+        pool_close(part->pool);
+        reaper_close(part->reaper);
+        lease_close(part->lease);
+    }
+    scheduler_close(fleet->scheduler);
+    free(fleet->parts);
+    free(fleet->tenants);
+    free(fleet->context.default_options_text);
+    json_decref(fleet->context.default_options);
+    free(fleet);
 }

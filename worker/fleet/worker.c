@@ -1,4 +1,3 @@
-/* Opens the ports, waits for each dependency, drives the fleet's clock, and stops it all in order. */
 #include "worker/fleet/worker.h"
 
 #include <ctype.h>
@@ -11,11 +10,14 @@
 #include "common/base/memory.h"
 #include "common/base/random.h"
 #include "common/net/topics.h"
-#include "worker/fleet/figures.h"
-#include "worker/fleet/intake.h"
-#include "worker/fleet/monitor.h"
+#include "worker/fleet/kafka/intake.h"
+#include "worker/fleet/metrics/exposition.h"
+#include "worker/fleet/metrics/monitor.h"
+#include "worker/fleet/redis/connection.h"
+#include "worker/fleet/redis/mail.h"
+#include "worker/run/run.h"
 
-#define HURRIED_TICK_MS 5 /* While starting and stopping. */
+#define FAST_TICK_MS 5 /* While starting and stopping. */
 #define LEAVING_MAX_MS 1000
 #define PREPARE_MAX_BACKOFF_MS 2000
 
@@ -42,7 +44,7 @@ struct worker {
     struct text_list channels, topics;
     struct prerequisite backends, brokers;
     int64_t redis_logged_at_ms;
-    struct fleet_ports ports;
+    struct fleet_io io;
     struct intake **intakes;
     struct fleet *fleet;
     struct monitor *monitor; /* NULL without --listen. */
@@ -101,8 +103,8 @@ static void on_mail(void *arg, const char *channel, struct bytes message) {
         fleet_mail(worker->fleet, channel, message);
 }
 
-static void close_ports(struct worker *worker) {
-    struct fleet_ports *ports = &worker->ports;
+static void close_io(struct worker *worker) {
+    struct fleet_io *io = &worker->io;
     if (worker->monitor)
         monitor_close(worker->monitor);
     if (worker->fleet)
@@ -110,20 +112,20 @@ static void close_ports(struct worker *worker) {
     FOR_INTAKES (worker, i)
         if (worker->intakes[i])
             intake_close(worker->intakes[i]);
-    if (ports->redis)
-        redis_close(ports->redis);
-    if (ports->runner)
-        runner_close(ports->runner);
-    if (ports->checkpoints)
-        checkpoints_close(ports->checkpoints);
-    if (ports->sandboxes)
-        sandboxes_close(ports->sandboxes);
-    if (ports->producer)
-        producer_close(ports->producer);
-    if (ports->audit)
-        producer_close(ports->audit);
-    if (ports->store)
-        store_close(ports->store);
+    if (io->redis)
+        redis_close(io->redis);
+    if (io->runner)
+        runner_close(io->runner);
+    if (io->checkpoints)
+        checkpoints_close(io->checkpoints);
+    if (io->sandboxes)
+        sandboxes_close(io->sandboxes);
+    if (io->producer)
+        producer_close(io->producer);
+    if (io->audit)
+        producer_close(io->audit);
+    if (io->store)
+        store_close(io->store);
     if (worker->fleet)
         fleet_close(worker->fleet);
 }
@@ -149,11 +151,11 @@ static bool all_intakes(const struct worker *worker, bool (*holds)(const struct 
     return true;
 }
 
-static const char *hindrance(void *arg) {
+static const char *why_not_ready(void *arg) {
     const struct worker *worker = arg;
     if (worker->phase >= PHASE_DRAINING)
         return "the worker is stopping";
-    if (!redis_is_up(worker->ports.redis))
+    if (!redis_is_up(worker->io.redis))
         return "waiting for Redis";
     if (!worker->fleet)
         return worker->brokers.met ? "waiting for the backend and its image" : "waiting for Kafka and the topics";
@@ -165,29 +167,29 @@ static const char *hindrance(void *arg) {
 static void write_metrics(void *arg, struct buffer *out) {
     const struct worker *worker = arg;
     if (worker->fleet)
-        figures_write_own(worker->fleet, out);
+        exposition_write_own(worker->fleet, worker->settings, out);
 }
 
 static void on_tick(uv_timer_t *timer);
 
 static void enter(struct worker *worker, enum phase phase) {
     worker->phase = phase;
-    uv_timer_start(&worker->timer, on_tick, 0, phase == PHASE_SERVING ? FLEET_TICK_MS : HURRIED_TICK_MS);
+    uv_timer_start(&worker->timer, on_tick, 0, phase == PHASE_SERVING ? FLEET_TICK_MS : FAST_TICK_MS);
 }
 
 static void start_up(struct worker *worker) {
     if (worker->phase == PHASE_PREPARING) {
         if (should_ask(&worker->backends))
-            sandboxes_prepare(worker->ports.sandboxes, on_prepared, &worker->backends);
+            sandboxes_prepare(worker->io.sandboxes, on_prepared, &worker->backends);
         if (should_ask(&worker->brokers))
-            producer_ensure_topics(worker->ports.producer, &worker->topics, on_prepared, &worker->brokers);
+            producer_ensure_topics(worker->io.producer, &worker->topics, on_prepared, &worker->brokers);
         if (worker->backends.met && worker->brokers.met) {
-            worker->fleet = fleet_open(&worker->ports, worker->id);
+            worker->fleet = fleet_open(&worker->io, worker->id);
             enter(worker, PHASE_JOINING);
         }
     } else if (worker->phase == PHASE_JOINING && fleet_has_joined(worker->fleet)) {
         FOR_INTAKES (worker, i)
-            intake_join(worker->intakes[i], fleet_tenant(worker->fleet, i));
+            intake_join(worker->intakes[i], fleet_backlog(worker->fleet, i));
         enter(worker, PHASE_SUBSCRIBING);
     } else if (worker->phase == PHASE_SUBSCRIBING && all_intakes(worker, intake_has_joined)) {
         log_info("ready", "{ssssss}", "worker", worker->id, "backend", worker->settings->backend, "version",
@@ -218,7 +220,7 @@ static void wind_down(struct worker *worker) {
             intake_leave(worker->intakes[i]);
     if (left_ms <= 0 || (left && all_intakes(worker, intake_has_left))) {
         uv_close((uv_handle_t *)&worker->timer, on_timer_closed);
-        close_ports(worker);
+        close_io(worker);
     }
 }
 
@@ -270,24 +272,23 @@ static void list_topics(struct worker *worker) {
     }
 }
 
-static int open_ports(struct worker *worker, uv_loop_t *loop, struct error *err) {
+static int open_io(struct worker *worker, uv_loop_t *loop, struct error *err) {
     static const struct redis_hooks hooks = {.up = on_redis_up, .down = on_redis_down, .mail = on_mail};
     const struct settings *settings = worker->settings;
-    struct fleet_ports *ports = &worker->ports;
+    struct fleet_io *io = &worker->io;
     if (!settings->brokers || !settings->redis)
         return error_set(err, ERROR_INVALID, "a worker needs %s", settings->brokers ? "--redis" : "--brokers");
-    if (!(ports->redis = redis_open(loop, settings->redis, &worker->channels, &hooks, worker, err)) ||
-        !(ports->sandboxes = sandboxes_open(loop, settings, err)) ||
-        !(ports->store = store_open(loop, settings, err)) ||
-        !(ports->runner = runner_open(loop, settings, ports->store, err)) ||
-        !(ports->producer = producer_open(loop, settings, err)) ||
-        (!settings->embedded && !(ports->audit = producer_open_batching(loop, settings, err))))
+    if (!(io->redis = redis_open(loop, settings->redis, &worker->channels, &hooks, worker, err)) ||
+        !(io->sandboxes = sandboxes_open(loop, settings, err)) || !(io->store = store_open(loop, settings, err)) ||
+        !(io->runner = runner_open(loop, settings, io->store, err)) ||
+        !(io->producer = producer_open(loop, settings, err)) ||
+        (!settings->embedded && !(io->audit = producer_open_batching(loop, settings, err))))
         return -1;
-    ports->checkpoints = checkpoints_open(loop, settings, ports->store);
+    io->checkpoints = checkpoints_open(loop, settings, io->store);
     FOR_INTAKES (worker, i)
         if (!(worker->intakes[i] = intake_open(loop, settings, settings->namespaces.items[i], err)))
             return -1;
-    static const struct monitor_hooks watched = {hindrance, write_metrics};
+    static const struct monitor_hooks watched = {why_not_ready, write_metrics};
     if (settings->listen && !settings->embedded &&
         !(worker->monitor = monitor_open(loop, settings, &watched, worker, err)))
         return -1;
@@ -302,13 +303,13 @@ struct worker *worker_start(uv_loop_t *loop, const struct settings *settings, co
                               .arg = arg,
                               .backends = {.worker = worker, .name = settings->backend},
                               .brokers = {.worker = worker, .name = "kafka", .met = settings->embedded},
-                              .ports = {.settings = settings},
+                              .io = {.settings = settings},
                               .intakes = (struct intake **)memory_zeroed(settings->namespaces.count * sizeof(void *))};
     make_id(worker->id);
-    fleet_channels(settings, worker->id, &worker->channels);
+    mail_channels(settings, worker->id, &worker->channels);
     list_topics(worker);
-    if (open_ports(worker, loop, err) < 0) {
-        close_ports(worker);
+    if (open_io(worker, loop, err) < 0) {
+        close_io(worker);
         worker_free(worker);
         return NULL;
     }

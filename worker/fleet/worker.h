@@ -1,4 +1,5 @@
-/* A fleet member. Loop thread only. */
+/* One worker, from start to exit. It opens the real I/O modules, waits for its dependencies, and then drives the
+ * decisions of fleet.h from the event loop. Loop thread only. */
 #pragma once
 
 #include <uv.h>

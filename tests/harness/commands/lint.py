@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ..machine import ROOT, home, program, run
+from . import lua_lint
 
 TOOLS = Path(sys.executable).parent
 BUILD = ROOT / "build-lint"
@@ -116,6 +117,7 @@ def main():
         "ruff format": (command(TOOLS / "ruff", "format", "--quiet" if fix else "--diff"), python),
         "ruff check": (command(TOOLS / "ruff", "check", "--fix" if fix else "--no-fix"), python),
         "shellcheck": (command(program("shellcheck", "shellcheck"), "--external-sources"), shell),
+        "luacheck": (lua_lint.check, [file for file in files if file.suffix == ".lua"]),
         "mypy": (mypy, [file for file in python if "tests" not in file.parts]),
         "clang-tidy": (clang_tidy, [file for file in c if file.suffix == ".c"]),
     }

@@ -6,7 +6,8 @@
 #include "common/view/view.h"
 #include "worker/cli/answer.h"
 #include "worker/cli/doctor/doctor.h"
-#include "worker/fleet/fleet.h"
+#include "worker/fleet/redis/connection.h"
+#include "worker/fleet/redis/mail.h"
 
 #define URL_REMEDY "check --redis, its user and password, and that the server is up"
 #define FULL_PERCENT 90
@@ -21,7 +22,7 @@ static void on_mail(void *answer, const char *channel, struct bytes message) {}
 static int connect_as_worker(struct doctor *doctor, struct error *err) {
     static const struct redis_hooks hooks = {.up = on_up, .down = answer_done, .mail = on_mail};
     __attribute__((cleanup(text_list_free))) struct text_list channels = {0};
-    fleet_channels(doctor->settings, "doctor", &channels);
+    mail_channels(doctor->settings, "doctor", &channels);
     struct answer answer = {0};
     struct redis *redis = redis_open(doctor->loop, doctor->settings->redis, &channels, &hooks, &answer, err);
     bool up = redis && answer_await(&answer, doctor->loop, err);

@@ -1,0 +1,400 @@
+#include "worker/fleet/capacity/pool.h"
+
+#include <assert.h>
+#include <stdio.h>
+#include <uthash.h>
+
+#include "common/base/clock.h"
+#include "common/base/random.h"
+#include "worker/fleet/redis/stored.h"
+
+#define REFILL_PAUSE_MS 5000  /* After a spare has failed. */
+#define SHRINK_AFTER_MS 30000 /* Without a miss, what the pool has grown by is halved. */
+
+enum stage { STAGE_RESERVED, STAGE_CREATING, STAGE_LINKING, STAGE_RESTORING, STAGE_READY };
+
+struct held_sandbox {
+    struct pool *pool;
+    enum stage stage;
+    struct sandbox_ref ref; /* Only the id, until it is created. */
+    struct sandbox_request request;
+    struct link *link;
+    struct transfer *restore;
+    char *lost; /* What the restore could not bring back, as JSON. NULL unless it has been restored. */
+    struct borrower *borrower;
+    bool bound;       /* Redis has given it to a session. */
+    bool pooled;      /* It is one of the spares that wait for a job. */
+    bool sessionless; /* It serves a job with no session. */
+    bool closed;      /* It is off the table, and is freed once its creation ends. */
+    UT_hash_handle hh;
+};
+
+struct pool {
+    struct tenant *tenant;
+    struct scheduler *scheduler;
+    struct reaper *reaper;
+    struct held_sandbox *sandboxes; /* By id. */
+    int64_t spares, creating, refill_at_ms;
+    int64_t extra_spares, shrink_at_ms; /* Wanted beyond --pool-size, because jobs found the pool empty. */
+};
+
+struct pool *pool_open(struct tenant *tenant, struct scheduler *scheduler, struct reaper *reaper) {
+    struct pool *pool = memory_zeroed(sizeof *pool);
+    *pool = (struct pool){.tenant = tenant, .scheduler = scheduler, .reaper = reaper};
+    return pool;
+}
+
+void pool_close(struct pool *pool) {
+    assert(!pool->sandboxes && !pool->creating);
+    free(pool);
+}
+
+static struct held_sandbox *find(const struct pool *pool, const char *id) {
+    struct held_sandbox *sandbox;
+    HASH_FIND_STR(pool->sandboxes, id, sandbox);
+    return sandbox;
+}
+
+/* With a NULL id, it gets a new one. */
+static struct held_sandbox *sandbox_open(struct pool *pool, const char *id, const char *options) {
+    struct held_sandbox *sandbox = memory_zeroed(sizeof *sandbox);
+    *sandbox = (struct held_sandbox){.pool = pool, .request.options = text_copy(options)};
+    (void)snprintf(sandbox->ref.id, sizeof sandbox->ref.id, "%s", id ? id : "sandfleet-");
+    if (!id)
+        random_hex(sandbox->ref.id + strlen(sandbox->ref.id), 20);
+    HASH_ADD_STR(pool->sandboxes, ref.id, sandbox);
+    scheduler_count(pool->scheduler, pool->tenant, USAGE_SANDBOXES, 1);
+    return sandbox;
+}
+
+static void remove_from_spares(struct held_sandbox *sandbox) {
+    sandbox->pool->spares -= sandbox->pooled;
+    sandbox->pooled = false;
+}
+
+static void set_sessionless(struct held_sandbox *sandbox, bool sessionless) {
+    const struct pool *pool = sandbox->pool;
+    scheduler_count(pool->scheduler, pool->tenant, USAGE_SESSIONLESS_SANDBOXES, sessionless - sandbox->sessionless);
+    sandbox->sessionless = sessionless;
+}
+
+static void lend(struct held_sandbox *sandbox, struct borrower *borrower) {
+    assert(sandbox->borrower == borrower || (!sandbox->borrower && !borrower->sandbox));
+    remove_from_spares(sandbox);
+    set_sessionless(sandbox, borrower->sessionless);
+    sandbox->borrower = borrower;
+    borrower->sandbox = sandbox;
+}
+
+static void lend_spare(struct held_sandbox *sandbox, struct borrower *borrower, const struct sandbox_request *request) {
+    text_replace(&sandbox->request.checkpoint, request->checkpoint);
+    sandbox->request.stated = json_incref(request->stated);
+    lend(sandbox, borrower);
+}
+
+static void end_loan(struct held_sandbox *sandbox) {
+    if (sandbox->borrower)
+        sandbox->borrower->sandbox = NULL;
+    sandbox->borrower = NULL;
+}
+
+static void sandbox_free(struct held_sandbox *sandbox) {
+    struct pool *pool = sandbox->pool;
+    if (!sandbox->bound && sandbox->stage != STAGE_RESERVED)
+        reaper_discard(pool->reaper, &sandbox->ref);
+    scheduler_count(pool->scheduler, pool->tenant, USAGE_SANDBOXES, -1);
+    free(sandbox->request.options);
+    free(sandbox->request.checkpoint);
+    json_decref(sandbox->request.stated);
+    free(sandbox->lost);
+    free(sandbox);
+}
+
+static void sandbox_close(struct held_sandbox *sandbox) {
+    end_loan(sandbox);
+    remove_from_spares(sandbox);
+    set_sessionless(sandbox, false);
+    HASH_DEL(sandbox->pool->sandboxes, sandbox);
+    if (sandbox->restore)
+        transfer_abandon(sandbox->restore);
+    if (sandbox->link)
+        link_close(sandbox->link);
+    sandbox->closed = true;
+    if (sandbox->stage != STAGE_CREATING)
+        sandbox_free(sandbox);
+}
+
+static void sandbox_fail(struct held_sandbox *sandbox, const struct error *err) {
+    const struct borrower *borrower = sandbox->borrower;
+    if (sandbox->pooled)
+        sandbox->pool->refill_at_ms = clock_steady_ms() + REFILL_PAUSE_MS;
+    sandbox_close(sandbox);
+    if (borrower)
+        borrower->hooks->failed(borrower->owner, err);
+}
+
+static void on_restored(void *arg, const struct transfer_outcome *outcome, const struct error *err) {
+    struct held_sandbox *sandbox = arg;
+    const struct borrower *borrower = sandbox->borrower;
+    struct scheduler *scheduler = sandbox->pool->scheduler;
+    assert(borrower && !sandbox->bound);
+    sandbox->restore = NULL;
+    if (err) {
+        sandbox_close(sandbox);
+        borrower->hooks->restore_failed(borrower->owner, err);
+    } else {
+        sandbox->stage = STAGE_READY;
+        sandbox->lost = stored_text(outcome->lost);
+        borrower->hooks->ready(borrower->owner);
+    }
+    scheduler_run(scheduler);
+}
+
+/* A sandbox is restored before any session has it, so no session is ever half restored. False if there is no need. */
+static bool start_restore(struct held_sandbox *sandbox) {
+    if (sandbox->bound || sandbox->lost || !sandbox->request.checkpoint)
+        return false;
+    const struct tenant *tenant = sandbox->pool->tenant;
+    scoped_json json_t *options = stored_value(sandbox->request.options);
+    struct transfer_order order = tenant_transfer_order(tenant, sandbox->link, options);
+    order.base = sandbox->request.checkpoint;
+    sandbox->stage = STAGE_RESTORING;
+    sandbox->restore = checkpoint_restore(tenant->context->io.checkpoints, &order, on_restored, sandbox);
+    return true;
+}
+
+static void on_linked(void *arg) {
+    struct held_sandbox *sandbox = arg;
+    struct scheduler *scheduler = sandbox->pool->scheduler;
+    sandbox->stage = STAGE_READY;
+    if (sandbox->borrower && !start_restore(sandbox))
+        sandbox->borrower->hooks->ready(sandbox->borrower->owner);
+    scheduler_run(scheduler);
+}
+
+static void on_broken(void *arg, const struct error *err) {
+    struct held_sandbox *sandbox = arg;
+    struct pool *pool = sandbox->pool;
+    struct error why = *err;
+    if (!sandbox->bound) /* Only a failure to create says that the job's options are at fault. */
+        why.kind = ERROR_SYSTEM;
+    if (sandbox->borrower && err->kind != ERROR_STALE && err->kind != ERROR_GONE)
+        fleet_log_outage(&pool->tenant->context->backend_logged_at_ms, sandbox->ref.backend, err);
+    sandbox_fail(sandbox, &why);
+    scheduler_run(pool->scheduler);
+}
+
+static void start_link(struct held_sandbox *sandbox, int64_t epoch) {
+    static const struct link_hooks hooks = {.ready = on_linked, .broken = on_broken};
+    scoped_json json_t *options = stored_value(sandbox->request.options);
+    struct link_hello hello = {.epoch = epoch, .options = options, .preload = sandbox->pooled};
+    sandbox->stage = STAGE_LINKING;
+    sandbox->link = link_open(sandbox->pool->tenant->context->io.sandboxes, &sandbox->ref, &hello, &hooks, sandbox);
+}
+
+static void end_creation(struct held_sandbox *sandbox, const struct error *err) {
+    struct pool *pool = sandbox->pool;
+    assert(sandbox->stage == STAGE_CREATING);
+    pool->creating--;
+    sandbox->stage = STAGE_LINKING;
+    if (sandbox->closed)
+        sandbox_free(sandbox);
+    else if (err)
+        sandbox_fail(sandbox, err);
+    else
+        start_link(sandbox, 0);
+    scheduler_run(pool->scheduler);
+}
+
+static void on_created(void *arg, const struct sandbox_ref *ref, const struct error *err) {
+    struct held_sandbox *sandbox = arg;
+    struct context *context = sandbox->pool->tenant->context;
+    if (!err) {
+        sandbox->ref = *ref;
+    } else if (err->kind != ERROR_INVALID && !context->stopped) {
+        scoped_json json_t *options = stored_value(sandbox->request.options);
+        fleet_log_outage(&context->backend_logged_at_ms, value_get_text(options, "backend"), err);
+    }
+    end_creation(sandbox, err);
+}
+
+static void on_registered(void *arg, const struct script_reply *reply, const struct error *err) {
+    struct held_sandbox *sandbox = arg;
+    const struct tenant *tenant = sandbox->pool->tenant;
+    if (sandbox->closed || !script_says(reply, "registered")) {
+        struct error why;
+        error_set(&why, err && err->kind == ERROR_FULL ? ERROR_FULL : ERROR_STALE, "Redis did not take the sandbox");
+        end_creation(sandbox, &why);
+        return;
+    }
+    scoped_json json_t *options = stored_value(sandbox->request.options);
+    struct sandbox_spec spec = {.id = sandbox->ref.id,
+                                .fleet = tenant->fleet_id,
+                                .namespace = tenant->namespace,
+                                .options = options,
+                                .stated = sandbox->request.stated};
+    sandboxes_create(tenant->context->io.sandboxes, &spec, on_created, sandbox);
+}
+
+/* Redis hears of the sandbox first, so that the sweep never takes it for an orphan. */
+static void start_creation(struct held_sandbox *sandbox) {
+    sandbox->stage = STAGE_CREATING;
+    sandbox->pool->creating++;
+    script_call(sandbox->pool->tenant, SCRIPT_REGISTER, value_pack("{ss}", "sandbox", sandbox->ref.id), NULL, 0,
+                on_registered, sandbox);
+}
+
+static struct held_sandbox *find_spare(const struct pool *pool, enum stage least) {
+    for (struct held_sandbox *sandbox = pool->spares ? pool->sandboxes : NULL; sandbox; sandbox = sandbox->hh.next)
+        if (sandbox->pooled && sandbox->stage >= least)
+            return sandbox;
+    return NULL;
+}
+
+/* An option that the job states must be enforced, and only the backend's create can say that it is. */
+static bool fits_spares(const struct pool *pool, const struct sandbox_request *request) {
+    return strcmp(request->options, pool->tenant->context->default_options_text) == 0 &&
+           !json_object_size(request->stated);
+}
+
+bool pool_take_spare(struct borrower *borrower, const struct sandbox_request *request) {
+    struct pool *pool = borrower->pool;
+    struct held_sandbox *sandbox = fits_spares(pool, request) ? find_spare(pool, STAGE_READY) : NULL;
+    if (sandbox)
+        lend_spare(sandbox, borrower, request);
+    pool->tenant->counters.pool_hits += sandbox != NULL;
+    return sandbox;
+}
+
+void pool_reserve(struct borrower *borrower, const struct sandbox_request *request) {
+    struct pool *pool = borrower->pool;
+    const struct settings *settings = pool->tenant->context->settings;
+    if (settings->pool_size && fits_spares(pool, request)) {
+        pool->extra_spares += pool->extra_spares < settings->pool_size * (settings->pool_growth - 1);
+        pool->shrink_at_ms = clock_steady_ms() + SHRINK_AFTER_MS;
+    }
+    pool->tenant->counters.pool_misses++;
+    lend_spare(sandbox_open(pool, NULL, request->options), borrower, request);
+}
+
+bool pool_prepare(struct borrower *borrower) {
+    struct held_sandbox *sandbox = borrower->sandbox;
+    if (!sandbox)
+        return true;
+    assert(sandbox->stage == STAGE_RESERVED || sandbox->stage == STAGE_READY);
+    if (sandbox->stage == STAGE_READY)
+        return !start_restore(sandbox);
+    start_creation(sandbox);
+    return false;
+}
+
+json_t *pool_describe_spare(const struct borrower *borrower) {
+    const struct held_sandbox *sandbox = borrower->sandbox;
+    if (!sandbox || sandbox->bound || sandbox->stage != STAGE_READY)
+        return NULL;
+    scoped_json json_t *options = stored_value(sandbox->request.options);
+    scoped_text char *ref = stored_ref_text(&sandbox->ref);
+    json_int_t idle_ms = (json_int_t)(json_number_value(value_get(options, "idle_timeout_s")) * 1000);
+    return value_pack("{sssssssssIss*ss*}", "id", sandbox->ref.id, "ref", ref, "site", sandbox->ref.site, "options",
+                      sandbox->request.options, "idle_ms", idle_ms, "checkpoint",
+                      sandbox->lost ? sandbox->request.checkpoint : NULL, "lost", sandbox->lost);
+}
+
+const struct sandbox_ref *pool_find_ref(const struct pool *pool, const char *id) {
+    const struct held_sandbox *sandbox = id ? find(pool, id) : NULL;
+    return sandbox && sandbox->bound ? &sandbox->ref : NULL;
+}
+
+bool pool_attach(struct borrower *borrower, const struct sandbox_ref *ref, const json_t *options, int64_t epoch) {
+    struct held_sandbox *sandbox = find(borrower->pool, ref->id);
+    if (borrower->sandbox != sandbox)
+        pool_return(borrower);
+    if (sandbox && sandbox->borrower && sandbox->borrower != borrower) {
+        struct error why;
+        error_set(&why, ERROR_STALE, "the session has gone on to another job");
+        sandbox_fail(sandbox, &why);
+        sandbox = NULL;
+    }
+    if (!sandbox) {
+        scoped_text char *text = stored_text(options);
+        sandbox = sandbox_open(borrower->pool, ref->id, text);
+        sandbox->ref = *ref;
+        start_link(sandbox, epoch);
+    }
+    sandbox->bound = true;
+    lend(sandbox, borrower);
+    return sandbox->stage == STAGE_READY;
+}
+
+struct link *pool_link(const struct borrower *borrower) {
+    assert(borrower->sandbox && borrower->sandbox->stage == STAGE_READY);
+    return borrower->sandbox->link;
+}
+
+void pool_return(struct borrower *borrower) {
+    if (borrower->sandbox && borrower->sandbox->bound)
+        end_loan(borrower->sandbox);
+    pool_disconnect(borrower);
+}
+
+void pool_disconnect(struct borrower *borrower) {
+    if (borrower->sandbox)
+        sandbox_close(borrower->sandbox);
+}
+
+void pool_forget_destroyed(struct pool *pool, const char *id) {
+    struct held_sandbox *sandbox = find(pool, id);
+    struct error why;
+    error_set(&why, ERROR_GONE, "the sandbox was destroyed");
+    if (sandbox)
+        sandbox_fail(sandbox, &why);
+}
+
+void pool_disconnect_all(struct pool *pool, const struct error *why) {
+    while (pool->sandboxes)
+        sandbox_fail(pool->sandboxes, why);
+}
+
+void pool_destroy_all(struct pool *pool) {
+    while (pool->sandboxes) {
+        struct held_sandbox *sandbox = pool->sandboxes;
+        assert(!sandbox->borrower);
+        if (sandbox->bound)
+            reaper_destroy_now(pool->reaper, &sandbox->ref);
+        sandbox_close(sandbox);
+    }
+}
+
+bool pool_evict_spare(struct pool *pool) {
+    struct held_sandbox *sandbox = find_spare(pool, STAGE_READY);
+    if (!sandbox)
+        return false;
+    sandbox_close(sandbox);
+    return true;
+}
+
+void pool_tick(struct pool *pool) {
+    const struct context *context = pool->tenant->context;
+    if (clock_steady_ms() >= pool->shrink_at_ms) {
+        pool->extra_spares /= 2;
+        pool->shrink_at_ms = clock_steady_ms() + SHRINK_AFTER_MS;
+    }
+    int64_t wanted = context->draining ? 0 : context->settings->pool_size + pool->extra_spares;
+    for (struct held_sandbox *sandbox; pool->spares > wanted && (sandbox = find_spare(pool, STAGE_RESERVED));)
+        sandbox_close(sandbox);
+    while (pool->spares < wanted && pool->tenant->joined && clock_steady_ms() >= pool->refill_at_ms &&
+           scheduler_has_free(pool->scheduler, pool->tenant, NEED_ROOM)) {
+        struct held_sandbox *sandbox = sandbox_open(pool, NULL, context->default_options_text);
+        sandbox->pooled = true;
+        pool->spares++;
+        start_creation(sandbox);
+    }
+}
+
+int64_t pool_spare_count(const struct pool *pool) {
+    return pool->spares;
+}
+
+bool pool_is_creating(const struct pool *pool) {
+    return pool->creating > 0;
+}

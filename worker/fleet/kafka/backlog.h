@@ -1,0 +1,41 @@
+/* The records that this worker has read from one namespace's partitions and not yet answered. It pauses a partition
+ * that holds too many bytes, and decides what may be committed: an offset is committed only after its reply has been
+ * delivered and Redis has noted that. */
+#pragma once
+
+#include "worker/fleet/capacity/scheduler.h"
+#include "worker/fleet/kafka/record.h"
+
+struct backlog;
+struct backlog_entry; /* One unanswered record. */
+struct intake;
+
+struct backlog_hooks {
+    /* Returns the entry's owner, who must in the end answer or abandon it. The record is lent. */
+    void *(*received)(void *arg, struct backlog_entry *entry, const struct record *record);
+    void (*revoked)(void *owner); /* The entry is gone: its record is for the partition's next reader. */
+};
+
+/* Borrows all. */
+struct backlog *backlog_open(const struct tenant *tenant, struct scheduler *scheduler,
+                             const struct backlog_hooks *hooks, void *arg);
+void backlog_tick(struct backlog *backlog);
+void backlog_leave_group(struct backlog *backlog);
+void backlog_close(struct backlog *backlog);
+
+/* From the intake. */
+void backlog_set_intake(struct backlog *backlog, struct intake *intake);
+void backlog_assign(struct backlog *backlog, bool control, int32_t number);
+void backlog_revoke_all(struct backlog *backlog);
+void backlog_receive(struct backlog *backlog, const struct record *record);
+
+/* From an entry's owner. Each takes NULL for the entry. */
+int64_t backlog_floor(const struct backlog_entry *entry); /* All of its partition below this is answered, or 0. */
+/* Takes entry. The broker has the reply. `pinned` says that Redis may hold a pin for the record. */
+void backlog_answered(struct backlog *backlog, struct backlog_entry *entry, const struct record_place *place,
+                      bool pinned);
+void backlog_abandon(struct backlog_entry *entry); /* Takes entry, and leaves its record for the next reader. */
+
+bool backlog_is_noted(const struct backlog *backlog); /* Redis knows of every reply. */
+size_t backlog_held_bytes(const struct backlog *backlog);
+size_t backlog_assigned_count(const struct backlog *backlog); /* Of the jobs topic's partitions. */

@@ -1,0 +1,187 @@
+#include "worker/fleet/kafka/intake.h"
+
+#include <string.h>
+
+#include "common/base/clock.h"
+#include "common/base/log.h"
+#include "common/base/memory.h"
+#include "common/base/outages.h"
+#include "common/net/kafka.h"
+#include "common/net/topics.h"
+
+#define EVENTS_PER_TURN 256
+#define REBALANCE_MAX_MS 8000 /* One waits up to the session timeout for a member that has died. */
+
+struct intake {
+    uv_loop_t *loop;
+    const struct settings *settings;
+    const char *namespace;
+    char *topics[2]; /* Jobs, then control. */
+    struct backlog *backlog;
+    rd_kafka_t *kafka;
+    rd_kafka_queue_t *queue;
+    struct kafka_watch *watch;
+    bool joined, leaving;
+    int64_t revoked_at_ms; /* 0 while it has an assignment. */
+};
+
+static bool is_control(const struct intake *intake, const char *topic) {
+    return strcmp(topic, intake->topics[1]) == 0;
+}
+
+static void assign(struct intake *intake, rd_kafka_topic_partition_list_t *partitions) {
+    rd_kafka_assign(intake->kafka, partitions);
+    intake->joined = true;
+    intake->revoked_at_ms = 0;
+    for (int i = 0; i < partitions->cnt; i++)
+        backlog_assign(intake->backlog, is_control(intake, partitions->elems[i].topic), partitions->elems[i].partition);
+    log_info("assigned", "{sssi}", "namespace", intake->namespace, "partitions", partitions->cnt);
+}
+
+static void on_rebalance(rd_kafka_t *kafka, rd_kafka_resp_err_t kind, rd_kafka_topic_partition_list_t *partitions,
+                         void *opaque) {
+    struct intake *intake = opaque;
+    if (kind == RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS && intake->backlog) {
+        assign(intake, partitions);
+        return;
+    }
+    if (intake->backlog)
+        backlog_revoke_all(intake->backlog);
+    intake->revoked_at_ms = clock_steady_ms();
+    rd_kafka_assign(kafka, NULL);
+}
+
+static void receive(struct intake *intake, const rd_kafka_message_t *message) {
+    struct record record = {.place = {.control = is_control(intake, rd_kafka_topic_name(message->rkt)),
+                                      .partition = message->partition,
+                                      .offset = message->offset,
+                                      .time_ms = rd_kafka_message_timestamp(message, NULL)}};
+    struct header *headers = kafka_read_message(message, &record.message);
+    backlog_receive(intake->backlog, &record);
+    free(headers);
+}
+
+static bool serve(void *arg) {
+    struct intake *intake = arg;
+    for (int i = 0; i < EVENTS_PER_TURN; i++) {
+        rd_kafka_message_t *message = rd_kafka_consumer_poll(intake->kafka, 0);
+        if (!message) /* Which is also what it returns after serving a callback. */
+            return rd_kafka_queue_length(intake->queue) > 0;
+        if (message->err) {
+            outages_count("kafka");
+            log_warn("dependency_error", "{ssso}", "dependency", "kafka", "error",
+                     value_text(rd_kafka_message_errstr(message), strlen(rd_kafka_message_errstr(message))));
+        } else {
+            receive(intake, message);
+        }
+        rd_kafka_message_destroy(message);
+    }
+    return true;
+}
+
+/* Those that the promises rest on, so they win over -X. */
+static int configure(rd_kafka_conf_t *conf, struct intake *intake, struct error *err) {
+    scoped_text char *group = text_format("%s.workers", intake->namespace);
+    rd_kafka_conf_set(conf, "group.id", group, NULL, 0);
+    rd_kafka_conf_set(conf, "enable.auto.offset.store", "false", NULL, 0);
+    rd_kafka_conf_set(conf, "enable.auto.commit", intake->settings->embedded ? "false" : "true", NULL, 0);
+    rd_kafka_conf_set(conf, "auto.commit.interval.ms", "500", NULL, 0);
+    rd_kafka_conf_set_rebalance_cb(conf, on_rebalance);
+    rd_kafka_conf_set_opaque(conf, intake);
+    char strategy[128] = "";
+    rd_kafka_conf_get(conf, "partition.assignment.strategy", strategy, &(size_t){sizeof strategy});
+    if (strstr(strategy, "cooperative"))
+        return error_set(err, ERROR_INVALID, "-X partition.assignment.strategy: only eager strategies are supported");
+    return 0;
+}
+
+struct intake *intake_open(uv_loop_t *loop, const struct settings *settings, const char *namespace, struct error *err) {
+    struct intake *intake = memory_zeroed(sizeof *intake);
+    *intake = (struct intake){.loop = loop, .settings = settings, .namespace = namespace};
+    rd_kafka_conf_t *conf = kafka_configure(settings, RD_KAFKA_CONSUMER, err);
+    if (conf && !settings->embedded) /* Empty fetches are much of what an idle worker costs. */
+        kafka_prefer(conf, settings, "fetch.wait.max.ms", "250");
+    if (conf && configure(conf, intake, err) < 0)
+        rd_kafka_conf_destroy(conf);
+    else if (conf)
+        intake->kafka = kafka_open(RD_KAFKA_CONSUMER, conf, err);
+    if (!intake->kafka) {
+        free(intake);
+        return NULL;
+    }
+    intake->topics[0] = text_format("%s.jobs", namespace);
+    intake->topics[1] = text_format("%s.control", namespace);
+    rd_kafka_poll_set_consumer(intake->kafka);
+    intake->queue = rd_kafka_queue_get_consumer(intake->kafka);
+    intake->watch = kafka_watch_open(loop, intake->queue, serve, intake);
+    return intake;
+}
+
+void intake_join(struct intake *intake, struct backlog *backlog) {
+    intake->backlog = backlog;
+    backlog_set_intake(backlog, intake);
+    static const atomic_bool never = false;
+    bool embedded = intake->settings->embedded; /* The in-process broker takes seconds to form a group. */
+    rd_kafka_topic_partition_list_t *list = rd_kafka_topic_partition_list_new(2);
+    for (size_t i = 0; i < COUNT_OF(intake->topics); i++) {
+        if (!embedded)
+            rd_kafka_topic_partition_list_add(list, intake->topics[i], RD_KAFKA_PARTITION_UA);
+        else /* librdkafka would look up an assigned topic only at its next scan, up to a second later. */
+            topics_count_partitions(intake->kafka, intake->topics[i], &never, &(struct error){0});
+        for (int32_t partition = 0; embedded && partition < intake->settings->partitions; partition++)
+            rd_kafka_topic_partition_list_add(list, intake->topics[i], partition)->offset = 0;
+    }
+    if (embedded)
+        assign(intake, list);
+    else
+        rd_kafka_subscribe(intake->kafka, list);
+    rd_kafka_topic_partition_list_destroy(list);
+}
+
+bool intake_has_joined(const struct intake *intake) {
+    return intake->joined;
+}
+
+bool intake_is_in_group(const struct intake *intake) {
+    return intake->joined && (!intake->revoked_at_ms || clock_steady_ms() - intake->revoked_at_ms < REBALANCE_MAX_MS);
+}
+
+static rd_kafka_topic_partition_list_t *only(const struct intake *intake, bool control, int32_t partition) {
+    rd_kafka_topic_partition_list_t *list = rd_kafka_topic_partition_list_new(1);
+    rd_kafka_topic_partition_list_add(list, intake->topics[control], partition);
+    return list;
+}
+
+void intake_pause(struct intake *intake, bool control, int32_t partition, bool paused) {
+    rd_kafka_topic_partition_list_t *list = only(intake, control, partition);
+    (paused ? rd_kafka_pause_partitions : rd_kafka_resume_partitions)(intake->kafka, list);
+    rd_kafka_topic_partition_list_destroy(list);
+}
+
+void intake_commit(struct intake *intake, bool control, int32_t partition, int64_t offset) {
+    rd_kafka_topic_partition_list_t *list = only(intake, control, partition);
+    list->elems[0].offset = offset;
+    rd_kafka_offsets_store(intake->kafka, list); /* Sent within the commit interval, and on revoke. */
+    rd_kafka_topic_partition_list_destroy(list);
+}
+
+void intake_leave(struct intake *intake) {
+    if (intake->leaving || intake->settings->embedded || !intake->backlog)
+        return;
+    intake->leaving = true;
+    rd_kafka_error_destroy(rd_kafka_consumer_close_queue(intake->kafka, intake->queue));
+}
+
+bool intake_has_left(const struct intake *intake) {
+    return !intake->leaving || rd_kafka_consumer_closed(intake->kafka);
+}
+
+void intake_close(struct intake *intake) {
+    intake->backlog = NULL;
+    kafka_watch_close(intake->watch);
+    rd_kafka_queue_destroy(intake->queue);
+    rd_kafka_destroy_flags(intake->kafka, RD_KAFKA_DESTROY_F_NO_CONSUMER_CLOSE);
+    free(intake->topics[0]);
+    free(intake->topics[1]);
+    free(intake);
+}

@@ -1,0 +1,20 @@
+/* One namespace's member of the Kafka consumer group. It reads the jobs and control topics into a backlog, and does
+ * what the backlog asks: pause, resume and commit. It makes no decisions, so the simulation puts a model in its place.
+ */
+#pragma once
+
+#include "worker/fleet/kafka/backlog.h"
+
+/* Borrows all. Reads nothing yet. ERROR_INVALID for a bad Kafka option. */
+struct intake *intake_open(uv_loop_t *loop, const struct settings *settings, const char *namespace, struct error *err);
+void intake_join(struct intake *intake, struct backlog *backlog);
+bool intake_has_joined(const struct intake *intake);  /* Whether it has had an assignment, even an empty one. */
+bool intake_is_in_group(const struct intake *intake); /* Whether it has one still, or only just lost it. */
+
+/* None of these calls the backlog before it returns. */
+void intake_pause(struct intake *intake, bool control, int32_t partition, bool paused);     /* Only on a change. */
+void intake_commit(struct intake *intake, bool control, int32_t partition, int64_t offset); /* The next to read. */
+void intake_leave(struct intake *intake); /* Commits, and lets the group reassign its partitions. Idempotent. */
+
+bool intake_has_left(const struct intake *intake);
+void intake_close(struct intake *intake); /* Takes intake, and waits for no broker. */

@@ -1,0 +1,29 @@
+/* A Kafka record, as it is read, held, and handed from one worker to another. */
+#pragma once
+
+#include "common/base/value.h"
+#include "common/net/producer.h"
+
+/* Compared as bytes. The time tells a record from one at the same offset of a topic that has been made anew. */
+struct record_place {
+    int32_t control; /* 1 on the control topic. */
+    int32_t partition;
+    int64_t offset, time_ms;
+};
+
+struct record {
+    struct record_place place;
+    struct message message; /* Without a topic. */
+};
+
+size_t record_envelope_bytes(const struct record *record); /* Of the key and the headers. */
+size_t record_cost_bytes(const struct record *record);     /* What it takes to hold it, with its task. */
+struct record *record_copy(const struct record *record);   /* One block, for free(). */
+
+const char *record_topic_suffix(const struct record_place *place); /* "jobs" or "control" */
+json_t *record_log_name(bool control, int32_t partition);          /* A partition's name in Redis, as in "jobs:3". */
+
+json_t *record_place_to_value(const struct record_place *place);
+struct record_place record_place_from_value(const json_t *value);
+json_t *record_to_value(const struct record *record);
+struct record *record_from_value(const json_t *value); /* As record_copy(); NULL if it is malformed. */

@@ -1,0 +1,19 @@
+/* A worker's HTTP port, which serves /health, /ready and /metrics. It asks the worker through hooks, and adds the
+ * fleet-wide figures of a census. Loop thread only. */
+#pragma once
+
+#include <uv.h>
+
+#include "common/base/settings.h"
+
+struct monitor;
+
+struct monitor_hooks {
+    const char *(*why_not_ready)(void *arg); /* Why the worker takes no jobs, or NULL. It names no address. */
+    void (*write_metrics)(void *arg, struct buffer *out);
+};
+
+/* Borrows all. Listens on settings->listen, and logs the address. */
+struct monitor *monitor_open(uv_loop_t *loop, const struct settings *settings, const struct monitor_hooks *hooks,
+                             void *arg, struct error *err);
+void monitor_close(struct monitor *monitor); /* Takes it. */

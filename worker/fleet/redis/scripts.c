@@ -1,0 +1,49 @@
+#include "worker/fleet/redis/scripts.h"
+
+#include <string.h>
+
+#include "common/base/embedded.h"
+#include "common/base/memory.h"
+
+EMBEDDED(lua_prelude);
+EMBEDDED(lua_state);
+EMBEDDED(lua_records);
+EMBEDDED(lua_sessions);
+EMBEDDED(lua_heartbeat);
+EMBEDDED(lua_offer);
+EMBEDDED(lua_finish);
+EMBEDDED(lua_control);
+EMBEDDED(lua_signals);
+EMBEDDED(lua_answered);
+EMBEDDED(lua_register);
+EMBEDDED(lua_reap);
+EMBEDDED(lua_sweep);
+EMBEDDED(lua_drain);
+
+static const char *const scripts[SCRIPT_COUNT] = {
+    [SCRIPT_HEARTBEAT] = lua_heartbeat, [SCRIPT_OFFER] = lua_offer,     [SCRIPT_FINISH] = lua_finish,
+    [SCRIPT_CONTROL] = lua_control,     [SCRIPT_SIGNALS] = lua_signals, [SCRIPT_ANSWERED] = lua_answered,
+    [SCRIPT_REGISTER] = lua_register,   [SCRIPT_REAP] = lua_reap,       [SCRIPT_SWEEP] = lua_sweep,
+    [SCRIPT_DRAIN] = lua_drain,
+};
+
+/* Each takes only from those after it. */
+static const struct {
+    const char *mention, *source;
+} shared[] = {
+    {"\n-- From sessions.lua:", lua_sessions},
+    {"\n-- From records.lua:", lua_records},
+    {"\n-- From state.lua:", lua_state},
+    {"\n-- From prelude.lua:", lua_prelude},
+};
+
+char *script_source(enum script script) {
+    char *source = text_copy(scripts[script]);
+    for (size_t i = 0; i < COUNT_OF(shared); i++) {
+        if (!strstr(source, shared[i].mention))
+            continue;
+        scoped_text char *rest = source;
+        source = text_format("%s%s", shared[i].source, rest);
+    }
+    return source;
+}

@@ -1,0 +1,19 @@
+/* The Redis scripts in scripts/, which make every decision that two workers must agree on. A Lua file names what it
+ * takes from a shared file in a line such as "-- From prelude.lua: key, now", and that file is put in front of it. */
+#pragma once
+
+enum script {
+    SCRIPT_HEARTBEAT,
+    SCRIPT_OFFER,
+    SCRIPT_FINISH,
+    SCRIPT_CONTROL,
+    SCRIPT_SIGNALS,
+    SCRIPT_ANSWERED,
+    SCRIPT_REGISTER,
+    SCRIPT_REAP,
+    SCRIPT_SWEEP,
+    SCRIPT_DRAIN,
+    SCRIPT_COUNT,
+};
+
+char *script_source(enum script script); /* The caller frees it. */

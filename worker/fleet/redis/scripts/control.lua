@@ -1,0 +1,24 @@
+-- Stores a cancel, or the tool answer in ARGV[2], under its target, and tells every worker to look.
+--
+-- From prelude.lua: allow_when_full, args, FORMAT, key, LOST_TTL_MS, now, read
+-- From records.lua: conclude, earlier_use, failure, outcome, settle, signal_field
+
+local known = outcome() or earlier_use(read(key('job', args.id)))
+if known then
+    return known
+elseif args.expires_at_ms and args.expires_at_ms <= now then
+    return settle(failure('expired', 'Expired', 'expires_at: the job had not started by then'))
+end
+
+local target = read(key('job', args.target))
+if target.session and args.user and target.user ~= args.user then
+    return settle(failure('rejected', 'WrongUser', 'user: the target belongs to another user'))
+end
+if not target.result then
+    allow_when_full()
+    local name = args.call and 'call:' .. args.call or 'cancel'
+    redis.call('HSETNX', key('signals', args.target), signal_field(name, args.user), ARGV[2] or '')
+    redis.call('PEXPIRE', key('signals', args.target), target.session and LOST_TTL_MS or args.result_ttl_ms)
+    redis.call('PUBLISH', key('mail'), cmsgpack.pack({ v = FORMAT, type = 'signal', id = args.target }))
+end
+return conclude({ status = 'ok' })

@@ -1,0 +1,67 @@
+-- Saves sessions from a drain. A save is no job and needs no claim: it counts only if no job has started since.
+--   args.saved        checkpoints that the caller has written, as {session, sandbox, count, checkpoint}
+--   args.limit        how many more sessions it can take. It gets each once, and only if nobody else could adopt it
+--   args.draining_ms  how long it has been draining
+--   args.may_wait     it can still wait to hear from another worker. If it should, the answer has `waiting`
+--
+-- From prelude.lua: allow_when_full, args, contains, is_alive, key, now, read, reply, retire, workers_on
+-- From state.lua: state_of
+
+if not is_alive(args.worker) then
+    return reply({ verdict = 'fenced' })
+end
+allow_when_full()
+
+for _, save in ipairs(args.saved) do
+    local session = read(key(save.session))
+    if session.sandbox == save.sandbox and tonumber(session.count) == save.count and state_of(session) == 'idle'
+        and not session.checkpoint then
+        redis.call('HSET', key(save.session), 'checkpoint', save.checkpoint)
+    elseif session.checkpoint ~= save.checkpoint then
+        retire(save.checkpoint)
+    end
+end
+
+-- A worker that has just died still has its lease, so only a heartbeat since the drain began counts.
+local function has_heard_from(workers)
+    for _, worker in ipairs(workers) do
+        local lease = redis.call('ZSCORE', key('leases'), worker)
+        if worker == args.worker or (lease and lease - args.lease_ms >= now - args.draining_ms) then
+            return true
+        end
+    end
+    return false
+end
+
+local function needs_saving(session)
+    -- A session with `found` is new or restarted and has run nothing, so there is nothing to save.
+    return state_of(session) == 'idle' and not session.checkpoint and not session.found
+        and not has_heard_from({ session.rescuer }) and cjson.decode(session.ref).address == ''
+end
+
+local sessions = {}
+for _, site in ipairs(args.sites) do
+    local peers = workers_on(site)
+    if contains(peers, args.worker) then
+        -- Its heartbeat has yet to say that it drains. Until then it would count on itself, or two on each other.
+        return reply({ verdict = 'save', sessions = sessions, waiting = true })
+    end
+    local alone = args.limit > 0 and not has_heard_from(peers)
+    for _, name in ipairs(alone and redis.call('SMEMBERS', key('site', site)) or {}) do
+        local session = #sessions < args.limit and read(key(name))
+        if session and needs_saving(session) then
+            if args.may_wait and (peers[1] or is_alive(session.rescuer)) then
+                return reply({ verdict = 'save', sessions = sessions, waiting = true })
+            end
+            redis.call('HSET', key(name), 'rescuer', args.worker)
+            table.insert(sessions, {
+                session = name,
+                ref = session.ref,
+                options = session.options,
+                epoch = tonumber(session.epoch),
+                count = tonumber(session.count),
+            })
+        end
+    end
+end
+return reply({ verdict = 'save', sessions = sessions })

@@ -1,0 +1,84 @@
+-- Ends a claim. The first write wins, and only the current epoch's owner may make it. One of:
+--   ARGV[2]       the result; ARGV[3], if there, points to a copy in the store and is what Redis keeps for long
+--   args.refusal  the guest never saw the job, and the sandbox may be fine
+--   args.cause    the sandbox is lost
+-- With a result, args.checkpoint is the state that the job left, and args.into names the forks to make of it. Without
+-- one, the session's checkpoint is out of date, unless args.unchanged. args.history is `add`, `clear` or absent.
+-- Any verdict but `result` means: offer the job again.
+--
+-- From prelude.lua: allow_when_full, args, is_alive, key, now, read, reply, retire
+-- From records.lua: failure, FIRST, note_refusal, pin, pin_name, remember, REPEAT
+-- From sessions.lua: is_sessionless, keep_until, lose, release_job, remove_session, suspend
+
+local HISTORY_LENGTH = 50
+
+local name = args.session
+local session = read(key(name))
+if not is_alive(args.worker) or session.job ~= args.id or session.owner ~= args.worker
+    or tonumber(session.epoch) ~= args.epoch then
+    return reply({ verdict = 'stale' })
+end
+
+allow_when_full()
+if args.cause then
+    lose(name, session, args.cause, args.unstarted)
+    return reply({ verdict = 'lost' })
+end
+
+local function fork()
+    for _, copy in ipairs(args.into) do
+        if redis.call('EXISTS', key('session', copy)) == 1 then
+            return failure('rejected', 'SessionExists', 'into: the session ' .. copy .. ' exists already')
+        end
+    end
+    for _, copy in ipairs(args.into) do
+        suspend('session:' .. copy, session, args.checkpoint)
+    end
+end
+
+if args.checkpoint then
+    retire(session.checkpoint, args.checkpoint)
+    redis.call('HSET', key(name), 'checkpoint', args.checkpoint)
+elseif session.checkpoint and not args.unchanged then
+    retire(session.checkpoint)
+    redis.call('HDEL', key(name), 'checkpoint')
+end
+
+local conflict = args.into and fork()
+local result = not conflict and ARGV[2] or cmsgpack.pack(conflict or args.refusal)
+if args.uses_id and not conflict then
+    local kept = ARGV[3] or result
+    remember(args.id, args.hash, kept)
+    if args.history == 'clear' then
+        redis.call('DEL', key('history', name))
+    elseif args.history == 'add' then
+        if redis.call('LPUSH', key('history', name), kept) > HISTORY_LENGTH then
+            redis.call('RPOP', key('history', name))
+        end
+    end
+    if session.found then
+        redis.call('HDEL', key(name), 'found', 'unrestored') -- Only now has a caller been told.
+    end
+else
+    redis.call('DEL', key('job', args.id))
+    note_refusal(ARGV[3] or result)
+end
+
+if is_sessionless(name) then
+    remove_session(name, session)
+else
+    release_job(name)
+    if not args.refusal then
+        redis.call('HINCRBY', key(name), 'count', 1)
+    end
+    keep_until(name, now + session.idle_ms)
+end
+
+-- The caller's record is not the claim's if it repeats the id.
+local claimed, own = pin_name(session.offset, session.time), pin_name(args.record.offset, args.record.time)
+local repeated = session.log ~= args.record.log or claimed ~= own
+pin(session.log, claimed, FIRST, result)
+if repeated then
+    pin(args.record.log, own, REPEAT, result)
+end
+return reply({ verdict = conflict and 'refused' or 'result', repeated = repeated })

@@ -1,0 +1,317 @@
+-- Decides what the caller does with the job at the head of a session's queue. Safe to repeat. The verdicts:
+--   fenced     the caller's lease is over
+--   answered   the broker has this record's reply already
+--   result     here is the record's result
+--   wait       not yet; `blocker` is the session's current job, `worker` should be handed this one, and `ref` is a
+--              sandbox that the caller cannot reach
+--   provision  come back with a sandbox that has these options, restored from `checkpoint` if there is one
+--   slot       come back with a slot to run it in
+--   exclusive  come back when nothing else runs
+--   run        the job is the caller's
+--
+-- From prelude.lua: allow_when_full, args, contains, is_alive, is_steady, key, now, read, reply, workers_on
+-- From state.lua: has_sandbox, state_of
+-- From records.lua: conclude, earlier_use, failure, outcome, settle, signal
+-- From sessions.lua: CAUSES, is_sessionless, keep_until, lose, mark_lost, MAX_ATTEMPTS, remove_session, rewrite
+
+local name = args.session
+local job, session
+local is_current -- Whether the job is its session's current one, which some worker has claimed.
+
+local function member(worker)
+    local packed = worker and redis.call('HGET', key('members'), worker)
+    return packed and cmsgpack.unpack(packed) or nil
+end
+
+-- The session is not idle while a live worker holds one of its jobs.
+local function keep_alive(answer)
+    if has_sandbox(session) and not is_current and (session.holder ~= args.worker or session.held ~= args.id) then
+        allow_when_full()
+        redis.call('HSET', key(name), 'holder', args.worker, 'held', args.id)
+    end
+    return reply(answer)
+end
+
+local function stop_keeping_alive()
+    if session.held == args.id then
+        redis.call('HDEL', key(name), 'holder', 'held')
+    end
+end
+
+local function refuse(result)
+    stop_keeping_alive()
+    redis.call('DEL', key('job', args.id)) -- An attempt that left no trace does not use up the id.
+    return settle(result)
+end
+
+local function same_option(a, b)
+    if type(a) ~= 'table' or type(b) ~= 'table' then
+        return a == b
+    end
+    return table.concat(a, '\n') == table.concat(b, '\n')
+end
+
+local function find_conflict()
+    if session.user and session.user ~= (args.user or '') then
+        return failure('rejected', 'WrongUser', 'user: the session belongs to another user')
+    end
+    if args.stated and session.options and session.options ~= '' then
+        local options, stated = cjson.decode(session.options), cjson.decode(args.options)
+        for _, option in ipairs(args.stated) do
+            if not same_option(options[option], stated[option]) then
+                local text = cjson.encode(options[option] == nil and cjson.null or options[option]):gsub('\\/', '/')
+                local message = 'sandbox.%s: the session has %s, and keeps its options until it is closed'
+                return failure('rejected', 'OptionConflict', message:format(option, #text < 300 and text or 'another'))
+            end
+        end
+    end
+end
+
+local function next_epoch()
+    return math.max((session.epoch or 0) + 1, now) -- Above any that a rolled-back Redis has forgotten.
+end
+
+local function grant()
+    local history = args.history_limit and redis.call('LRANGE', key('history', name), 0, args.history_limit - 1)
+    return reply({
+        verdict = 'run',
+        sandbox = session.sandbox,
+        ref = session.ref,
+        options = session.options,
+        epoch = tonumber(session.epoch),
+        count = session.count + 1,
+        attempt = (job.runs or 0) + 1,
+        found = session.found or 'kept',
+        lost = session.unrestored,
+        durable = session.durable ~= nil,
+        checkpoint = session.checkpoint,
+        moved = session.moved,
+        inherited = session.claimant ~= args.claimant,
+        cancelled = is_current and signal('cancel') ~= false,
+    }, history)
+end
+
+-- Whether a second run of the job would have no effect that anybody could see.
+local function may_rerun()
+    return not args.tools and not session.network
+        and (is_sessionless(name) or (session.durable and (session.checkpoint or session.found)))
+end
+
+local function claim()
+    if session.owner ~= args.worker then
+        session.epoch, session.moved = next_epoch(), session.owner ~= nil
+    end
+    session.claimant = args.claimant
+    redis.call('HSET', key(name), 'job', args.id, 'owner', args.worker, 'epoch', session.epoch,
+        'log', args.record.log, 'offset', args.record.offset, 'time', args.record.time, 'claimant', args.claimant,
+        'may_rerun', may_rerun() and 1 or 0, 'patience_ms', args.patience_ms, 'claimed_at', now)
+    if session.holder or session.stranded_at then
+        redis.call('HDEL', key(name), 'holder', 'held', 'stranded_at', 'stranded_seen')
+    end
+    redis.call('HSET', key('job', args.id), 'hash', args.hash, 'session', name, 'user', args.user or '',
+        'caption', args.caption or '')
+    if job.hash then
+        redis.call('PERSIST', key('job', args.id))
+    end
+    return grant()
+end
+
+-- Gives the caller's spare sandbox to a session that has none.
+local function bind()
+    local options = session.options and session.options ~= '' and session.options or args.options
+    local spare, checkpoint = args.spare, session.checkpoint
+    if not spare or spare.options ~= options or spare.checkpoint ~= checkpoint
+        or redis.call('SISMEMBER', key('spares', args.worker), spare.id) == 0 then
+        return reply({ verdict = 'provision', options = options, checkpoint = checkpoint })
+    end
+    local decoded = cjson.decode(options)
+    local expected = (state_of(session) == 'lost' or args.continues) and not is_sessionless(name)
+    session = {
+        user = args.user or '',
+        options = options,
+        sandbox = spare.id,
+        ref = spare.ref,
+        site = spare.site,
+        idle_ms = spare.idle_ms,
+        count = 0,
+        found = checkpoint and 'restored' or expected and 'restarted' or 'new',
+        checkpoint = checkpoint,
+        unrestored = spare.lost,
+        durable = decoded.durable and not is_sessionless(name) and 1 or nil,
+        network = decoded.network and 1 or nil,
+    }
+    redis.call('SADD', key('site', spare.site), name) -- First, as a full Redis must refuse this.
+    rewrite(name, session)
+    redis.call('PERSIST', key('history', name))
+    redis.call('SMOVE', key('spares', args.worker), key('sandboxes'), spare.id)
+    keep_until(name, now + spare.idle_ms)
+    return claim()
+end
+
+local decide
+
+local function start_over(cause)
+    lose(name, session, cause)
+    return decide()
+end
+
+-- The caller holds the claim already, and has lost track of it.
+local function resume()
+    allow_when_full()
+    if args.renew_epoch then
+        session.epoch = next_epoch()
+    end
+    if session.claimant ~= args.claimant then
+        session.claimant = ''
+    end
+    redis.call('HSET', key(name), 'epoch', session.epoch, 'claimant', session.claimant, 'claimed_at', now)
+    return grant()
+end
+
+-- The current job's owner has died or is draining.
+local function adopt()
+    local died = session.owner ~= '' and not is_alive(session.owner)
+    local deaths = (job.deaths or 0) + (died and 1 or 0)
+    if deaths >= MAX_ATTEMPTS then
+        return start_over('TooManyAttempts')
+    elseif deaths == MAX_ATTEMPTS - 1 and not args.exclusive then
+        return reply({ verdict = 'exclusive' })
+    elseif not args.may_adopt then
+        return reply({ verdict = 'slot' })
+    end
+    allow_when_full()
+    session.epoch, session.claimant = next_epoch(), ''
+    redis.call('HSET', key(name), 'owner', args.worker, 'epoch', session.epoch, 'claimant', '', 'claimed_at', now)
+    redis.call('HDEL', key(name), 'orphaned', 'stranded_at', 'stranded_seen')
+    redis.call('HSET', key('job', args.id), 'deaths', deaths)
+    return grant()
+end
+
+-- No live worker reaches the sandbox. It may well exist still, so the session is given up only if it must be.
+local function wait_until_reached()
+    allow_when_full()
+    local watched = session.stranded_seen and now - session.stranded_seen < args.unreachable_ms + args.lease_ms
+    local since = watched and session.stranded_at or now
+    redis.call('HSET', key(name), 'stranded_at', since, 'stranded_seen', now)
+    local saved, patience = session.checkpoint and not is_current, args.unreachable_ms
+    if saved then -- Only as long as it takes to dial an engine that has an address.
+        patience = cjson.decode(session.ref).address == '' and 0 or math.min(args.lease_ms, patience)
+    end
+    if now - since < patience then
+        return keep_alive({ verdict = 'wait', ref = session.ref })
+    elseif is_current or saved or args.restart then
+        return start_over('SandboxUnreachable')
+    end
+    return refuse(failure('unavailable', 'SandboxUnreachable', CAUSES.SandboxUnreachable))
+end
+
+-- The session has a sandbox. Decides which worker runs the job in it.
+local function place()
+    local reached = contains(args.sites, session.site)
+    if reached and not is_current then
+        return args.slot and claim() or keep_alive({ verdict = 'slot' })
+    elseif is_current and session.owner == args.worker then
+        return resume()
+    end
+    local owner = member(session.owner)
+    local ref = not reached and session.ref or nil
+    if owner and not owner.draining then
+        return keep_alive({ verdict = 'wait', worker = session.owner, ref = ref })
+    elseif reached then
+        return adopt()
+    end
+    local worker = workers_on(session.site)[1]
+    if worker or (owner and is_current) then
+        return keep_alive({ verdict = 'wait', worker = worker, ref = ref })
+    end
+    return wait_until_reached()
+end
+
+-- What can be said of a job that has not started without waiting for its turn.
+local function dismiss()
+    if args.refusal then
+        return refuse(args.refusal)
+    elseif signal('cancel') then
+        stop_keeping_alive()
+        return conclude(failure('cancelled', 'Cancelled', 'the job was cancelled before it started'))
+    elseif args.expires_at_ms and args.expires_at_ms <= now then
+        return refuse(failure('expired', 'Expired', 'expires_at: the job had not started by then'))
+    end
+end
+
+-- Whether Redis has forgotten the end of the session's current job. The reader knows which replies it has delivered;
+-- of a job from another partition, only time tells.
+local function is_forgotten()
+    if session.log == args.record.log then
+        return tonumber(session.offset) < args.record.floor
+    end
+    local since = math.max(session.claimed_at or now, redis.call('HGET', key('fleet'), 'answering_since'))
+    return is_steady() and now - since > 2 * session.patience_ms
+end
+
+local function wait_for_current()
+    if is_forgotten() then
+        session.log = nil
+        return start_over('StateMismatch')
+    end
+    return reply({ verdict = 'wait', blocker = session.job })
+end
+
+-- The job has not started, and is first in its reader's queue.
+local function admit()
+    local state, refusal = state_of(session), find_conflict()
+    if refusal then
+        return refuse(refusal)
+    elseif state == 'busy' then
+        return wait_for_current()
+    elseif args.op == 'close' then
+        allow_when_full()
+        remove_session(name, session)
+        return conclude({ status = 'ok', session_state = state == 'idle' and 'kept' or nil })
+    elseif state == 'idle' then
+        return place()
+    elseif state == 'suspended' and session.checkpoint == args.unusable then
+        return start_over('CheckpointUnusable')
+    elseif state == 'suspended' then
+        return bind()
+    end
+    local cause = session.lost or (args.continues and not is_sessionless(name) and 'SessionUnknown')
+    if cause and not args.restart then
+        if state == 'absent' then
+            mark_lost(name, { user = args.user or '' }, cause)
+        end
+        return refuse(failure('session_lost', cause, CAUSES[cause] or 'the session was lost'))
+    end
+    return bind()
+end
+
+function decide()
+    local known = outcome()
+    if known then
+        return known
+    end
+    job = read(key('job', args.id))
+    if args.invalid then
+        -- A worker of a later release may have understood this record, and be running it.
+        session = job.session and read(key(job.session)) or {}
+        local running = session.log == args.record.log and tonumber(session.offset) == args.record.offset
+        return running and reply({ verdict = 'wait' }) or settle(args.refusal)
+    end
+    session = read(key(name))
+    known = earlier_use(job)
+    if known then
+        stop_keeping_alive()
+        return known
+    end
+    is_current = job.session ~= nil and session.job == args.id
+    known = not is_current and dismiss()
+    if known or args.early then
+        return known or reply({ verdict = 'wait' })
+    end
+    return is_current and place() or admit()
+end
+
+if not is_alive(args.worker) then
+    return reply({ verdict = 'fenced' })
+end
+return decide()

@@ -1,0 +1,86 @@
+-- Begins every script. ARGV[1] is a MessagePack map; the reply is another, followed by any blobs.
+-- docs/architecture.md lists the keys. A failed script does not roll back, so each checks before it writes.
+
+local FORMAT = 1
+local LOST_TTL_MS = 7 * 24 * 3600 * 1000
+local DESTROY_CLAIM_MS = 10000
+
+local args = cmsgpack.unpack(ARGV[1])
+local clock = redis.call('TIME')
+local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+local to_destroy, retired = {}, {}
+
+local function key(name, suffix)
+    return args.namespace .. ':' .. name .. (suffix and ':' .. suffix or '')
+end
+
+local function read(hash)
+    local flat, fields = redis.call('HGETALL', hash), {}
+    for i = 1, #flat, 2 do
+        fields[flat[i]] = flat[i + 1]
+    end
+    return fields
+end
+
+local function reply(answer, blobs)
+    answer.destroy = to_destroy[1] and to_destroy
+    answer.retired = retired[1] and retired
+    return { cmsgpack.pack(answer), unpack(blobs or {}) }
+end
+
+-- A full Redis refuses a script's first growing write, unless another kind of write came before it.
+local function allow_when_full()
+    redis.call('DEL', key('nothing'))
+end
+
+local function is_alive(worker)
+    return worker and redis.call('ZSCORE', key('leases'), worker) ~= false
+end
+
+-- Whether Redis has been answering for a whole lease, so that a worker's silence is its own.
+local function is_steady()
+    local seen = redis.call('HMGET', key('fleet'), 'answering_since', 'answered_at')
+    return seen[1] and now - seen[1] >= args.lease_ms and now - seen[2] <= args.lease_ms / 2
+end
+
+local function contains(list, wanted)
+    for _, item in ipairs(list) do
+        if item == wanted then
+            return true
+        end
+    end
+    return false
+end
+
+-- The workers that reach the site and are not draining. They are sorted, so that a repeated hand-over goes to the same
+-- worker as the first.
+local function workers_on(site)
+    local workers = {}
+    for worker, packed in pairs(read(key('members'))) do
+        local info = cmsgpack.unpack(packed)
+        if not info.draining and contains(info.sites, site) then
+            table.insert(workers, worker)
+        end
+    end
+    table.sort(workers)
+    return workers
+end
+
+-- Lets the caller delete a checkpoint that no session names any more.
+local function retire(checkpoint, successor)
+    if checkpoint and checkpoint ~= successor then
+        table.insert(retired, { checkpoint, successor })
+    end
+end
+
+-- No sandbox is destroyed without such an order, and it is never withdrawn. The caller tries first, if it can.
+local function order_destruction(ref)
+    local sandbox = cjson.decode(ref)
+    local orders, mine = key('doomed', sandbox.site), contains(args.sites, sandbox.site)
+    redis.call('SREM', key('sandboxes'), sandbox.id)
+    redis.call('ZADD', orders, mine and now + DESTROY_CLAIM_MS or now, ref)
+    redis.call('PEXPIRE', orders, LOST_TTL_MS)
+    if mine then
+        table.insert(to_destroy, ref)
+    end
+end

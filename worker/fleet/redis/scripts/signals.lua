@@ -1,0 +1,27 @@
+-- Whether a running job has been cancelled, and the answers that have come for its open tool calls.
+--
+-- From prelude.lua: allow_when_full, args, key, reply
+-- From records.lua: signal, signal_field
+
+-- An answer stays after it is given, for a worker that adopts the job, but only until as many have followed as a
+-- guest can be waiting for. If an older one is wanted, its call is repeated.
+local function note_given(name)
+    allow_when_full()
+    local signals = key('signals', args.id)
+    local place = 'given:' .. redis.call('HINCRBY', signals, 'given', 1) % args.max_open
+    local old = redis.call('HGET', signals, place)
+    if old and old ~= name then
+        redis.call('HDEL', signals, old, signal_field(old, args.user))
+    end
+    redis.call('HSET', signals, place, name)
+end
+
+local answers = {}
+for _, call in ipairs(args.calls) do
+    local answer = signal('call:' .. call)
+    if answer then
+        table.insert(answers, answer)
+        note_given('call:' .. call)
+    end
+end
+return reply({ cancelled = signal('cancel') ~= false }, answers)

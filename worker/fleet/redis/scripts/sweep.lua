@@ -1,0 +1,27 @@
+-- Orders the destruction of those listed sandboxes that belong to no session and no live worker. The list was made
+-- before this call, and a sandbox is registered before it is created, so one that is unknown now will never be known.
+--
+-- From prelude.lua: allow_when_full, args, is_alive, key, LOST_TTL_MS, now, reply
+
+if not is_alive(args.worker) or redis.call('HGET', key('fleet'), 'id') ~= args.fleet then
+    return reply({ verdict = 'fenced' })
+end
+
+local spare = {}
+for _, worker in ipairs(redis.call('ZRANGE', key('leases'), 0, -1)) do
+    for _, id in ipairs(redis.call('SMEMBERS', key('spares', worker))) do
+        spare[id] = true
+    end
+end
+
+allow_when_full()
+local orphans = {}
+for _, ref in ipairs(args.listed) do
+    local sandbox = cjson.decode(ref)
+    if not spare[sandbox.id] and redis.call('SISMEMBER', key('sandboxes'), sandbox.id) == 0
+        and redis.call('ZADD', key('doomed', sandbox.site), 'NX', now, ref) == 1 then
+        redis.call('PEXPIRE', key('doomed', sandbox.site), LOST_TTL_MS)
+        table.insert(orphans, sandbox.id)
+    end
+end
+return reply({ verdict = 'swept', orphans = orphans })

@@ -1,0 +1,305 @@
+#include "worker/fleet/task/advance.h"
+
+#include <assert.h>
+#include <utlist.h>
+
+#include "common/base/log.h"
+#include "worker/fleet/kafka/replies.h"
+#include "worker/fleet/task/claim.h"
+#include "worker/fleet/task/offer.h"
+#include "worker/fleet/task/publish.h"
+#include "worker/fleet/task/result.h"
+#include "worker/fleet/task/session_queue.h"
+#include "worker/fleet/task/signals.h"
+
+/* What came with an event. It is lent until advance() returns. */
+struct input {
+    const struct script_reply *reply;
+    const struct error *err;
+    json_t *result;
+    const char *checkpoint;
+};
+
+static void advance(struct task *task, enum task_event event, struct input input);
+
+/* For a callback that comes straight from the event loop. The pool, the replies and the tick run the scheduler
+ * themselves. */
+static void advance_and_schedule(struct task *task, enum task_event event, struct input input) {
+    struct scheduler *scheduler = task->tasks->services.scheduler;
+    advance(task, event, input);
+    scheduler_run(scheduler);
+}
+
+static void on_offer_answered(struct task *task, enum task_event event, struct input input) {
+    struct scheduler *scheduler = task->tasks->services.scheduler;
+    if (offer_was_answered(task))
+        advance(task, event, input);
+    scheduler_run(scheduler);
+}
+
+static void on_verdict(void *task, const struct script_reply *reply, const struct error *err) {
+    on_offer_answered(task, EVENT_VERDICT, (struct input){.reply = reply, .err = err});
+}
+
+static void on_early_verdict(void *task, const struct script_reply *reply, const struct error *err) {
+    on_offer_answered(task, EVENT_EARLY_VERDICT, (struct input){.reply = reply, .err = err});
+}
+
+static void on_finish_verdict(void *task, const struct script_reply *reply, const struct error *err) {
+    if (task_release(task))
+        advance_and_schedule(task, EVENT_VERDICT, (struct input){.reply = reply, .err = err});
+}
+
+static void on_ran(void *task, json_t *result) {
+    advance(task, EVENT_RAN, (struct input){.result = result});
+}
+
+static void on_run_failed(void *task, const struct error *err) {
+    advance_and_schedule(task, EVENT_RUN_FAILED, (struct input){.err = err});
+}
+
+static void on_saved(void *task, const struct transfer_outcome *outcome, const struct error *err) {
+    advance(task, EVENT_DONE, (struct input){.checkpoint = err ? NULL : outcome->uri, .err = err});
+}
+
+static void on_store_done(void *task) {
+    advance_and_schedule(task, EVENT_DONE, (struct input){0});
+}
+
+static void on_delivered(void *task) {
+    ((struct task *)task)->reply = NULL;
+    task_advance(task, EVENT_DONE);
+}
+
+static void on_timer(void *task) {
+    task_advance(task, EVENT_TIMER);
+}
+
+static void on_granted(void *task, enum need need) {
+    task_advance(task, EVENT_GRANTED);
+}
+
+static void on_still_waiting(void *task, bool starved) {
+    task_advance(task, offer_judge_wait(task, starved));
+}
+
+static void on_sandbox_ready(void *task) {
+    task_advance(task, EVENT_SANDBOX_READY);
+}
+
+static void on_sandbox_failed(void *task, const struct error *err) {
+    advance(task, EVENT_SANDBOX_FAILED, (struct input){.err = err});
+}
+
+static void on_restore_failed(void *task, const struct error *err) {
+    advance(task, EVENT_RESTORE_FAILED, (struct input){.err = err});
+}
+
+static bool take_spare(void *owner) {
+    struct task *task = owner;
+    return pool_take_spare(&task->borrower, &task->wanted);
+}
+
+static const struct run_hooks run_hooks = {.event = signals_send_event, .finished = on_ran, .failed = on_run_failed};
+static const struct ticket_hooks ticket_hooks = {on_granted, take_spare, on_still_waiting};
+static const struct borrower_hooks borrower_hooks = {on_sandbox_ready, on_sandbox_failed, on_restore_failed};
+
+void task_connect(struct task *task) {
+    const struct task_services *services = &task->tasks->services;
+    task->ticket = ticket_open(services->scheduler, task->tenant, &ticket_hooks, task);
+    task->borrower = (struct borrower){
+        .pool = services->pool, .hooks = &borrower_hooks, .owner = task, .sessionless = task->sessionless};
+}
+
+static enum task_event await(struct task *task, enum need need) {
+    ticket_wait(task->ticket, need);
+    if (need != NEED_OFFER)
+        task_forget_job(task);
+    return EVENT_NONE;
+}
+
+static enum task_event offer(struct task *task) {
+    task->hinted = false;
+    offer_send(task, false, on_verdict);
+    return EVENT_NONE;
+}
+
+static enum task_event retry(struct task *task) {
+    retry_later(task->tenant->context->retries, &task->retry, on_timer, task);
+    return EVENT_NONE;
+}
+
+static enum task_event back_off(struct task *task) {
+    retry(task);
+    if (!task->claim) {
+        ticket_release_slot(task->ticket);
+        task_forget_job(task);
+        if (!task_is_wanted(task))
+            return EVENT_END;
+    }
+    return task->hinted ? EVENT_HINT : EVENT_NONE;
+}
+
+/* The result is safe in Redis. The record's reader publishes it, but in a drain there may be no reader for long. */
+static enum task_event deliver(const struct task *task) {
+    task_wake_reader(task);
+    return task->entry || (task->tenant->context->draining && !task->reader) ? EVENT_REPLY : EVENT_END;
+}
+
+/* Gives back what it holds, and lets its session's next job go ahead. */
+static void make_way(struct task *task) {
+    claim_release(task);
+    struct task *next = session_queue_leave(task);
+    if (next)
+        task_advance(next, EVENT_TURN);
+}
+
+static enum task_event end(struct task *task) {
+    backlog_abandon(task->entry);
+    task->entry = NULL;
+    reply_abandon(task->reply);
+    task->reply = NULL;
+    result_cancel(task);
+    make_way(task);
+    ticket_close(task->ticket);
+    task->ticket = NULL;
+    return EVENT_NONE;
+}
+
+/* Returns the event that follows at once, or EVENT_NONE if the task must wait for a callback. */
+static enum task_event perform(struct task *task, enum task_action action, const struct input *input) {
+    const struct task_services *services = &task->tasks->services;
+    switch (action) {
+    case DO_NOTHING:
+        return EVENT_NONE;
+    case DO_AWAIT_OFFER:
+        return await(task, NEED_OFFER);
+    case DO_TAKE_SLOT_AND_OFFER:
+        /* A session's job most likely has a sandbox waiting, and with a slot in hand it takes one round trip. */
+        if (task->queue && !task->sessionless && scheduler_has_free(services->scheduler, task->tenant, NEED_SLOT))
+            ticket_take_slot(task->ticket);
+        return offer(task);
+    case DO_OFFER:
+        return offer(task);
+    case DO_OFFER_EARLY:
+        offer_send(task, true, on_early_verdict);
+        task_forget_job(task);
+        return EVENT_NONE;
+    case DO_READ_VERDICT:
+        return offer_read_verdict(task, input->reply, input->err);
+    case DO_READ_EARLY_VERDICT:
+        return offer_read_early_verdict(task, input->reply);
+    case DO_WAKE_FIRST_IN_SESSION:
+        task_forget_job(task);
+        task_advance(session_queue_first(task), EVENT_TURN);
+        return EVENT_NONE;
+    case DO_BACK_OFF:
+        return back_off(task);
+    case DO_AWAIT_ROOM:
+        return await(task, NEED_ROOM);
+    case DO_RESERVE_AND_AWAIT_SLOT:
+        if (!task->borrower.sandbox)
+            pool_reserve(&task->borrower, &task->wanted);
+        return await(task, NEED_SLOT);
+    case DO_AWAIT_SLOT:
+        return await(task, NEED_SLOT);
+    case DO_AWAIT_EXCLUSIVE:
+        return await(task, NEED_EXCLUSIVE);
+    case DO_PROVISION:
+        return pool_prepare(&task->borrower) ? EVENT_SANDBOX_READY : EVENT_NONE;
+    case DO_JUDGE_FAILED_SANDBOX:
+        return offer_judge_failed_sandbox(task, input->err);
+    case DO_JUDGE_FAILED_RESTORE:
+        return offer_judge_failed_restore(task, input->err);
+    case DO_OPEN_CLAIM:
+        claim_open(task, input->reply);
+        return result_load_history(task, input->reply, on_store_done) ? EVENT_DONE : EVENT_NONE;
+    case DO_LINK:
+        return claim_link(task) ? EVENT_SANDBOX_READY : EVENT_NONE;
+    case DO_RUN:
+        claim_run(task, &run_hooks);
+        return task->hinted ? EVENT_HINT : EVENT_NONE;
+    case DO_POLL_SIGNALS:
+        signals_poll(task);
+        return EVENT_NONE;
+    case DO_JUDGE_BROKEN_LINK:
+        return claim_judge_broken_link(task, input->err);
+    case DO_JUDGE_FAILED_RUN:
+        return claim_judge_failed_run(task, input->err);
+    case DO_CLOSE_RUN:
+        claim_close_run(task);
+        return EVENT_NONE;
+    case DO_SAVE:
+        return claim_save(task, input->result, on_saved) ? EVENT_DONE : EVENT_NONE;
+    case DO_STORE:
+        claim_conclude(task, input->checkpoint, input->err);
+        return result_store(task, on_store_done) ? EVENT_DONE : EVENT_NONE;
+    case DO_FINISH:
+        claim_finish(task, on_finish_verdict);
+        return EVENT_NONE;
+    case DO_READ_FINISH: /* After an error the call may yet arrive, so nothing else can be tried. */
+        return input->err ? retry(task) : claim_read_finish(task, input->reply);
+    case DO_TAKE_RESULT:
+        claim_release(task);
+        return result_take(task, input->reply, on_store_done) ? EVENT_DONE : EVENT_NONE;
+    case DO_DELIVER:
+        return deliver(task);
+    case DO_REPLY:
+        publish_result(task, on_delivered);
+        make_way(task);
+        task_forget_job(task);
+        return EVENT_NONE;
+    case DO_SEND_DEAD_LETTER:
+        publish_dead_letter(task, on_delivered);
+        return EVENT_NONE;
+    case DO_REMEMBER_HINT:
+        task->hinted = true;
+        return EVENT_NONE;
+    case DO_END_ANSWERED:
+        backlog_answered(services->backlog, task->entry, &task->record->place, task->id);
+        task->entry = NULL;
+        return end(task);
+    case DO_END:
+        return end(task);
+    }
+    abort();
+}
+
+/* Leaving a state ends whatever timer or place in line the task had in it. */
+static void change_state(struct task *task, enum task_state state) {
+    retry_cancel(task->tenant->context->retries, &task->retry);
+    ticket_stop_waiting(task->ticket);
+    if (task->state == TASK_RUNNING)
+        DL_DELETE2(task->tasks->running, task, running_prev, running_next);
+    task->state = state;
+    if (state == TASK_RUNNING)
+        DL_APPEND2(task->tasks->running, task, running_prev, running_next);
+}
+
+static void check_claim(const struct task *task) {
+    bool needs_claim = task->state >= TASK_LOADING_HISTORY && task->state <= TASK_FINISHING;
+    assert(task->state == TASK_OFFERING || task->state == TASK_CONCLUDING || needs_claim == (task->claim != NULL));
+}
+
+static void advance(struct task *task, enum task_event event, struct input input) {
+    assert(!task->advancing); /* An action may advance another task, but never its own. */
+    task->advancing = true;
+    while (event) {
+        const struct task_move *move = task_move_find(task->state, event);
+        if (!move) {
+            log_error("illegal_move", "{ss?sisi}", "id", task->id, "state", task->state, "task_event", event);
+            abort();
+        }
+        if (move->to != TASK_SAME)
+            change_state(task, move->to);
+        event = perform(task, move->action, &input);
+    }
+    task->advancing = false;
+    check_claim(task);
+    if (task->state == TASK_ENDED)
+        task_close(task);
+}
+
+void task_advance(struct task *task, enum task_event event) {
+    advance(task, event, (struct input){0});
+}

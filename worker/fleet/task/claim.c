@@ -1,0 +1,257 @@
+#include "worker/fleet/task/claim.h"
+
+#include <assert.h>
+#include <stdio.h>
+
+#include "common/base/clock.h"
+#include "common/base/log.h"
+#include "common/wire/reply.h"
+#include "worker/fleet/redis/stored.h"
+
+void claim_close_run(struct task *task) {
+    struct claim *claim = task->claim;
+    if (claim->save)
+        transfer_abandon(claim->save);
+    claim->save = NULL;
+    if (claim->run)
+        run_close(claim->run);
+    claim->run = NULL;
+}
+
+static void claim_close(struct task *task) {
+    struct claim *claim = task->claim;
+    if (!claim)
+        return;
+    claim_close_run(task);
+    task->claim = NULL;
+    json_t *values[] = {claim->options, claim->lost, claim->history, claim->open_calls, claim->ending, claim->result};
+    for (size_t i = 0; i < COUNT_OF(values); i++)
+        json_decref(values[i]);
+    buffer_free(&claim->packed);
+    buffer_free(&claim->pointer);
+    free(claim->checkpoint);
+    free(claim);
+}
+
+void claim_release(struct task *task) {
+    claim_close(task);
+    pool_return(&task->borrower);
+    ticket_release_slot(task->ticket);
+}
+
+/* For a session's usual job, this parses nothing. */
+static void read_sandbox(struct task *task, const json_t *answer) {
+    const struct context *context = task->tenant->context;
+    const struct sandbox_ref *held = pool_find_ref(task->tasks->services.pool, value_get_text(answer, "sandbox"));
+    task->claim->ref = held ? *held : stored_ref(value_get_text(answer, "ref"));
+    task->claim->options = value_has_text(answer, "options", context->default_options_text)
+                               ? json_incref(context->default_options)
+                               : stored_value(value_get_text(answer, "options"));
+}
+
+void claim_open(struct task *task, const struct script_reply *verdict) {
+    const json_t *answer = verdict->answer;
+    const char *found = value_get_text(answer, "found");
+    claim_close(task);
+    struct claim *claim = task->claim = memory_zeroed(sizeof *claim);
+    *claim = (struct claim){.epoch = value_get_int(answer, "epoch", 0),
+                            .count = value_get_int(answer, "count", 0),
+                            .attempt = value_get_int(answer, "attempt", 1),
+                            .inherited = value_get_flag(answer, "inherited"),
+                            .cancelled = value_get_flag(answer, "cancelled"),
+                            .durable = value_get_flag(answer, "durable"),
+                            .open_calls = must(json_object())};
+    read_sandbox(task, answer);
+    (void)snprintf(claim->session_state, sizeof claim->session_state, "%s", found ? found : "kept");
+    text_replace(&claim->checkpoint, value_get_text(answer, "checkpoint"));
+    if (value_get_text(answer, "lost"))
+        claim->lost = stored_value(value_get_text(answer, "lost"));
+    task->renew_epoch = false;
+    ticket_take_slot(task->ticket);
+    task->tenant->counters.adopted_jobs += claim->inherited;
+    task->tenant->counters.adopted_sessions += value_get_flag(answer, "moved");
+    if (claim->inherited)
+        log_info("adopted", "{ssssss?ssss*}", "namespace", task->tenant->namespace, "id", task->id, "session",
+                 task_job(task)->session, "sandbox", claim->ref.id, TRACE_HEADER, task_trace(task));
+}
+
+bool claim_link(struct task *task) {
+    const struct claim *claim = task->claim;
+    return pool_attach(&task->borrower, &claim->ref, claim->options, claim->epoch);
+}
+
+/* From the record's own time, so that the wait in Kafka counts, unless the producer's clock is ahead. */
+static int64_t time_queued_ms(const struct task *task) {
+    int64_t sent_ms = task->record->place.time_ms;
+    int64_t waited_ms =
+        clock_wall_ms() - (sent_ms > 0 && sent_ms < task->received_at_ms ? sent_ms : task->received_at_ms);
+    return waited_ms > 0 ? waited_ms : 0;
+}
+
+void claim_run(struct task *task, const struct run_hooks *hooks) {
+    struct claim *claim = task->claim;
+    assert(!claim->run && ticket_has_slot(task->ticket));
+    struct run_order order = {.namespace = task->tenant->namespace,
+                              .job = task_job(task),
+                              .link = pool_link(&task->borrower),
+                              .epoch = claim->epoch,
+                              .count = claim->count,
+                              .timeout_ms = task_timeout_ms(task),
+                              .cancelled = claim->cancelled,
+                              .history = claim->history,
+                              .disk_mb = value_get_int(claim->options, "disk_mb", 0)};
+    if (strcmp(task->sent_to, claim->ref.id) != 0) {
+        task->queued_ms = time_queued_ms(task);
+        task->failing_since_ms = 0;
+    }
+    memcpy(task->sent_to, claim->ref.id, sizeof task->sent_to);
+    claim->polled_at_ms = clock_steady_ms();
+    claim->run = run_start(task->tenant->context->io.runner, &order, hooks, task);
+}
+
+static json_t *map_in(json_t *result, const char *name) {
+    if (!json_is_object(json_object_get(result, name)))
+        json_object_set_new(result, name, json_object());
+    return json_object_get(result, name);
+}
+
+static void complete_result(struct task *task, json_t *result) {
+    const struct claim *claim = task->claim;
+    json_object_update_new(result, value_pack("{ssss}", "id", task->id, "session_state", claim->session_state));
+    json_object_update_new(map_in(result, "ran_on"),
+                           value_pack("{sssssO?sssI}", "worker", task->tenant->context->worker_id, "backend",
+                                      claim->ref.backend, "image", value_get(claim->options, "image"), "sandbox",
+                                      claim->ref.id, "attempt", (json_int_t)claim->attempt));
+    json_object_set_new(map_in(result, "metrics"), "queued_ms", json_integer(task->queued_ms));
+    if (claim->lost)
+        json_object_set(result, "lost", claim->lost);
+}
+
+/* A run gives these statuses only if none of the job's code has started. */
+static bool says_nothing_ran(const json_t *result) {
+    return value_has_text(result, "status", "rejected") || value_has_text(result, "status", "unavailable");
+}
+
+static bool needs_checkpoint(struct task *task) {
+    const struct claim *claim = task->claim;
+    enum op op = task_job(task)->op;
+    if (says_nothing_ran(claim->result))
+        return false;
+    if (op == OP_FORK)
+        return value_has_text(claim->result, "status", "ok");
+    return claim->durable && (!claim->checkpoint || op_traits(op)->changes_state);
+}
+
+bool claim_save(struct task *task, json_t *result, transfer_fn *saved) {
+    struct claim *claim = task->claim;
+    struct checkpoints *checkpoints = task->tenant->context->io.checkpoints;
+    assert(!claim->result);
+    complete_result(task, result);
+    claim->result = json_incref(result);
+    if (!needs_checkpoint(task)) {
+        if (claim->checkpoint)
+            checkpoint_keep(checkpoints, task->tenant->namespace, claim->checkpoint);
+        return true;
+    }
+    struct transfer_order order = tenant_transfer_order(task->tenant, pool_link(&task->borrower), claim->options);
+    order.count = claim->count;
+    order.base = claim->checkpoint;
+    order.shared = task_job(task)->op == OP_FORK;
+    claim->save = checkpoint_save(checkpoints, &order, saved, task);
+    return false;
+}
+
+static void report_failed_save(struct task *task, const struct error *err) {
+    log_warn("checkpoint_failed", "{ssssssss*}", "namespace", task->tenant->namespace, "id", task->id, "error",
+             err->message, TRACE_HEADER, task_trace(task));
+    task->tenant->counters.failed_checkpoints++;
+    scoped_json json_t *failure =
+        result_failure(err->kind == ERROR_TRANSIENT ? "unavailable" : "rejected", "CheckpointFailed", err->message);
+    if (task_job(task)->op == OP_FORK)
+        json_object_update(task->claim->result, failure);
+    else /* The job's own outcome stands. */
+        json_object_set(task->claim->result, "checkpoint_error", json_object_get(failure, "error"));
+}
+
+void claim_conclude(struct task *task, const char *checkpoint, const struct error *err) {
+    struct claim *claim = task->claim;
+    const struct job *job = task_job(task);
+    const struct op_traits *op = op_traits(job->op);
+    assert(!claim->ending);
+    claim->save = NULL;
+    if (err)
+        report_failed_save(task, err);
+    bool uses_id = !says_nothing_ran(claim->result);
+    const char *history = op->discards ? "clear" : op->in_history && !task->sessionless ? "add" : NULL;
+    claim->ending =
+        value_pack("{sbsbss*ss*sO*}", "uses_id", uses_id, "unchanged", !uses_id || !op->changes_state, "history",
+                   history, "checkpoint", checkpoint, "into", checkpoint ? value_get(job->body, "into") : NULL);
+}
+
+void claim_finish(struct task *task, script_fn *done) {
+    const struct claim *claim = task->claim;
+    assert(claim->ending);
+    json_t *args = task_script_args(task);
+    json_object_update(args, claim->ending);
+    json_object_set_new(args, "epoch", json_integer(claim->epoch));
+    struct bytes blobs[] = {{claim->packed.data, claim->packed.len}, {claim->pointer.data, claim->pointer.len}};
+    script_call(task->tenant, SCRIPT_FINISH, args, blobs, (size_t)(claim->packed.len > 0) + (claim->pointer.len > 0),
+                done, task_retain(task));
+}
+
+enum task_event claim_read_finish(struct task *task, const struct script_reply *reply) {
+    const struct claim *claim = task->claim;
+    reaper_carry_out(task->tasks->services.reaper, reply, NULL, NULL);
+    if (!script_says(reply, "result")) {
+        claim_close(task);
+        pool_return(&task->borrower);
+        return EVENT_OFFER_AGAIN;
+    }
+    if (claim->run)
+        run_acknowledge(claim->run);
+    task->result = json_incref(claim->result);
+    task->repeated = value_get_flag(reply->answer, "repeated");
+    return EVENT_FINISHED;
+}
+
+static bool may_have_started(const struct task *task) {
+    return task->claim->inherited || strcmp(task->sent_to, task->claim->ref.id) == 0;
+}
+
+static enum task_event give_up_sandbox(struct task *task, const char *cause, const struct error *why) {
+    log_warn("sandbox_lost", "{ssssssssssss*}", "namespace", task->tenant->namespace, "id", task->id, "sandbox",
+             task->claim->ref.id, "cause", cause, "error", why->message, TRACE_HEADER, task_trace(task));
+    task->tenant->counters.lost++;
+    bool unstarted = !may_have_started(task);
+    if (unstarted && ++task->failed_sandboxes >= MAX_FAILED_SANDBOXES && !task->refusal)
+        task->refusal = result_failure("unavailable", "BackendUnavailable", why->message);
+    task->failing_since_ms = 0;
+    claim_close_run(task);
+    pool_disconnect(&task->borrower);
+    task->claim->ending = value_pack("{sssb}", "cause", cause, "unstarted", unstarted);
+    return EVENT_GIVEN_UP;
+}
+
+enum task_event claim_judge_failed_run(struct task *task, const struct error *why) {
+    return give_up_sandbox(task, why->kind == ERROR_STALE ? "StateMismatch" : "SandboxUnresponsive", why);
+}
+
+enum task_event claim_judge_broken_link(struct task *task, const struct error *why) {
+    struct claim *claim = task->claim;
+    claim_close_run(task);
+    if (why->kind == ERROR_GONE || why->kind == ERROR_INVALID)
+        return give_up_sandbox(task, why->kind == ERROR_GONE ? "SandboxGone" : "SandboxUnresponsive", why);
+
+    /* Nothing is known of the sandbox, so the job is offered again, until that has gone on for too long. */
+    bool started = may_have_started(task);
+    int64_t limit_ms = task->tenant->context->settings->unreachable_timeout_ms + (started ? task_timeout_ms(task) : 0);
+    task->renew_epoch = why->kind == ERROR_STALE;
+    task->hinted = false;
+    if (task_failing_for_ms(task) < limit_ms)
+        return EVENT_DISCONNECTED;
+    if (started || claim->checkpoint)
+        return give_up_sandbox(task, "SandboxUnreachable", why);
+    claim->result = result_failure("unavailable", "SandboxUnreachable", why->message);
+    claim->ending = value_pack("{sO}", "refusal", claim->result);
+    return EVENT_GIVEN_UP;
+}

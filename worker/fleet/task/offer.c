@@ -1,0 +1,217 @@
+#include "worker/fleet/task/offer.h"
+
+#include "common/base/clock.h"
+#include "common/base/log.h"
+#include "common/wire/policy.h"
+#include "common/wire/reply.h"
+#include "worker/fleet/redis/stored.h"
+#include "worker/fleet/task/claim.h"
+#include "worker/fleet/task/session_queue.h"
+#include "worker/fleet/upkeep/lease.h"
+
+#define HISTORY_LENGTH 50
+
+static void set_flag(json_t *args, const char *name, bool flag) {
+    if (flag)
+        json_object_set_new(args, name, json_true());
+}
+
+static void add_options(json_t *args, struct task *task) {
+    const struct context *context = task->tenant->context;
+    json_t *stated = task_job(task)->sandbox, *value;
+    if (!json_object_size(stated)) {
+        json_object_set_new(args, "options", json_string(context->default_options_text));
+        return;
+    }
+    scoped_json json_t *options = policy_options(context->settings, stated);
+    scoped_text char *text = stored_text(options);
+    json_t *names = must(json_array());
+    const char *name;
+    json_object_foreach (stated, name, value)
+        json_array_append_new(names, json_string(name));
+    json_object_update_new(args, value_pack("{ssso}", "options", text, "stated", names));
+}
+
+static void add_job(json_t *args, struct task *task) {
+    const struct context *context = task->tenant->context;
+    const struct job *job = task_job(task);
+    bool has_slot = ticket_has_slot(task->ticket);
+    json_object_update_new(
+        args, value_pack("{sosIsI}", "claimant",
+                         json_sprintf("%s/%llu", context->worker_id, (unsigned long long)task->serial),
+                         "unreachable_ms", (json_int_t)context->settings->unreachable_timeout_ms, "patience_ms",
+                         (json_int_t)task_timeout_ms(task) + context->settings->guest_grace_ms));
+    set_flag(args, "continues", job->continues);
+    set_flag(args, "restart", job->restart_if_lost || op_traits(job->op)->discards);
+    set_flag(args, "tools", json_array_size(value_get(job->body, "tools")));
+    set_flag(args, "slot", has_slot);
+    set_flag(args, "exclusive", ticket_is_exclusive(task->ticket));
+    set_flag(args, "may_adopt",
+             !context->draining && (has_slot || !scheduler_has_exclusive(task->tasks->services.scheduler)));
+    set_flag(args, "renew_epoch", task->renew_epoch);
+    if (task->unusable)
+        json_object_set_new(args, "unusable", json_string(task->unusable));
+    if (job->op == OP_HISTORY) {
+        int64_t limit = value_get_int(job->body, "limit", HISTORY_LENGTH);
+        json_object_set_new(args, "history_limit", json_integer(limit < HISTORY_LENGTH ? limit : HISTORY_LENGTH));
+    }
+    json_t *spare = has_slot ? pool_describe_spare(&task->borrower) : NULL;
+    if (spare)
+        json_object_set_new(args, "spare", spare);
+    add_options(args, task);
+}
+
+void offer_send(struct task *task, bool early, script_fn *done) {
+    const struct job *job = task_job(task);
+    json_t *args = task_script_args(task);
+    bool control = task->record->place.control && !task->refusal;
+    scoped_buffer struct buffer answer = {0};
+    set_flag(args, "invalid", task->invalid);
+    set_flag(args, "early", early);
+    if (task->refusal)
+        json_object_set(args, "refusal", task->refusal);
+    if (!task->invalid && job->expires_at_ms != INT64_MAX)
+        json_object_set_new(args, "expires_at_ms", json_integer(job->expires_at_ms));
+    if (control) {
+        json_object_update_new(args, value_pack("{sOsO*}", "target", value_get(job->body, "target"), "call",
+                                                value_get(job->body, "call")));
+        if (job->op == OP_TOOL_RESULT)
+            codec_encode(ENCODING_MSGPACK, job->body, &answer);
+    } else if (!task->invalid) {
+        add_job(args, task);
+    }
+    scheduler_count(task->tasks->services.scheduler, task->tenant, USAGE_OFFERS, 1);
+    script_call(task->tenant, control ? SCRIPT_CONTROL : SCRIPT_OFFER, args, &(struct bytes){answer.data, answer.len},
+                answer.len ? 1 : 0, done, task_retain(task));
+}
+
+bool offer_was_answered(struct task *task) {
+    scheduler_count(task->tasks->services.scheduler, task->tenant, USAGE_OFFERS, -1);
+    return task_release(task);
+}
+
+/* After a failure, it waits out its backoff whatever hints have come, unless it now has a refusal to record. */
+static enum task_event try_again(struct task *task, json_t *refusal) {
+    task->hinted = refusal;
+    if (refusal) {
+        json_decref(task->refusal);
+        task->refusal = refusal;
+    }
+    return task->claim ? EVENT_DISCONNECTED : EVENT_NOT_YET;
+}
+
+/* `name` is the error that the caller gets if the failures go on for too long. */
+static enum task_event judge_failure(struct task *task, const char *name, const struct error *err) {
+    const struct settings *settings = task->tenant->context->settings;
+    json_t *refusal = NULL;
+    if (err->kind == ERROR_INVALID)
+        refusal = result_failure("rejected", "OptionUnenforceable", err->message);
+    else if (err->kind == ERROR_FULL && task_failing_for_ms(task) >= settings->slot_timeout_ms)
+        refusal = result_failure("unavailable", "RedisFull", "Redis has reached its maxmemory");
+    else if (err->kind != ERROR_FULL && err->kind != ERROR_STALE &&
+             (task_failing_for_ms(task) >= settings->unreachable_timeout_ms ||
+              (err->kind == ERROR_SYSTEM && ++task->failed_sandboxes >= MAX_FAILED_SANDBOXES)))
+        refusal = result_failure("unavailable", name, err->message);
+    return try_again(task, refusal);
+}
+
+enum task_event offer_judge_failed_sandbox(struct task *task, const struct error *err) {
+    return judge_failure(task, "BackendUnavailable", err);
+}
+
+enum task_event offer_judge_failed_restore(struct task *task, const struct error *err) {
+    log_warn("restore_failed", "{ssss?ssss*}", "namespace", task->tenant->namespace, "session", task_job(task)->session,
+             "error", err->message, TRACE_HEADER, task_trace(task));
+    if (err->kind == ERROR_GONE) {
+        text_replace(&task->unusable, task->wanted.checkpoint);
+        return EVENT_OFFER_AGAIN;
+    }
+    struct error why = *err;
+    why.kind = ERROR_TRANSIENT;
+    return judge_failure(task, "StoreUnavailable", &why);
+}
+
+enum task_event offer_judge_wait(struct task *task, bool starved) {
+    if (starved && !task->refusal)
+        task->refusal = result_failure("unavailable", "NoSandboxSlot",
+                                       "the worker has as many sandboxes as --max-sandboxes allows");
+    return task->refusal || task->expires_at_ms <= clock_wall_ms() ? EVENT_OVERDUE : EVENT_NONE;
+}
+
+/* EVENT_NONE unless the record has its result or its reply already. */
+static enum task_event read_outcome(struct task *task, const struct script_reply *reply) {
+    if (script_says(reply, "result"))
+        return EVENT_RESULT;
+    reaper_carry_out(task->tasks->services.reaper, reply, NULL, NULL);
+    if (!script_says(reply, "answered"))
+        return EVENT_NONE;
+    task_wake_reader(task);
+    return task->entry ? EVENT_ANSWERED : EVENT_END;
+}
+
+static enum task_event wait_for_others(struct task *task, const json_t *answer) {
+    const char *blocker = value_get_text(answer, "blocker"), *worker = value_get_text(answer, "worker");
+    const char *ref = value_get_text(answer, "ref");
+    if (blocker && session_queue_promote(task, blocker))
+        return EVENT_YIELDED;
+    if (ref) {
+        struct sandbox_ref unreached = stored_ref(ref);
+        sandboxes_discover(task->tenant->context->io.sandboxes, &unreached);
+    }
+    if (worker)
+        task_hand_over(task, worker);
+    return EVENT_NOT_YET;
+}
+
+static enum task_event want_sandbox(struct task *task, const json_t *answer) {
+    text_replace(&task->wanted.options, value_get_text(answer, "options"));
+    text_replace(&task->wanted.checkpoint, value_get_text(answer, "checkpoint"));
+    if (!task->wanted.stated)
+        task->wanted.stated = json_incref(task_job(task)->sandbox);
+    return EVENT_WANTS_SANDBOX;
+}
+
+static enum task_event want_exclusive(struct task *task) {
+    if (scheduler_has_exclusive(task->tasks->services.scheduler))
+        return try_again(task, NULL);
+    log_warn("last_attempt", "{ssssss*}", "namespace", task->tenant->namespace, "id", task->id, TRACE_HEADER,
+             task_trace(task));
+    return EVENT_WANTS_EXCLUSIVE;
+}
+
+/* The job is not this worker's to run yet, and perhaps no longer. */
+static enum task_event read_postponement(struct task *task, const struct script_reply *reply) {
+    claim_release(task);
+    bool provision = script_says(reply, "provision");
+    bool runs_here = script_says(reply, "slot") || script_says(reply, "exclusive");
+    /* A handed-over job is kept only while it is to run in this worker's sandbox. All else is for its reader. */
+    if (!task_is_wanted(task) || (!task->entry && !runs_here)) {
+        if (provision)
+            task_wake_reader(task);
+        return EVENT_END;
+    }
+    if (provision && value_get_text(reply->answer, "options"))
+        return want_sandbox(task, reply->answer);
+    if (script_says(reply, "slot"))
+        return EVENT_WANTS_SLOT;
+    if (script_says(reply, "exclusive"))
+        return want_exclusive(task);
+    return wait_for_others(task, reply->answer);
+}
+
+enum task_event offer_read_verdict(struct task *task, const struct script_reply *reply, const struct error *err) {
+    if (err)
+        return err->kind == ERROR_FULL ? judge_failure(task, "RedisFull", err) : try_again(task, NULL);
+    if (script_says(reply, "fenced")) {
+        lease_renew_now(task->tasks->services.lease);
+        return try_again(task, NULL);
+    }
+    enum task_event outcome = read_outcome(task, reply);
+    if (outcome)
+        return outcome;
+    return script_says(reply, "run") ? EVENT_CLAIMED : read_postponement(task, reply);
+}
+
+enum task_event offer_read_early_verdict(struct task *task, const struct script_reply *reply) {
+    return reply ? read_outcome(task, reply) : EVENT_NONE;
+}

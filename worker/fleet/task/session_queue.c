@@ -1,0 +1,57 @@
+#include "worker/fleet/task/session_queue.h"
+
+#include <assert.h>
+#include <utlist.h>
+
+struct session_queue {
+    char *session;
+    struct task *tasks; /* Never empty. */
+    UT_hash_handle hh;
+};
+
+bool session_queue_join(struct task *task) {
+    assert(!task->queue);
+    if (task->refusal || task->record->place.control)
+        return true;
+    HASH_FIND_STR(task->tasks->queues, task->session, task->queue);
+    if (!task->queue) {
+        struct session_queue *queue = task->queue = memory_zeroed(sizeof *queue);
+        queue->session = text_copy(task->session);
+        HASH_ADD_KEYPTR(hh, task->tasks->queues, queue->session, strlen(queue->session), queue);
+    }
+    DL_APPEND2(task->queue->tasks, task, queue_prev, queue_next);
+    return task->queue->tasks == task;
+}
+
+struct task *session_queue_leave(struct task *task) {
+    struct session_queue *queue = task->queue;
+    if (!queue)
+        return NULL;
+    task->queue = NULL;
+    DL_DELETE2(queue->tasks, task, queue_prev, queue_next);
+    if (queue->tasks)
+        return queue->tasks->state == TASK_QUEUED ? queue->tasks : NULL;
+    HASH_DEL(task->tasks->queues, queue);
+    free(queue->session);
+    free(queue);
+    return NULL;
+}
+
+struct task *session_queue_first(const struct task *task) {
+    return task->queue->tasks;
+}
+
+struct task *session_queue_find(const struct tasks *tasks, const char *id) {
+    struct task *task = task_with_id(tasks, id);
+    struct task *first = task && task->queue ? task->queue->tasks : NULL;
+    return first && strcmp(first->id, id) == 0 ? first : task;
+}
+
+bool session_queue_promote(struct task *task, const char *id) {
+    struct task *current = session_queue_find(task->tasks, id);
+    if (!current || !task->queue || current->queue != task->queue || current->state != TASK_QUEUED)
+        return false;
+    DL_DELETE2(task->queue->tasks, current, queue_prev, queue_next);
+    DL_PREPEND2(task->queue->tasks, current, queue_prev, queue_next);
+    return true;
+}

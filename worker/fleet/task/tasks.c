@@ -1,0 +1,139 @@
+#include "worker/fleet/task/tasks.h"
+
+#include "common/base/clock.h"
+#include "common/base/log.h"
+#include "worker/fleet/task/advance.h"
+#include "worker/fleet/task/session_queue.h"
+#include "worker/fleet/task/signals.h"
+
+#define HANDED_MAX_BYTES (16 * MIB)
+
+static struct task *open_connected(struct tasks *tasks, struct record *record) {
+    struct task *task = task_open(tasks, record);
+    task_connect(task);
+    return task;
+}
+
+static void begin(struct task *task) {
+    if (!task->id)
+        task_advance(task, EVENT_UNREADABLE);
+    else if (session_queue_join(task))
+        task_advance(task, EVENT_TURN);
+}
+
+static void *on_received(void *arg, struct backlog_entry *entry, const struct record *record) {
+    struct tasks *tasks = arg;
+    struct task *known = task_at(tasks, &record->place); /* Still running from before a rebalance, or handed over. */
+    struct task *task = known ? known : open_connected(tasks, record_copy(record));
+    task->entry = entry;
+    if (known)
+        return task;
+    begin(task);
+    scheduler_run(tasks->services.scheduler);
+    if (task->state != TASK_OFFERING)
+        task_forget_job(task);
+    return task;
+}
+
+static void on_revoked(void *owner) {
+    struct task *task = owner;
+    task->entry = NULL;
+    task_advance(task, EVENT_DROP);
+}
+
+const struct backlog_hooks tasks_backlog_hooks = {.received = on_received, .revoked = on_revoked};
+
+static void take_handed_job(struct tasks *tasks, const json_t *message) {
+    const struct tenant *tenant = tasks->services.tenant;
+    const char *reader = value_get_text(message, "reader");
+    struct record *record = reader ? record_from_value(value_get(message, "record")) : NULL;
+    if (!record)
+        return;
+    struct task *task = task_at(tasks, &record->place);
+    if (task || tenant->context->draining || tasks->handed_bytes > HANDED_MAX_BYTES) {
+        free(record);
+        if (task)
+            task_set_reader(task, reader);
+        return;
+    }
+    task = open_connected(tasks, record);
+    if (task->invalid) { /* The reader is of a later release. The verdict on the job is not this worker's to give. */
+        task_advance(task, EVENT_END);
+        return;
+    }
+    log_debug("handed_over", "{ssssss}", "namespace", tenant->namespace, "id", task->id, "reader", reader);
+    task_set_reader(task, reader);
+    begin(task);
+}
+
+void tasks_read_mail(struct tasks *tasks, const json_t *message) {
+    struct task *task = NULL;
+    if (value_has_text(message, "type", "job")) {
+        take_handed_job(tasks, message);
+    } else if (value_has_text(message, "type", "wake")) {
+        struct record_place place = record_place_from_value(value_get(message, "place"));
+        task = task_at(tasks, &place);
+    } else if (value_has_text(message, "type", "signal") && value_get_text(message, "id")) {
+        task = session_queue_find(tasks, value_get_text(message, "id"));
+    }
+    if (task)
+        task_advance(task, EVENT_HINT);
+}
+
+void tasks_tick(struct tasks *tasks) {
+    signals_tick(tasks);
+}
+
+/* Newest first, so that no job gets its turn because the one before it was ended. */
+static void advance_all(struct tasks *tasks, enum task_event event, bool control_too) {
+    struct task *task = tasks->by_place;
+    while (task && task->by_place.next)
+        task = task->by_place.next;
+    while (task) {
+        struct task *before = task->by_place.prev;
+        if (control_too || !task->record->place.control)
+            task_advance(task, event);
+        task = before;
+    }
+}
+
+void tasks_drop_unstarted(struct tasks *tasks) {
+    advance_all(tasks, EVENT_DROP, false);
+}
+
+void tasks_end_all(struct tasks *tasks) {
+    advance_all(tasks, EVENT_END, true);
+}
+
+size_t tasks_count(const struct tasks *tasks) {
+    return HASH_CNT(by_place, tasks->by_place);
+}
+
+static bool is_waiting(const struct task *task) {
+    return !ticket_has_slot(task->ticket) && task->state < TASK_CONCLUDING;
+}
+
+size_t tasks_count_waiting(const struct tasks *tasks) {
+    size_t count = 0;
+    for (const struct task *task = tasks->by_place; task; task = task->by_place.next)
+        count += is_waiting(task);
+    return count;
+}
+
+/* A job that waits behind its own session's says nothing about the fleet, and is left out. */
+int64_t tasks_longest_wait_ms(const struct tasks *tasks) {
+    for (const struct task *task = tasks->by_place; task; task = task->by_place.next) {
+        int64_t waited_ms = clock_wall_ms() - task->received_at_ms;
+        if (is_waiting(task) && task->state != TASK_QUEUED)
+            return waited_ms > 0 ? waited_ms : 0;
+    }
+    return 0;
+}
+
+json_t *tasks_claimed_sessions(const struct tasks *tasks) {
+    json_t *sessions = must(json_array());
+    for (const struct task *task = tasks->by_place; task; task = task->by_place.next)
+        if (task->claim || task->state == TASK_OFFERING)
+            json_array_append_new(sessions, json_string(task->session));
+    return sessions;
+}

@@ -1,0 +1,197 @@
+#include "worker/fleet/upkeep/reaper.h"
+
+#include <assert.h>
+#include <string.h>
+
+#include "common/base/clock.h"
+#include "common/base/log.h"
+#include "worker/fleet/redis/stored.h"
+
+#define REAP_INTERVAL_MS 500
+#define MAX_ORDERS 16 /* Taken from Redis and not yet carried out. */
+#define SWEEP_BATCH 500
+
+/* What Redis has yet to be told. */
+struct report {
+    json_t *destroyed, *discarded;
+};
+
+struct reaper {
+    struct tenant *tenant;
+    destroyed_fn *destroyed;
+    void *arg;
+    struct report unsent, sending;
+    bool reaping; /* `sending` is on its way to Redis. */
+    int64_t destroying, reap_at_ms, sweep_at_ms;
+    char swept_fleet[FLEET_ID_SIZE]; /* The label that is being listed, or empty. */
+};
+
+struct order {
+    struct reaper *reaper;
+    char *text; /* The ref exactly as Redis has it, which is the order's name there. */
+    struct sandbox_ref ref;
+    done_fn *done;
+    void *arg;
+};
+
+static struct report report_open(void) {
+    return (struct report){must(json_array()), must(json_array())};
+}
+
+static void report_close(struct report *report) {
+    json_decref(report->destroyed);
+    json_decref(report->discarded);
+}
+
+struct reaper *reaper_open(struct tenant *tenant, destroyed_fn *destroyed, void *arg) {
+    struct reaper *reaper = memory_zeroed(sizeof *reaper);
+    *reaper = (struct reaper){.tenant = tenant, .destroyed = destroyed, .arg = arg, .unsent = report_open()};
+    return reaper;
+}
+
+static void reap(struct reaper *reaper);
+
+static void on_destroyed(void *arg, const struct error *err) {
+    struct order *order = arg;
+    struct reaper *reaper = order->reaper;
+    struct context *context = reaper->tenant->context;
+    reaper->destroying--;
+    if (!err) {
+        json_array_append_new(reaper->unsent.destroyed, json_string(order->text));
+        reap(reaper);
+        reaper->destroyed(reaper->arg, order->ref.id);
+    } else if (!context->stopped) { /* The order stays in Redis, and falls due again. */
+        fleet_log_outage(&context->backend_logged_at_ms, order->ref.backend, err);
+    }
+    if (order->done)
+        order->done(order->arg, err);
+    free(order->text);
+    free(order);
+}
+
+static void destroy(struct reaper *reaper, const char *ref, done_fn *done, void *arg) {
+    struct order *order = memory_zeroed(sizeof *order);
+    *order = (struct order){.reaper = reaper, .text = text_copy(ref), .ref = stored_ref(ref), .done = done, .arg = arg};
+    reaper->destroying++;
+    sandboxes_destroy(reaper->tenant->context->io.sandboxes, &order->ref, on_destroyed, order);
+}
+
+void reaper_destroy_now(struct reaper *reaper, const struct sandbox_ref *ref) {
+    assert(reaper->tenant->context->settings->embedded);
+    scoped_text char *text = stored_ref_text(ref);
+    destroy(reaper, text, NULL, NULL);
+}
+
+bool reaper_carry_out(struct reaper *reaper, const struct script_reply *reply, done_fn *done, void *arg) {
+    const struct tenant *tenant = reaper->tenant;
+    size_t index;
+    json_t *ref, *pair;
+    json_array_foreach (value_get(reply->answer, "retired"), index, pair)
+        checkpoint_retire(tenant->context->io.checkpoints, tenant->namespace,
+                          json_string_value(json_array_get(pair, 0)), json_string_value(json_array_get(pair, 1)));
+    json_array_foreach (value_get(reply->answer, "destroy"), index, ref)
+        destroy(reaper, json_string_value(ref), index ? NULL : done, arg);
+    return index > 0;
+}
+
+void reaper_discard(struct reaper *reaper, const struct sandbox_ref *ref) {
+    scoped_text char *text = ref->site[0] ? stored_ref_text(ref) : NULL;
+    json_array_append_new(reaper->unsent.discarded, value_pack("{ssss*}", "id", ref->id, "ref", text));
+    reaper->reap_at_ms = 0;
+}
+
+/* Returns how many. A session is logged without the prefix of its key. */
+static size_t log_each(const struct tenant *tenant, const json_t *names, const char *event, const char *field) {
+    size_t index;
+    json_t *name;
+    json_array_foreach (names, index, name) {
+        const char *text = json_string_value(name), *colon = strchr(text, ':');
+        log_info(event, "{ssss}", "namespace", tenant->namespace, field, colon ? colon + 1 : text);
+    }
+    return index;
+}
+
+static void on_reaped(void *arg, const struct script_reply *reply, const struct error *err) {
+    struct reaper *reaper = arg;
+    struct tenant *tenant = reaper->tenant;
+    reaper->reaping = false;
+    if (script_says(reply, "reaped")) {
+        tenant->counters.reaped += log_each(tenant, value_get(reply->answer, "reaped"), "reaped", "session");
+        reaper_carry_out(reaper, reply, NULL, NULL);
+        if (value_get_flag(reply->answer, "more") || json_array_size(reaper->unsent.destroyed))
+            reaper->reap_at_ms = 0;
+    } else {
+        json_array_extend(reaper->unsent.destroyed, reaper->sending.destroyed);
+        json_array_extend(reaper->unsent.discarded, reaper->sending.discarded);
+    }
+    report_close(&reaper->sending);
+}
+
+static bool can_call(const struct tenant *tenant) {
+    return tenant->joined && !tenant->context->leaving && script_can_call(tenant);
+}
+
+static void reap(struct reaper *reaper) {
+    if (reaper->reaping || !can_call(reaper->tenant))
+        return;
+    reaper->reaping = true;
+    reaper->reap_at_ms = clock_steady_ms() + REAP_INTERVAL_MS;
+    reaper->sending = reaper->unsent;
+    reaper->unsent = report_open();
+    bool full = reaper->tenant->context->draining || reaper->destroying > MAX_ORDERS;
+    json_t *args =
+        value_pack("{sOsOsI}", "destroyed", reaper->sending.destroyed, "discarded", reaper->sending.discarded, "limit",
+                   (json_int_t)(full ? 0 : MAX_ORDERS - reaper->destroying));
+    script_call(reaper->tenant, SCRIPT_REAP, args, NULL, 0, on_reaped, reaper);
+}
+
+static void on_swept(void *arg, const struct script_reply *reply, const struct error *err) {
+    struct reaper *reaper = arg;
+    if (!script_says(reply, "swept"))
+        return;
+    reaper->tenant->counters.swept += log_each(reaper->tenant, value_get(reply->answer, "orphans"), "swept", "sandbox");
+    reaper->reap_at_ms = 0;
+}
+
+static void on_listed(void *arg, const struct sandbox_ref *refs, size_t count) {
+    struct reaper *reaper = arg;
+    for (size_t at = 0; at < count && can_call(reaper->tenant);) {
+        json_t *listed = must(json_array());
+        while (at < count && json_array_size(listed) < SWEEP_BATCH) {
+            scoped_text char *text = stored_ref_text(&refs[at++]);
+            json_array_append_new(listed, json_string(text));
+        }
+        json_t *args = value_pack("{ssso}", "fleet", reaper->swept_fleet, "listed", listed);
+        script_call(reaper->tenant, SCRIPT_SWEEP, args, NULL, 0, on_swept, reaper);
+    }
+    reaper->swept_fleet[0] = '\0';
+}
+
+void reaper_tick(struct reaper *reaper) {
+    const struct tenant *tenant = reaper->tenant;
+    const struct context *context = tenant->context;
+    int64_t now_ms = clock_steady_ms();
+    if (now_ms >= reaper->reap_at_ms || (context->draining && !reaper_is_idle(reaper)))
+        reap(reaper);
+    if (now_ms >= reaper->sweep_at_ms && !reaper->swept_fleet[0] && !context->draining && can_call(tenant) &&
+        !context->settings->embedded) {
+        reaper->sweep_at_ms = now_ms + context->settings->sweep_interval_ms;
+        memcpy(reaper->swept_fleet, tenant->fleet_id, sizeof reaper->swept_fleet);
+        sandboxes_list(context->io.sandboxes, reaper->swept_fleet, tenant->namespace, on_listed, reaper);
+    }
+}
+
+bool reaper_is_destroying(const struct reaper *reaper) {
+    return reaper->destroying > 0;
+}
+
+bool reaper_is_idle(const struct reaper *reaper) {
+    return !reaper->destroying && !reaper->reaping && !json_array_size(reaper->unsent.destroyed) &&
+           !json_array_size(reaper->unsent.discarded);
+}
+
+void reaper_close(struct reaper *reaper) {
+    assert(!reaper->destroying && !reaper->reaping);
+    report_close(&reaper->unsent);
+    free(reaper);
+}
