@@ -1,8 +1,9 @@
-"""The embedded stack: no Kafka, and nothing left behind however a command ends."""
+"""The embedded stack: no Kafka, nothing left behind however a command ends, and no way in for anyone but its owner."""
 
 import contextlib
 import json
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -11,8 +12,8 @@ from pathlib import Path
 
 import pytest
 
-from harness.machine import ROOT, wait_until
-from harness.program import BINARY, environment, sandfleet
+from harness.machine import ROOT, SUDO, wait_until
+from harness.program import BINARY, Process, environment, sandfleet
 from harness.servers.docker import containers
 
 
@@ -161,3 +162,167 @@ def test_quickstart_runs_its_session(machine):
     env = environment(machine.env | {"SANDFLEET_BROKERS": "127.0.0.1:1"})
     done = subprocess.run([clone / "deploy/quickstart"], capture_output=True, text=True, env=env, check=False)
     assert done.returncode == 0 and "total is 5050" in done.stdout, done.stderr
+
+
+USER, OTHER_USER = 64123, 64124  # Ids with no account.
+
+# Asks the stack's broker, gateway and Redis something harmless, and says which of them answered.
+ASK = r"""
+import socket, struct
+
+def answers(family, address, request):
+    with socket.socket(family) as connection:
+        try:
+            connection.connect(address)
+            connection.sendall(request)
+            return bool(connection.recv(1))
+        except (ConnectionError, PermissionError, FileNotFoundError):
+            return False
+
+api_versions = struct.pack(">ihhih", 10, 18, 0, 1, -1)
+questions = {
+    "broker": (socket.AF_INET, ("127.0.0.1", BROKER), api_versions),
+    "broker6": (socket.AF_INET6, ("::ffff:127.0.0.1", BROKER), api_versions),  # As Java connects.
+    "gateway": (socket.AF_INET, ("127.0.0.1", GATEWAY), b"GET /health HTTP/1.0\r\n\r\n"),
+    "redis": (socket.AF_UNIX, REDIS, b"PING\r\n"),
+}
+print(*[name for name, question in questions.items() if answers(*question)])
+"""
+EVERYTHING = ["broker", "broker6", "gateway", "redis"]
+
+# Runs its arguments as on a kernel that has no sock_diag.
+WITHOUT_SOCK_DIAG = """
+import ctypes, errno, os, socket, sys
+
+library = ctypes.CDLL("libseccomp.so.2")
+library.seccomp_init.restype = ctypes.c_void_p
+rules = ctypes.c_void_p(library.seccomp_init(0x7FFF0000))
+equals = 4 << 32
+conditions = (ctypes.c_uint64 * 6)(equals | 0, socket.AF_NETLINK, 0, equals | 2, 4, 0)
+call = library.seccomp_syscall_resolve_name(b"socket")
+assert library.seccomp_rule_add_array(rules, 0x50000 | errno.EPROTONOSUPPORT, call, 2, conditions) == 0
+assert library.seccomp_load(rules) == 0
+os.execvp(sys.argv[1], sys.argv[1:])
+"""
+
+
+def as_user(uid):
+    if uid == os.geteuid():
+        return []
+    return [*(SUDO and [*SUDO, "-E"]), "setpriv", f"--reuid={uid}", f"--regid={uid}", "--clear-groups"]
+
+
+def run_as(uid, *argv, **options):
+    argv = [*as_user(uid), *map(str, argv)]
+    return subprocess.run(argv, capture_output=True, text=True, cwd="/", timeout=120, check=False, **options)
+
+
+class Dev:
+    """`sandfleet dev`, run by `owner` from a home that everyone can enter."""
+
+    def __init__(self, machine, owner, *argv, prefix=()):
+        self.owner, self.home = owner, machine.directory / "home"
+        self.home.mkdir()
+        self.home.chmod(0o777)
+        self.program = shutil.copy(BINARY, self.home)  # The checkout may be closed to the owner.
+        self.env = machine.env | {"TMPDIR": self.home, "XDG_CACHE_HOME": self.home / "cache", "HOME": self.home}
+        argv = [*as_user(owner), *prefix, self.program, "dev", "--listen=127.0.0.1:0", "--log-level=info", *argv]
+        self.process = Process(argv, machine.directory / "dev.log", self.env, cwd="/")
+        self.process.wait_for("ready", count=2)  # Its worker is first.
+        printed = dict(re.findall(r"^  (HTTP|Kafka|Redis) +(\S+)", self.process.output(), re.MULTILINE))
+        self.brokers, self.url = printed["Kafka"], printed["HTTP"]
+        self.broker_port, gateway_port = (int(address.rpartition(":")[2]) for address in (self.brokers, self.url))
+        redis = printed["Redis"].removeprefix("unix://")
+        self.ask = f"BROKER, GATEWAY, REDIS = {self.broker_port}, {gateway_port}, {redis!r}\n{ASK}"
+
+    def answers_to(self, uid):
+        done = run_as(uid, "/usr/bin/python3", "-c", self.ask)
+        assert done.returncode == 0, done.stderr
+        return done.stdout.split()
+
+    def run(self, code):
+        """Runs a cell through the printed broker, as the owner, and returns its result."""
+        argv = [self.program, "run", "--json", "--brokers", self.brokers, "-c", code]
+        done = run_as(self.owner, *argv, env=environment(self.env))
+        assert done.returncode == 0, done.stdout + done.stderr
+        return json.loads(done.stdout)
+
+    def topics(self):
+        done = run_as(self.owner, "kcat", "-b", self.brokers, "-L", "-J", "-m", "60")
+        return {topic["topic"] for topic in json.loads(done.stdout)["topics"]}
+
+
+@pytest.fixture
+def start_dev(machine):
+    with contextlib.ExitStack() as stack:
+        stack.callback(run_as, 0, "rm", "-rf", machine.directory / "home")
+
+        def start(*argv, **options):
+            dev = Dev(machine, *argv, **options)
+            stack.callback(dev.process.close)
+            return dev
+
+        yield start
+
+
+LOOK_UPS = pytest.mark.parametrize(
+    "prefix", [(), ("/usr/bin/python3", "-c", WITHOUT_SOCK_DIAG)], ids=["sock_diag", "proc"]
+)
+
+
+@LOOK_UPS
+def test_only_its_owner_reaches_a_stack(start_dev, machine, prefix):
+    dev = start_dev(USER, prefix=prefix)
+    assert dev.answers_to(OTHER_USER) == []
+    assert f"refused a connection to the embedded stack: it is from the user {OTHER_USER}" in dev.process.output()
+    assert dev.answers_to(USER) == EVERYTHING
+    assert f"{machine.namespace}.jobs" in dev.topics()
+    assert dev.run("6 * 7")["value"] == 42
+
+
+@LOOK_UPS
+def test_a_connection_that_has_been_closed_is_not_taken_for_roots(start_dev, prefix):
+    """The kernel gives a closed socket the uid 0, and what it sent can still be read."""
+    dev = start_dev(0, prefix=prefix)
+    ask_for_topic = f"""
+import socket, struct, sys
+name = sys.argv[1].encode()
+metadata = struct.pack(">hhihih", 3, 0, 1, -1, 1, len(name)) + name  # The broker creates a topic that is asked for.
+with socket.create_connection(("127.0.0.1", {dev.broker_port})) as connection:
+    connection.sendall(struct.pack(">i", len(metadata)) + metadata)
+    if name == b"owners":
+        connection.recv(1)
+"""
+    stack = next(pid for pid, (parent, _) in processes().items() if parent == dev.process.pid)
+    run_as(0, "kill", "-STOP", stack)
+    try:
+        threads = list(Path(f"/proc/{stack}/task").glob("*/status"))
+        wait_until(lambda: all("State:\tT" in thread.read_text() for thread in threads), "the stack to stop")
+        assert run_as(OTHER_USER, "/usr/bin/python3", "-c", ask_for_topic, "others").returncode == 0
+    finally:
+        run_as(0, "kill", "-CONT", stack)
+    assert run_as(0, "/usr/bin/python3", "-c", ask_for_topic, "owners").returncode == 0
+    assert dev.topics() & {"owners", "others"} == {"owners"}
+
+
+def test_a_sandbox_with_a_network_does_not_reach_its_own_stack(start_dev):
+    dev = start_dev(USER, "--network", "--backend=bwrap")
+    assert dev.run(dev.ask)["stdout"].split() == []
+    assert "it is from a sandbox" in dev.process.output()
+    assert dev.answers_to(USER) == EVERYTHING
+
+
+def test_a_gateway_with_keys_serves_whoever_has_one(start_dev, machine):
+    dev = start_dev(USER, f"--api-keys={machine.namespace}:ann:0123456789abcdef")
+    assert dev.answers_to(OTHER_USER) == ["gateway"]
+
+
+@pytest.mark.parametrize("store", ["default", "default, made earlier", "named"])
+def test_other_users_cannot_read_its_artifacts(machine, store):
+    if store == "default, made earlier":
+        (machine.directory / "cache/sandfleet/store" / machine.namespace).mkdir(0o755, parents=True)
+    argv = ["--store", machine.directory] if store == "named" else []
+    done = sandfleet("run", "--json", "-c", "open('a', 'w').write('mine')", *argv, env=machine.env, umask=0o022)
+    stored = Path(json.loads(done.stdout)["artifacts"][0]["uri"].removeprefix("file://"))
+    assert stored.read_text() == "mine"
+    assert "Permission denied" in run_as(OTHER_USER, "cat", stored).stderr

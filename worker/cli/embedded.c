@@ -6,12 +6,15 @@
 #include <stdatomic.h>
 #include <string.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 #include <sys/wait.h>
 
 #include "common/base/memory.h"
 #include "common/net/kafka.h"
 #include "worker/cli/command.h"
 #include "worker/cli/embedded/stack.h"
+#include "worker/offload/fetch.h"
+#include "worker/offload/files.h"
 #include "worker/sandbox/sandboxes.h"
 
 /* A process has at most one stack. It is a global because the signal handler must reach it. */
@@ -93,6 +96,22 @@ static int drop_kafka_options(struct settings *settings, struct error *err) {
     return names_brokers ? error_set(err, ERROR_INVALID, "name the brokers with --brokers, not with -X") : 0;
 }
 
+/* The store makes its folders as the umask allows, which usually lets every user read the artifacts. A folder that is
+ * there already keeps its mode, since it may be a fleet's, unless it is in the user's own cache. */
+static int make_store_private(const struct settings *settings, struct error *err) {
+    scoped_text char *url_path = url_file_path(settings->store);
+    scoped_text char *usual = settings_cache_path("store");
+    if (!url_path && (!*settings->store || strstr(settings->store, "://")))
+        return 0;
+    scoped_text char *folder =
+        text_format("%s/%s", url_path ? url_path : settings->store, settings->namespaces.items[0]);
+    if (files_make_folder(folder, 0700, err) < 0)
+        return error_wrap(err, "--store");
+    if (strcmp(settings->store, usual) == 0 && chmod(folder, 0700) < 0)
+        return error_errno(err, "--store: keep other users out of %s", folder);
+    return 0;
+}
+
 static int spawn(struct settings *settings, struct error *err) {
     assert(!child.pid);
     int ends[2];
@@ -119,7 +138,7 @@ int embedded_start(struct settings *settings, struct error *err) {
         return -1;
     embedded_choose_backend(settings);
     settings->embedded = true;
-    if (spawn(settings, err) < 0)
+    if (make_store_private(settings, err) < 0 || spawn(settings, err) < 0)
         return error_wrap(err, "start the embedded stack");
     catch_fatal_signals();
     struct stack_report report;

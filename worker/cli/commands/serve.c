@@ -7,6 +7,7 @@
 #include "worker/cli/caller.h"
 #include "worker/cli/command.h"
 #include "worker/cli/embedded.h"
+#include "worker/cli/embedded/admission.h"
 #include "worker/cli/text_file.h"
 #include "worker/gateway/gateway.h"
 
@@ -55,6 +56,9 @@ static int serve(struct settings *settings, const struct text_list *arguments, u
     static struct service service;
     __attribute__((cleanup(keys_free))) struct keys keys = {0};
     if (read_keys(&keys, settings, err) < 0 || embedded_start(settings, err) < 0)
+        return -1;
+    /* With no keys, the gateway would otherwise be a way into the stack for every user of the machine. */
+    if (settings->embedded && !keys.count && admission_restrict(settings, err) < 0)
         return -1;
     service = (struct service){gateway_open(loop, settings, &keys, wait_ms, err),
                                settings->embedded ? 0 : settings->drain_timeout_ms};

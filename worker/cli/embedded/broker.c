@@ -9,6 +9,7 @@
 #include "common/base/memory.h"
 #include "common/net/kafka.h"
 #include "common/net/topics.h"
+#include "worker/cli/embedded/admission.h"
 
 /* Never destroyed: they hold nothing outside the process, and destroying them can take a second. */
 static rd_kafka_t *host;
@@ -26,6 +27,8 @@ static void wait_until_idle(const char *address) {
 }
 
 const char *embedded_broker_start(const struct settings *settings, struct error *err) {
+    if (admission_restrict(settings, err) < 0)
+        return NULL;
     rd_kafka_conf_t *conf = rd_kafka_conf_new();
     rd_kafka_conf_set_log_cb(conf, NULL);
     if (!(host = kafka_open(RD_KAFKA_PRODUCER, conf, err)))

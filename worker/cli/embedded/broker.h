@@ -1,5 +1,5 @@
-/* The embedded stack's Kafka, which is librdkafka's in-process broker on a random loopback port. It lasts as long as
- * the stack's process. */
+/* The embedded stack's Kafka, which is librdkafka's in-process broker on a random loopback port. It admits only its
+ * owner (admission.h), and lasts as long as the stack's process. */
 #pragma once
 
 #include "common/base/settings.h"
