@@ -29,8 +29,8 @@ class Gateway:
         self.url = self.process.wait_for("ready", count=2 if command == "dev" else 1)["url"]  # Its worker is first.
         self.port = urllib.parse.urlsplit(self.url).port
 
-    def http(self, user=None, **options):
-        headers = {"Authorization": f"Bearer {key_of(user)}"} if user else {}
+    def http(self, user=None, headers=None, **options):
+        headers = ({"Authorization": f"Bearer {key_of(user)}"} if user else {}) | (headers or {})
         return httpx.Client(base_url=self.url, headers=headers, timeout=90, trust_env=False, **options)
 
     def metric(self, name):

@@ -11,12 +11,12 @@ from mcp import Client, MCPError, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
 
 from harness.client import unique
-from harness.gateway import events_of, key_of
+from harness.gateway import Gateway, events_of, key_of
 from harness.machine import wait_until
 from harness.program import BINARY, environment
 from harness.servers.package_index import make_wheel
 
-CURRENT, PREVIOUS = "2026-07-28", "2025-11-25"
+CURRENT, PREVIOUS, BATCHING = "2026-07-28", "2025-11-25", "2025-03-26"
 META = {"io.modelcontextprotocol/protocolVersion": CURRENT, "io.modelcontextprotocol/clientCapabilities": {}}
 # Too large for the reply to carry, so it comes from the store.
 NOISE = "import os, PIL.Image; PIL.Image.frombytes('L', (600, 600), os.urandom(360_000)).save('noise.png')"
@@ -180,3 +180,123 @@ def test_a_lost_session_says_how_to_go_on(served):
         failed, text = call("execute_code", code="1")
         assert (failed, "Call reset_session" in text) == (True, True)
         assert call("reset_session")[0] is False
+
+
+def execute(session, code, id=1, **params):
+    arguments = {"session_id": session, "code": code, "timeout_s": 150}
+    return request("tools/call", id, name="execute_code", arguments=arguments, **params)
+
+
+def cancellation(id):
+    return {"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": id}}
+
+
+def start_and_leave(gateway, http, session, message, headers):
+    """Posts a call that sleeps, and closes the connection once it runs. Returns when the gateway has seen that."""
+    with http.stream("POST", "/mcp", json=message, headers=headers | {"Accept": "text/event-stream"}):
+        wait_until(lambda: http.get(f"/v1/sessions/{session}").json().get("state") == "busy", "the job to start")
+    gateway.wait_for_metric("open_requests", 1)
+
+
+def assert_not_cancelled(fleet, http, session):
+    """Returns the id of the session's running job."""
+    http.post("/v1/jobs/absent/cancel")  # Any cancel that was sent before this one is in Kafka by now.
+    targets = {record.body.get("target") for record in fleet.client().reader("control").read_all()}
+    seen = http.get(f"/v1/sessions/{session}").json()
+    assert (seen["state"], seen.get("job") in targets) == ("busy", False)
+    return seen["job"]
+
+
+def first_status(http, session):
+    return http.post("/v1/jobs", json={"session": session, "op": "history"}).json()["value"][0]["status"]
+
+
+@pytest.mark.parametrize("revision", [PREVIOUS, "2025-06-18", BATCHING])
+def test_before_the_current_revision_only_a_notification_cancels(served, revision):
+    gateway, session = Gateway(served), unique("s")
+    headers = {"Mcp-Session-Id": "mine"} | ({} if revision == BATCHING else {"MCP-Protocol-Version": revision})
+    with gateway.http() as http:
+        start_and_leave(gateway, http, session, execute(session, "import time; time.sleep(150)"), headers)
+        assert_not_cancelled(served, http, session)
+        http.post("/mcp", json=cancellation(1), headers=headers)
+        assert first_status(http, session) == "cancelled"
+    gateway.process.stop()
+
+
+def test_in_the_current_revision_a_disconnect_cancels(served):
+    gateway, session = Gateway(served), unique("s")
+    headers = {"MCP-Protocol-Version": CURRENT, "Mcp-Method": "tools/call", "Mcp-Name": "execute_code"}
+    with gateway.http() as http:
+        start_and_leave(gateway, http, session, execute(session, "import time; time.sleep(150)", _meta=META), headers)
+        assert first_status(http, session) == "cancelled"
+    gateway.process.stop()
+
+
+def test_a_drain_neither_waits_for_nor_cancels_a_call_whose_client_has_left(served):
+    gateway, session = Gateway(served, drain_timeout="150s"), unique("s")
+    with gateway.http() as http:
+        start_and_leave(gateway, http, session, [execute(session, "import time; time.sleep(150)")], {})
+    gateway.process.stop()
+    with served.open.http() as http:
+        http.post(f"/v1/jobs/{assert_not_cancelled(served, http, session)}/cancel")
+
+
+@pytest.mark.parametrize("transport", ["stdio", "json", "events"])
+def test_a_batch_gets_one_answer_for_each_request(served, transport):
+    session = unique("s")
+    notification = {"jsonrpc": "2.0", "method": "notifications/initialized"}
+    batch = [
+        execute(session, "x = 41", "first"),
+        notification,
+        execute(session, "import time; time.sleep(0.3); x + 1", "second"),
+        request("ping", "ping"),
+        request("initialize", "initialize"),
+        request("tools/list", "current", _meta=META),
+        [request("ping", "nested")],
+        execute(unique("s"), "import time; time.sleep(150)", "cancelled"),
+        cancellation("cancelled"),
+    ]
+    if transport == "stdio":
+        lines = [request("initialize", protocolVersion=BATCHING), [notification], batch]
+        _, answers = map(json.loads, served.command("mcp", stdin="\n".join(map(json.dumps, lines))).stdout.splitlines())
+    else:
+        accept = "application/json" + (", text/event-stream" if transport == "events" else "")
+        with served.open.http(headers={"Mcp-Session-Id": session, "Accept": accept}) as http:
+            assert http.post("/mcp", json=[notification, notification]).status_code == 202
+            response = http.post("/mcp", json=batch)
+        assert response.status_code == 200
+        streamed = response.headers["content-type"].startswith("text/event-stream")  # As a slow answer may be.
+        [answers] = events_of(response) if streamed else [response.json()]
+    results = {answer["id"]: answer["result"] for answer in answers if "result" in answer}
+    errors = {answer["id"]: answer["error"]["code"] for answer in answers if "error" in answer}
+    assert (len(answers), results.keys()) == (6, {"first", "second", "ping"})
+    assert results["second"]["content"][0]["text"] == "42"
+    assert errors == dict.fromkeys(["initialize", "current", None], -32600)
+
+
+@pytest.mark.parametrize("revision", [CURRENT, PREVIOUS, "2025-06-18"])
+def test_the_revisions_without_batches_refuse_them(served, revision):
+    with served.open.http() as http:
+        refused = http.post("/mcp", json=[request("ping")], headers={"MCP-Protocol-Version": revision})
+    lines = [request("initialize", protocolVersion=revision), [request("ping")]]
+    _, on_stdio = map(json.loads, served.command("mcp", stdin="\n".join(map(json.dumps, lines))).stdout.splitlines())
+    assert refused.status_code == 400
+    for answer in refused.json(), on_stdio:
+        assert (answer["error"]["code"], "has no batches" in answer["error"]["message"]) == (-32600, True)
+
+
+def test_batches_are_bounded(served):
+    session = unique("s")
+    read = [
+        request("tools/call", n, name="read_file", arguments={"session_id": session, "path": "a.png"})
+        for n in range(100)
+    ]
+    with served.open.http() as http:
+        assert "1 to 100 messages" in http.post("/mcp", json=[request("ping")] * 101).json()["error"]["message"]
+        http.put(f"/v1/sessions/{session}/files/a.png", content=b"\x89PNG\r\n\x1a\n" + bytes(450_000))
+        for _ in range(2):  # The room is free again afterwards.
+            answers = http.post("/mcp", json=read).json()
+            dropped = [answer["error"]["message"] for answer in answers if "error" in answer]
+            assert (len(answers), len(dropped)) == (100, 100 - (32 << 20) // 600_200)
+            assert "has been carried out" in dropped[0]
+        http.delete(f"/v1/sessions/{session}")

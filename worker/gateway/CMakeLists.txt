@@ -1,7 +1,7 @@
 sandfleet_library(gateway
   SOURCES
     dispatcher.c gateway.c keys.c request.c scope.c
-    mcp/content.c mcp/http.c mcp/mcp.c mcp/tools.c
+    mcp/content.c mcp/http.c mcp/mcp.c mcp/reply.c mcp/tools.c
     rest/description.c rest/files.c rest/handler.c rest/jobs.c rest/monitoring.c rest/polling.c rest/sessions.c
   LINKS client view httpd store PkgConfig::crypto)
 sandfleet_embed(gateway mcp_tools_json mcp/tools.json)

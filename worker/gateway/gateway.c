@@ -166,7 +166,7 @@ static void on_ended(void *arg, struct exchange *exchange, int status) {
     submission_abandon(&request->submission);
     view_abandon(request->query);
     if (request->in_mcp)
-        mcp_forget(&gateway->mcp, request);
+        mcp_disconnect(&gateway->mcp, request);
     if (request->download)
         store_download_close(request->download);
     if (request->upload)
@@ -258,11 +258,13 @@ const char *gateway_url(const struct gateway *gateway) {
 
 static void on_drain_tick(uv_timer_t *timer) {
     struct gateway *gateway = timer->data;
+    mcp_abandon_disconnected(&gateway->mcp);
     if ((gateway->requests || gateway->dispatcher->submissions) && clock_steady_ms() < gateway->drain_by_ms)
         return;
     dispatcher_stop(gateway->dispatcher);
     httpd_close(gateway->httpd);
     gateway->httpd = NULL;
+    mcp_abandon_disconnected(&gateway->mcp); /* Those that were still fetching images from the store. */
     dispatcher_close(gateway->dispatcher);
     uv_close((uv_handle_t *)timer, NULL);
 }

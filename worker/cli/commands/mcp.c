@@ -71,6 +71,8 @@ static void take_line(struct server *server) {
     struct error err;
     error_set(&err, ERROR_INVALID, "the message is larger than the limit of %d bytes", MCP_MESSAGE_MAX_BYTES);
     scoped_json json_t *message = too_long ? NULL : codec_decode(ENCODING_JSON, line.data, line.len, &err);
+    if (value_has_text(message, "method", "initialize"))
+        server->peer.revision = mcp_agreed_revision(message);
     if (message) {
         mcp_receive(&server->mcp, &server->peer, message);
         return;
@@ -117,7 +119,7 @@ static void on_tick(uv_timer_t *tick) {
         return;
     }
     if (server->stop_by_ms)
-        mcp_forget(&server->mcp, server);
+        mcp_cancel_all(&server->mcp);
     if (server->mcp.calls ||
         (server->mcp.dispatcher->submissions && (!server->stop_by_ms || clock_steady_ms() < server->stop_by_ms)))
         return;

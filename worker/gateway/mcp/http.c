@@ -92,6 +92,7 @@ static void on_body(struct exchange *exchange, const char *bytes, size_t len, bo
                             .channel = exchange_header(exchange, SESSION_HEADER),
                             .default_session = "default",
                             .trace = request->trace,
+                            .revision = exchange_header(exchange, REVISION_HEADER),
                             .takes_progress = request_accepts(request, EVENT_STREAM_TYPE),
                             .send = send_message,
                             .arg = request};
