@@ -1,6 +1,42 @@
 """Inputs for `sandfleet replay`, and its summary."""
 
+import contextlib
 import json
+import subprocess
+import sys
+
+from .program import BINARY, assert_no_sanitizer_report, environment
+
+# A child's peak starts at its parent's size, so the command is started from a small process and not from pytest.
+_MEASURE = """
+import os, sys
+_, status, usage = os.wait4(os.spawnv(os.P_NOWAIT, sys.argv[1], sys.argv[1:]), 0)
+print(os.waitstatus_to_exitcode(status), usage.ru_maxrss // 1024)
+"""
+
+
+def run_measured(fleet, argv, pieces):
+    """Runs a command with those bytes on stdin. Returns its exit status, its peak memory in MiB, and all it said."""
+    env = environment(fleet.env | {"ASAN_OPTIONS": "quarantine_size_mb=0"})
+    log = fleet.directory / "measured.log"
+    argv = [sys.executable, "-S", "-c", _MEASURE, BINARY, *argv]
+    with (
+        log.open("wb") as output,
+        subprocess.Popen(argv, stdin=subprocess.PIPE, stdout=output, stderr=output, env=env, bufsize=0) as process,
+        contextlib.suppress(BrokenPipeError),  # It may stop reading at its limit.
+    ):
+        for piece in pieces:
+            process.stdin.write(piece)
+    said = log.read_text()
+    assert_no_sanitizer_report(said)
+    status, peak_mb = map(int, said.split()[-2:])
+    return status, peak_mb, said
+
+
+def inflated(text, filler, megabytes):
+    """The pieces of a text in which `@` stands for that much of the filler."""
+    before, after = text.encode().split(b"@")
+    return [before, *[filler.encode() * (1_000_000 // len(filler))] * megabytes, after]
 
 
 def write_lines(path, values):

@@ -13,7 +13,7 @@ import pytest
 
 from harness.machine import ROOT, wait_until
 from harness.program import BINARY, environment
-from harness.replays import Replay, chat, step, write_lines
+from harness.replays import Replay, chat, inflated, run_measured, step, write_lines
 
 pytestmark = pytest.mark.parametrize("backend", ["bwrap"])
 SAMPLES = ROOT / "tests/fuzz/seeds/import"
@@ -102,6 +102,69 @@ def test_bad_input_is_named_and_the_rest_still_runs(fleet, tmp_path):
         done = fleet.command("replay", "-", *argv, stdin=good, cwd=tmp_path)
         assert (done.returncode, message in done.stderr) == (2, True), done.stderr
     assert (tmp_path / "calls.json").read_bytes() == files["calls.json"]
+
+
+def notebook(source, outputs=()):
+    return {"nbformat": 4, "cells": [{"cell_type": "code", "source": source, "outputs": list(outputs)}]}
+
+
+JOB_LIMIT = "its job is larger than the limit of 900 KiB"
+OVERSIZED = {
+    "a cell": (notebook("@"), "x", f"cell 1: {JOB_LIMIT}"),
+    "a cell of many lines": (notebook(["@"]), "x" * 70 + '\\n",\n"', f"cell 1: {JOB_LIMIT}"),
+    "a recorded job": (step("s", "@"), "x", f"line 1: {JOB_LIMIT}"),
+    "a tool's arguments": (chat("c", ("python", {"code": "@"}, "")), "x", "its arguments are larger than the limit"),
+}
+
+
+@pytest.mark.parametrize("kind", OVERSIZED)
+def test_an_oversized_step_is_refused_without_being_held(fleet, kind):
+    value, filler, message = OVERSIZED[kind]
+    pieces = inflated(f"{json.dumps(value)}\n{json.dumps(GOOD)}", filler, 250)
+    status, peak_mb, said = run_measured(fleet, ["replay", "-"], pieces)
+    assert peak_mb < 200, said
+    assert (status, message in said, "1 same" in said) == (2, True, True), said
+
+
+def test_an_oversized_output_differs_without_being_held(fleet):
+    value = notebook("print('x')", [{"output_type": "stream", "text": "@"}])
+    status, peak_mb, said = run_measured(fleet, ["replay", "--json", "-"], inflated(json.dumps(value), "x", 250))
+    assert peak_mb < 200, said
+    assert (status, "[cut here by replay: the text is over its size limit]" in said) == (1, True), said
+
+
+def test_oversized_files_are_refused_without_being_decoded(fleet):
+    value = {"job": {"op": "write_files", "files": [{"path": "a", "data": "@"}]}, "result": {}}
+    status, peak_mb, said = run_measured(fleet, ["replay", "-"], inflated(json.dumps(value), "A", 250))
+    assert peak_mb < 500, said  # It holds what it read up to the limit, and ASan's realloc() copies that.
+    assert (status, "its files are larger than the limit of 128 MiB" in said) == (2, True), said
+
+
+def test_a_large_file_that_is_no_journal_is_not_read(fleet, tmp_path):
+    with (tmp_path / "large").open("wb") as file:
+        file.truncate(250_000_000)
+    argv = ["replay", "-", "--journal", tmp_path / "large"]
+    status, peak_mb, said = run_measured(fleet, argv, [json.dumps(GOOD).encode()])
+    assert peak_mb < 200, said
+    assert (status, "is not a journal" in said) == (2, True), said
+
+
+@pytest.mark.parametrize(
+    ("argv", "message"),
+    [
+        (["run", "-"], "over the limit of 900 KiB"),
+        (["run", "-c", "1", "--stdin", "-"], "over the limit of 900 KiB"),
+        (["run", "-c", "1", "--event", "@-"], "over the limit of 900 KiB"),
+        (["submit", "-"], "over the limit of 8388608 bytes"),
+        (["mcp"], "larger than the limit of 2097152 bytes"),
+        (["serve", "--api-keys-file", "-"], "over the limit of 1024 KiB"),
+        (["status", "resend", "0:0", "--job", "-"], "over the limit of 900 KiB"),
+    ],
+    ids=lambda value: " ".join(value) if isinstance(value, list) else "",
+)
+def test_no_other_command_holds_an_oversized_input(fleet, argv, message):
+    _, peak_mb, said = run_measured(fleet, argv, inflated('{"code": "@"}', "x", 250))
+    assert (peak_mb < 200, message in said) == (True, True), said
 
 
 def test_flags_for_other_tools_and_for_what_to_ignore(fleet):

@@ -6,6 +6,7 @@
 #include "tests/unit/dice.h"
 #include "worker/replay/compare/compare.h"
 #include "worker/replay/compare/diff.h"
+#include "worker/replay/import/importers.h"
 #include "worker/replay/play/tool_answers.h"
 #include "worker/replay/record/pairing.h"
 
@@ -201,6 +202,90 @@ static void each_use_of_an_id_gets_its_own_result(void **state) {
     }
 }
 
+/* As UTF-8, or as UTF-16 with that byte first. Backticks become quotes. */
+static void encode_ascii(const char *text, int high_byte, struct buffer *out) {
+    for (; *text; text++) {
+        char unit[2] = {0};
+        unit[high_byte == 0] = *text == '`' ? '"' : *text;
+        buffer_append(out, unit, high_byte < 0 ? 1 : 2);
+    }
+}
+
+/* With a limit of 8 for a text and 16 for files, in each encoding, however the input is divided. */
+static void expect_limited(const char *text, const char *expected_text) {
+    for (int high_byte = -1; high_byte <= (strchr(text, '\xC3') ? -1 : 1); high_byte++) {
+        scoped_buffer struct buffer input = {0}, expected = {0};
+        encode_ascii(text, high_byte, &input);
+        encode_ascii(expected_text ? expected_text : text, high_byte, &expected);
+        for (size_t chunk = 1; chunk <= input.len; chunk++) {
+            struct limiter limiter = {.max_text_bytes = 8, .max_files_bytes = 16};
+            scoped_buffer struct buffer kept = {0};
+            for (size_t at = 0; at < input.len; at += chunk)
+                limiter_feed(&limiter, input.data + at, input.len - at < chunk ? input.len - at : chunk, &kept);
+            limiter_end(&limiter, &kept);
+            if (!slice_equals(slice_of_buffer(&kept), slice_of_buffer(&expected)))
+                fail_msg("%s became %s", text, kept.data);
+        }
+    }
+}
+
+#define CUT LIMITER_TEXT_MARK
+
+static void long_texts_are_cut_as_they_are_read(void **state) {
+    expect_limited("{`a`:`12345678`,`b`:[`1234`,`5678`],`c`:[{`d`:`12345678`},`12345678`]}", NULL);
+    expect_limited("{`a`:`123456789\\`0`,`b`:1}", "{`a`:`12345678" CUT "`,`b`:1}");
+    expect_limited("{`a`:`1234567\\u00e9\\u00e9`}", "{`a`:`1234567\\u00e9" CUT "`}");
+    expect_limited("{`a`:`1234567\xC3\xA9\xC3\xA9`}", "{`a`:`1234567\xC3\xA9" CUT "`}");
+    expect_limited("[`12345`,\n `67890`,\n `x`\n]", "[`12345`,\n `678" CUT "`\n\n]");
+    expect_limited("[`123456789`, `x`, 1, `y`]", "[`12345678" CUT "`,1, `y`]");
+    expect_limited("{`a`:`123456789\n{`b`:`1`}", "{`a`:`12345678" CUT "`\n{`b`:`1`}");
+    expect_limited("{`files`: [{`d`:`123456789012345`}],`filesx`:[`123456789`]}",
+                   "{`files`: [{`d`:`123456789012345`}],`filesx`:[`12345678" CUT "`]}");
+    expect_limited("{`files`:[{`d`:`1234567`},{`d`:`12345678`}]}",
+                   "{`files`:[{`d`:`1234567`},{`d`:`1234567" LIMITER_FILES_MARK "`}]}");
+}
+
+static void note_run(void *seen, json_t *run) {
+    buffer_printf(seen, "%s of %zu; ", value_get_text(run, "name"), json_array_size(value_get(run, "steps")));
+}
+
+static void note_problem(void *seen, const char *file, int64_t line, const char *message) {
+    buffer_printf(seen, "%d: %.32s; ", (int)line, message);
+}
+
+static void expect_imported(struct import_limits limits, const char *text, const char *expected) {
+    scoped_buffer struct buffer input = {0}, seen = {0};
+    struct import_hooks hooks = {note_run, note_problem, &seen, &(struct text_list){0}, &limits};
+    struct import *import = import_open("file", false, &hooks);
+    encode_ascii(text, -1, &input);
+    import_feed(import, input.data, input.len);
+    import_close(import);
+    assert_string_equal(seen.data, expected);
+}
+
+#define JOB_LINE(session) "{`job`:{`session`:`" session "`,`code`:`1`},`result`:{}}\n"
+#define CALL_LINE "{`type`:`code_interpreter_call`,`code`:`1`,`outputs`:[]}\n"
+
+static void a_run_over_its_limit_is_refused_and_the_others_are_kept(void **state) {
+    static const struct import_size most[] = {{120, SIZE_MAX}, {SIZE_MAX, 11}};
+    for (size_t i = 0; i < COUNT_OF(most); i++) {
+        struct import_limits limits = import_usual_limits;
+        limits.run = most[i];
+        expect_imported(limits, JOB_LINE("a") JOB_LINE("b") JOB_LINE("a") JOB_LINE("b") JOB_LINE("a") JOB_LINE("a"),
+                        "1: the run that begins here is larg; b of 2; ");
+        expect_imported(limits, CALL_LINE CALL_LINE, "file of 2; ");
+        expect_imported(limits, CALL_LINE CALL_LINE CALL_LINE CALL_LINE JOB_LINE("b"),
+                        "1: the run that begins here is larg; b of 1; ");
+    }
+}
+
+static void a_file_that_was_cut_is_never_sent(void **state) {
+    struct import_limits limits = import_usual_limits;
+    limits.text_bytes = 8;
+    expect_imported(limits, "{`job`:{`id`:`j`,`fil\\u0065s`:[{`text`:`123456789`}]},`result`:{}}",
+                    "1: line 1: its job is larger than t; j of 1; ");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(behaviour_differs_and_noise_does_not),
@@ -209,6 +294,9 @@ int main(void) {
         cmocka_unit_test(a_diff_shows_any_one_change),
         cmocka_unit_test(tools_are_answered_by_their_arguments),
         cmocka_unit_test(each_use_of_an_id_gets_its_own_result),
+        cmocka_unit_test(long_texts_are_cut_as_they_are_read),
+        cmocka_unit_test(a_run_over_its_limit_is_refused_and_the_others_are_kept),
+        cmocka_unit_test(a_file_that_was_cut_is_never_sent),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

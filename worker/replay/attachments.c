@@ -3,8 +3,8 @@
 #include "common/base/base64.h"
 #include "common/base/memory.h"
 #include "worker/replay/result.h"
+#include "worker/replay/run.h"
 
-#define FILES_MAX_BYTES (128 * MIB) /* Of one job, so that its line can be read again. */
 #define REF_MAX_BYTES (8 * MIB)
 #define IMAGES_MAX_BYTES (3 * MIB)
 
@@ -107,7 +107,7 @@ static bool begin(struct attachments *attachments, enum kind kind, json_t *items
         return false;
     struct transfer *transfer = memory_zeroed(sizeof *transfer);
     *transfer =
-        (struct transfer){attachments, kind, json_incref(items), .room = FILES_MAX_BYTES, .done = done, .arg = arg};
+        (struct transfer){attachments, kind, json_incref(items), .room = JOB_FILES_MAX_BYTES, .done = done, .arg = arg};
     uv_timer_init(attachments->loop, &transfer->start);
     transfer->start.data = transfer;
     uv_timer_start(&transfer->start, on_start, 0, 0);

@@ -25,5 +25,4 @@
 #define RECORDING_VERSION 1
 #define REPLAY_MARK "sandfleet_replay"         /* In the `meta` of the jobs that a replay sends. */
 #define PATH_ERRORS "FileNotFound InvalidPath" /* Rejections that tell of the workspace, and so are behaviour. */
-#define RUN_MAX_BYTES (256 * MIB)              /* Of one value in a file. */
-#define RUN_MAX_VALUES 4000000
+#define JOB_FILES_MAX_BYTES (128 * MIB)        /* Of the input files of one job. */

@@ -5,6 +5,8 @@
 
 #include "worker/replay/import/importers.h"
 
+#define ARGUMENTS_MAX_BYTES (8 * MIB) /* Escapes may make them several times the size of their job. */
+
 static const struct {
     const char *language, *spellings, *tools;
 } languages[] = {
@@ -125,6 +127,10 @@ int code_tool_read(json_t *step, const struct text_list *options, const char *to
                    struct error *err) {
     const char *argument = NULL, *language = strlen(tool) <= 256 ? tool_language(options, tool, &argument) : NULL;
     scoped_json json_t *decoded = NULL;
+    if (slice_of_value(arguments).len > ARGUMENTS_MAX_BYTES)
+        return language ? error_set(err, ERROR_INVALID, "its arguments are larger than the limit of %zu MiB",
+                                    ARGUMENTS_MAX_BYTES / MIB)
+                        : skip(step, "not a code tool");
     if (!raw && slice_of_value(arguments).len) {
         json_error_t failure;
         arguments = decoded = import_decode(slice_of_value(arguments), &failure);

@@ -3,10 +3,18 @@
 #include <stdarg.h>
 #include <string.h>
 
+#include "common/wire/job.h"
 #include "common/wire/json_stream.h"
 #include "worker/replay/import/importers.h"
 
 #define UNKNOWN_FORMAT "this is not a recording, a notebook, an OpenAI or Anthropic transcript, or an ATIF trajectory"
+
+const struct import_limits import_usual_limits = {
+    .text_bytes = 12 * MIB,                           /* Room for the longest output that is compared, in base64. */
+    .files_bytes = JOB_FILES_MAX_BYTES / 3 * 4 + MIB, /* In base64, with their paths. */
+    .value = {256 * MIB, 4000000},
+    .run = {512 * MIB, 8000000},
+};
 
 void import_problem(struct import *import, int64_t line, const char *format, ...) {
     import->has_problem = true;
@@ -32,7 +40,44 @@ json_t *import_new_run(const struct import *import, const json_t *name, const ch
                       "steps", steps);
 }
 
+bool import_grow_run(struct import *import, int64_t line, struct import_size *run, struct import_size more) {
+    struct import_size most = import->hooks->limits->run;
+    *run = (struct import_size){run->bytes + more.bytes, run->values + more.values};
+    if (run->bytes <= most.bytes && run->values <= most.values)
+        return true;
+    import_problem(import, line, "the run that begins here is larger than the limit of %zu MiB or %zu values",
+                   most.bytes / MIB, most.values);
+    return false;
+}
+
+/* Its files do not count, since the player can pass them through the store. One that was cut must not be sent, though.
+ */
+static bool is_too_large(json_t *job) {
+    json_t *file;
+    size_t index;
+    json_array_foreach (value_get(job, "files"), index, file)
+        if (slice_ends(slice_of_value(value_get(file, value_get(file, "text") ? "text" : "data")), LIMITER_TEXT_MARK))
+            return true;
+    scoped_json json_t *rest = must(json_copy(job));
+    scoped_buffer struct buffer encoded = {0};
+    json_object_del(rest, "files");
+    codec_encode(ENCODING_JSON, rest, &encoded);
+    return encoded.len > RECORD_MAX_BYTES;
+}
+
 void import_emit(struct import *import, json_t *run) {
+    json_t *step;
+    size_t index;
+    json_array_foreach (value_get(run, "steps"), index, step) {
+        if (!value_get(step, "job") || !is_too_large(value_get(step, "job")))
+            continue;
+        if (!value_get_flag(step, "setup")) /* That one has been reported in the run that it was forked from. */
+            import_problem(import, value_get_int(run, "line", 0), "%s: its job is larger than the limit of %zu KiB",
+                           value_get_text(step, "place"), RECORD_MAX_BYTES / KIB);
+        json_object_del(step, "job");
+        json_object_del(step, "result");
+        json_object_set_new(step, "skip", json_string("its job is too large"));
+    }
     import->hooks->run(import->hooks->arg, run);
     json_decref(run);
 }
@@ -130,14 +175,20 @@ static void import_value(struct import *import, json_t *value, uint64_t array) {
 static void import_item(struct import *import, const struct json_item *item) {
     struct slice text = {item->bytes, item->len};
     json_error_t failure;
-    scoped_json json_t *value = item->values <= RUN_MAX_VALUES ? import_decode(text, &failure) : NULL;
+    size_t max_values = import->hooks->limits->value.values;
+    bool files_cut = slice_find(text, LIMITER_FILES_MARK);
+    scoped_json json_t *value = !files_cut && item->values <= max_values ? import_decode(text, &failure) : NULL;
+    import->size = (struct import_size){item->len, item->values};
     import->line = item->line;
     if (value) {
         import_value(import, value, item->array);
+        transcript_count_value(import);
         return;
     }
-    if (item->values > RUN_MAX_VALUES)
-        import_problem(import, item->line, "this holds more than %d values, which is the limit", RUN_MAX_VALUES);
+    if (files_cut)
+        import_problem(import, item->line, "its files are larger than the limit of %zu MiB", JOB_FILES_MAX_BYTES / MIB);
+    else if (item->values > max_values)
+        import_problem(import, item->line, "this holds more than %zu values, which is the limit", max_values);
     else if (json_error_code(&failure) == json_error_invalid_utf8)
         import_problem(import, item->line + failure.line - 1, "this is not UTF-8; save the file as UTF-8");
     else
@@ -169,17 +220,23 @@ struct import *import_open(const char *file, bool tentative, const struct import
     *import = (struct import){.file = file,
                               .hooks = hooks,
                               .tentative = tentative,
-                              .stream = json_stream_open(RUN_MAX_BYTES),
+                              .limiter = {hooks->limits->text_bytes, hooks->limits->files_bytes},
+                              .stream = json_stream_open(hooks->limits->value.bytes),
                               .broken_sessions = must(json_object())};
     return import;
 }
 
 bool import_feed(struct import *import, const void *bytes, size_t len) {
-    json_stream_feed(import->stream, bytes, len);
+    scoped_buffer struct buffer kept = {0};
+    limiter_feed(&import->limiter, bytes, len, &kept);
+    json_stream_feed(import->stream, kept.data, kept.len);
     return drain(import);
 }
 
 bool import_close(struct import *import) {
+    scoped_buffer struct buffer kept = {0};
+    limiter_end(&import->limiter, &kept);
+    json_stream_feed(import->stream, kept.data, kept.len);
     json_stream_end(import->stream);
     drain(import);
     transcript_finish(import);

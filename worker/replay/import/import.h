@@ -6,12 +6,27 @@
 #include "common/base/settings.h"
 #include "worker/replay/run.h"
 
+/* How much of a file something takes. Decoding it costs memory for each byte, and far more for each JSON value. */
+struct import_size {
+    size_t bytes, values;
+};
+
+struct import_limits {
+    size_t text_bytes;        /* Of a string, or a list of strings. The rest is cut off (limiter.h). */
+    size_t files_bytes;       /* Of a job's files, as they are written. */
+    struct import_size value; /* Of one JSON value in a file. */
+    struct import_size run;   /* Of all the values that make one run. */
+};
+
+extern const struct import_limits import_usual_limits;
+
 struct import_hooks {
     void (*run)(void *arg, json_t *run); /* Lent. */
     /* Something that could not be read. line is 0 for the whole file. */
     void (*problem)(void *arg, const char *file, int64_t line, const char *message);
     void *arg;
     const struct text_list *tools; /* More code tools, each NAME=LANGUAGE[:ARGUMENT]. */
+    const struct import_limits *limits;
 };
 
 struct import;

@@ -4,6 +4,7 @@
 
 #include "worker/replay/group_file.h"
 #include "worker/replay/import/import.h"
+#include "worker/replay/import/limiter.h"
 #include "worker/replay/slice.h"
 
 /* The messages read so far of one conversation. */
@@ -14,15 +15,19 @@ struct transcript {
     const char *format;
     int64_t line;
     size_t messages;
-    bool loose;     /* Each message is a value of its own in the file. */
-    uint64_t array; /* The array that loose messages are in. */
+    struct import_size size; /* Of the values that it has been read from. */
+    bool too_large;          /* It has been reported, and makes no run. */
+    bool loose;              /* Each message is a value of its own in the file. */
+    uint64_t array;          /* The array that loose messages are in. */
 };
 
 struct import {
     const char *file;
     const struct import_hooks *hooks;
+    struct limiter limiter;
     struct json_stream *stream;
-    int64_t line; /* Of the value in hand. */
+    struct import_size size; /* Of the value in hand. */
+    int64_t line;            /* Of the value in hand. */
     bool tentative, recognised, has_problem;
     struct transcript transcript;
     struct group_file recording;
@@ -33,7 +38,10 @@ PRINTF(3) void import_problem(struct import *import, int64_t line, const char *f
 /* name is text or an integer; otherwise the run is known by its file and line. Does not take it or steps. */
 json_t *import_new_run(const struct import *import, const json_t *name, const char *format, int64_t line,
                        json_t *steps);
-void import_emit(struct import *import, json_t *run); /* Takes it. */
+/* Takes it. A step whose job could never be sent is reported, and skipped. */
+void import_emit(struct import *import, json_t *run);
+/* Adds to the size of the run that begins at `line`. False, with a problem reported, if that passes the limit. */
+bool import_grow_run(struct import *import, int64_t line, struct import_size *run, struct import_size more);
 /* json_loadb(), but it also takes what Python writes: NaN, huge integers and half a surrogate pair. */
 json_t *import_decode(struct slice text, json_error_t *failure);
 
@@ -54,7 +62,8 @@ void transcript_open(struct import *import, const json_t *name, const char *form
 json_t *transcript_call(struct import *import, const char *place, const char *id, const char *tool, json_t *arguments,
                         bool raw);
 void transcript_answer(struct import *import, const char *id, json_t *result); /* Takes result. */
-void transcript_finish(struct import *import);                                 /* If one is open. */
+void transcript_count_value(struct import *import); /* The value in hand was part of the open one. */
+void transcript_finish(struct import *import);      /* If one is open. */
 
 /* Gives the step a `job`, and a `session` if the call names one; or else a `skip`. -1 if the arguments are broken. */
 int code_tool_read(json_t *step, const struct text_list *options, const char *tool, json_t *arguments, bool raw,

@@ -122,7 +122,8 @@ int plan_read(struct plan *plan, const struct plan_options *options, struct erro
     if (value_file_open(&plan->runs, err) < 0)
         return -1;
     scoped_json json_t *found = must(json_object());
-    struct reading reading = {plan, options, {on_run, on_problem, &reading, options->tools}, found};
+    struct reading reading = {
+        plan, options, {on_run, on_problem, &reading, options->tools, &import_usual_limits}, found};
     for (size_t i = 0; i < options->paths->count; i++) {
         char *path = options->paths->items[i];
         struct stat status;

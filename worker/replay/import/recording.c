@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "common/wire/codec.h"
-#include "common/wire/op.h"
+#include "common/wire/job.h"
 #include "worker/replay/import/importers.h"
 
 #define DID_NOT_RUN "expired unavailable session_lost rejected"
@@ -15,8 +15,10 @@ struct session_run {
     struct import *import;
     json_t *run, *sandbox;
     size_t runs_begun;
+    struct import_size size;
     bool has_run;
-    json_t *forks; /* A session's name to where in `parents` the steps that made it are. */
+    bool too_large; /* It has been reported, and keeps no steps. */
+    json_t *forks;  /* A session's name to where in `parents` the steps that made it are. */
     struct value_file parents;
 };
 
@@ -32,7 +34,8 @@ void recording_add_line(struct import *import, json_t *line) {
     }
     scoped_text char *session = name_of(value_get(value_get(line, "job"), "session"));
     scoped_text char *key = *session ? text_format("s%s", session) : text_format("%zu", import->recording.count);
-    json_object_set_new(line, "line", json_integer(import->line));
+    json_object_update_new(line, value_pack("{sIsIsI}", "line", (json_int_t)import->line, "bytes",
+                                            (json_int_t)import->size.bytes, "values", (json_int_t)import->size.values));
     group_file_add(&import->recording, key, 0, line);
 }
 
@@ -45,15 +48,18 @@ void recording_note_broken(struct import *import, struct slice line) {
     struct slice rest = slice_from(line, (size_t)(open - line.at));
     scoped_json json_t *found = codec_salvage(ENCODING_JSON, rest.at, rest.len, (const char *[]){"session", NULL});
     scoped_text char *session = name_of(value_get(found, "session"));
-    if (*session && !json_object_get(import->broken_sessions, session))
+    if (*session && strlen(session) <= NAME_MAX_BYTES && !json_object_get(import->broken_sessions, session))
         json_object_set_new(import->broken_sessions, session, json_integer(import->line));
 }
 
 static void end_run(struct session_run *current) {
-    if (current->run)
+    if (current->too_large)
+        json_decref(current->run);
+    else if (current->run)
         import_emit(current->import, current->run);
     current->run = NULL;
-    current->has_run = false;
+    current->has_run = current->too_large = false;
+    current->size = (struct import_size){0};
 }
 
 static json_t *inherited_steps(struct session_run *current, const char *session) {
@@ -140,6 +146,15 @@ static json_t *job_to_send(struct session_run *current, const json_t *recorded) 
     return job;
 }
 
+static void count_line(struct session_run *current, const json_t *line) {
+    struct import_size size = {(size_t)value_get_int(line, "bytes", 0), (size_t)value_get_int(line, "values", 0)};
+    if (!current->too_large)
+        current->too_large =
+            !import_grow_run(current->import, value_get_int(current->run, "line", 0), &current->size, size);
+    if (current->too_large)
+        json_array_clear(value_get(current->run, "steps"));
+}
+
 static void add_step(struct session_run *current, const json_t *line) {
     json_t *job = value_get(line, "job"), *result = value_get(line, "result");
     int64_t number = value_get_int(line, "line", 0);
@@ -171,6 +186,7 @@ static void add_step(struct session_run *current, const json_t *line) {
     if (skip)
         json_object_set_new(step, "skip", json_string(skip));
     json_array_append_new(value_get(current->run, "steps"), step);
+    count_line(current, line);
 
     scoped_text char *session = name_of(value_get(job, "session"));
     if (failure || number > value_get_int(current->import->broken_sessions, session, INT64_MAX))

@@ -52,6 +52,18 @@ void transcript_answer(struct import *import, const char *id, json_t *result) {
         json_array_remove(waiting, 0);
 }
 
+void transcript_count_value(struct import *import) {
+    struct transcript *transcript = &import->transcript;
+    if (!transcript->steps)
+        return;
+    if (!transcript->too_large)
+        transcript->too_large = !import_grow_run(import, transcript->line, &transcript->size, import->size);
+    if (transcript->too_large) { /* It stays open, so that the rest of its messages are not taken for a new run. */
+        json_array_clear(transcript->steps);
+        json_object_clear(transcript->unanswered);
+    }
+}
+
 static bool shows_values(const json_t *steps) {
     for (size_t i = 0; i < json_array_size(steps); i++) {
         struct slice output = slice_of_value(value_get(value_get(json_array_get(steps, i), "result"), "output"));
@@ -73,10 +85,8 @@ static void finish_step(struct import *import, json_t *step, bool echoes) {
 }
 
 /* Calls that name different sessions do not share their state, so each session is a run. */
-void transcript_finish(struct import *import) {
+static void emit_runs(struct import *import) {
     struct transcript *transcript = &import->transcript;
-    if (!transcript->steps)
-        return;
     scoped_json json_t *sessions = must(json_object());
     const char *session = NULL;
     bool echoes = shows_values(transcript->steps);
@@ -99,6 +109,12 @@ void transcript_finish(struct import *import) {
             json_object_set_new(run, "name", value_pack("s++", value_get_text(run, "name"), "/", session));
         import_emit(import, run);
     }
+}
+
+void transcript_finish(struct import *import) {
+    struct transcript *transcript = &import->transcript;
+    if (transcript->steps && !transcript->too_large)
+        emit_runs(import);
     json_decref(transcript->steps);
     json_decref(transcript->unanswered);
     json_decref(transcript->name);

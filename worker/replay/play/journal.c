@@ -13,6 +13,7 @@
 #include "worker/replay/slice.h"
 
 #define JOURNAL_VERSION 1
+#define HEADER_MAX_BYTES 256
 #define KEEP_SECONDS (7L * 24 * 3600)
 
 static void remove_old(const char *folder) {
@@ -59,10 +60,17 @@ static int note_offset(struct journal *journal, const json_t *outcome, int64_t o
     return 0;
 }
 
+/* The file may be anything that --journal names, so its first line is read only if it is short. */
+static json_t *read_header(struct journal *journal, int64_t *offset) {
+    char start[HEADER_MAX_BYTES];
+    ssize_t len = pread(fileno(journal->outcomes.stream), start, sizeof start, 0);
+    return len > 0 && memchr(start, '\n', (size_t)len) ? value_file_read(&journal->outcomes, offset) : NULL;
+}
+
 /* Returns how much of the file to keep: a line that a kill cut short is dropped. */
 static int64_t load(struct journal *journal, const char *digest, bool resume, struct error *err) {
     int64_t offset = 0;
-    scoped_json json_t *header = value_file_read(&journal->outcomes, &offset);
+    scoped_json json_t *header = read_header(journal, &offset);
     bool known = value_get_int(header, "journal", 0) == JOURNAL_VERSION;
     if (journal->outcomes.size && !journal->is_own && !known)
         return error_set(err, ERROR_INVALID, "%s is not a journal of this version, and is left as it is",
