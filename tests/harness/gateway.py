@@ -12,6 +12,9 @@ import httpx
 from .machine import wait_until
 from .program import flags
 
+# A --wait for tests that let it run out. Kafka, or a live worker, must answer within it or it is blamed instead.
+SHORT_WAIT_S = 10
+
 
 def key_of(user):
     return f"secret-of-{user}-0123456789"

@@ -10,6 +10,7 @@ import subprocess
 import pytest
 
 from harness.client import unique
+from harness.gateway import SHORT_WAIT_S
 from harness.program import BINARY, environment, sandfleet
 
 on_one_backend = pytest.mark.parametrize("backend", ["bwrap"])
@@ -88,7 +89,7 @@ def test_the_exit_code_and_the_cause(fleet):
     assert outcome(fleet.command("run", "--language=bash", "-c", "echo no >&2; exit 7")) == (7, "", "no\n")
     done = fleet.command("run", "-c", "1 / 0")
     assert (done.returncode, done.stderr.count("ZeroDivisionError")) == (1, 1) and "1 / 0" in done.stderr
-    done = fleet.command("run", "--timeout", "0.5", "-c", "print('so far')\nwhile True: pass")
+    done = fleet.command("run", "--timeout", "5", "-c", "print('so far'); import time; time.sleep(100)")
     assert (done.returncode, done.stdout) == (124, "so far\n") and "sandfleet: timeout" in done.stderr
     done = fleet.command("run", "--language", "cobol", "-c", "1")
     assert done.returncode == 125 and "rejected" in done.stderr and done.stderr.count("cobol") == 1
@@ -132,20 +133,21 @@ def test_a_session_lasts_between_commands_and_ctrl_c_cancels_only_the_job(fleet,
 
 def test_it_says_what_it_waited_for(new_fleet):
     fleet = new_fleet("bwrap")
-    run = ["run", "-c", "1", "--wait=1s"]
+    run, wait = ["run", "-c", "1"], f"--wait={SHORT_WAIT_S}"
     with socket.socket() as unused:
         unused.bind(("127.0.0.1", 0))
         address = f"127.0.0.1:{unused.getsockname()[1]}"
-        done = fleet.command(*run, "--brokers", address)
+        done = fleet.command(*run, "--wait=1s", "--brokers", address)
     assert done.returncode == 125 and f"cannot reach Kafka at {address}" in done.stderr and "not sent" in done.stderr
-    done = fleet.command(*run, "--namespace", unique("absent"))
+    done = fleet.command(*run, wait, "--namespace", unique("absent"))
     assert done.returncode == 125 and "does not exist (a worker creates it" in done.stderr
     for topic in ("jobs", "control", "replies"):
         fleet.create_topic(topic, 1)
-    done = fleet.command(*run, "--wait=4s")  # Within which Kafka must have taken the job, or it gets the blame.
+    done = fleet.command(*run, wait)
     assert done.returncode == 125 and "no worker" in done.stderr and "may still run" in done.stderr
 
 
 @on_one_backend
 def test_a_long_job_is_not_mistaken_for_a_dead_fleet(fleet):
-    assert fleet.command("run", "--wait=3s", "-c", "import time; time.sleep(3.5); 1").stdout == "1\n"
+    code = f"import time; time.sleep({SHORT_WAIT_S + 1}); 1"
+    assert fleet.command("run", f"--wait={SHORT_WAIT_S}", "-c", code).stdout == "1\n"

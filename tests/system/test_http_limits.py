@@ -12,7 +12,7 @@ from pathlib import Path
 import pytest
 
 from harness.client import unique
-from harness.gateway import Gateway, answer_on, key_of
+from harness.gateway import SHORT_WAIT_S, Gateway, answer_on, key_of
 from harness.machine import ROOT, free_port, wait_until
 
 POST = b"POST /v1/jobs HTTP/1.1\r\nHost: localhost\r\n"
@@ -45,9 +45,9 @@ def test_malformed_requests_get_a_status_and_a_json_error(served):
 
 
 def test_slow_requests_are_timed_out_and_hold_up_nobody(served):
-    gateway = Gateway(served, request_timeout="1s")
+    gateway = Gateway(served, request_timeout="5s")
     slow = [gateway.raw(part) for part in [b"", b"POST /v1", POST, POST + b"Content-Length: 9\r\n\r\n{"] * 20]
-    assert answer_on(gateway.send({"code": "import time; time.sleep(1.5); 1"}))[1]["value"] == 1
+    assert answer_on(gateway.send({"code": "import time; time.sleep(5.5); 1"}))[1]["value"] == 1
     assert {(status, answer["error"]["name"]) for status, answer in map(answer_on, slow)} == {(408, "RequestTimeout")}
     gateway.wait_for_metric("connections", 1)
     gateway.process.stop()
@@ -129,8 +129,8 @@ def test_those_who_leave_results_unread_cannot_take_more_than_the_room(served):
 
 
 def test_callers_are_told_when_there_is_no_worker(new_fleet):
-    fleet = new_fleet("bwrap", lease="2s")
-    gateway, blind = Gateway(fleet, wait="4s"), Gateway(fleet, wait="1s", env={"SANDFLEET_REDIS": None})
+    fleet = new_fleet("bwrap", lease=SHORT_WAIT_S)
+    gateway, blind = (Gateway(fleet, wait=SHORT_WAIT_S, env=env) for env in ({}, {"SANDFLEET_REDIS": None}))
 
     def fault(connection):
         status, answer = answer_on(connection)

@@ -56,7 +56,8 @@ async def use_every_tool(client):
     assert "execute_code" in await call("read_file", True, path="bytes")
     assert "list_files" in await call("read_file", True, path="absent")
     assert "install_package" in await call("execute_code", True, code="import absent")
-    assert "timeout_s" in await call("execute_code", True, code="while True: pass", timeout_s=0.2)
+    # In a session of its own, since an interpreter that is slow to stop is killed, with its variables.
+    assert "timeout_s" in await call("execute_code", True, session_id=unique("s"), code="while 1: 0", timeout_s=0.2)
     assert "allowlist" in await call("install_package", True, package_name="not-on-the-list")
     assert "only code, language" in await call("execute_code", True, source="1")
     assert "code is required" in await call("execute_code", True)

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import pytest
 
+from harness.gateway import SHORT_WAIT_S
 from harness.machine import ROOT, wait_until
 from harness.program import BINARY, environment
 from harness.replays import Replay, chat, inflated, run_measured, step, write_lines
@@ -227,7 +228,7 @@ def test_a_fault_of_the_fleet_is_failed_and_resumes(new_fleet, backend, tmp_path
     assert replay.counts == (2, 0, 0, 0, 3)
     assert "sandbox.image" in replay.runs["held"]["details"][1]["reason"]
     worker.stop()
-    replay = Replay(fleet, path, "--wait", "1s", "-j", "1")
+    replay = Replay(fleet, path, "--wait", SHORT_WAIT_S, "-j", "1")
     assert replay.counts == (2, 0, 0, 0, 3)
     assert "no worker" in replay.runs["held"]["details"][0]["reason"]
 
