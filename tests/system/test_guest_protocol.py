@@ -191,3 +191,9 @@ def test_rlimits_stand_in_for_a_cgroup(new_guest):
     link.hello(options={"memory_mb": 100, "max_processes": 50})
     assert link.run("kept = 1\nbytearray(200 << 20)")["status"] == "out_of_memory"
     assert link.run("import resource\n[kept, *resource.getrlimit(resource.RLIMIT_NPROC)]")["value"] == [1, 50, 50]
+
+
+def test_a_reset_that_fails_after_ending_the_kernels_is_not_rejected(link):
+    assert link.run("rm -r /tmp/.sandfleet; touch /tmp/.sandfleet", language="bash")["status"] == "ok"
+    result = link.run(op="reset")
+    assert (result["status"], result["error"]["name"]) == ("error", "InvalidPath")

@@ -289,8 +289,11 @@ def test_r_runs_a_scripts_main_part_unless_it_is_sourced(new_session):
 def test_r_refuses_what_it_cannot_do(new_session):
     session = new_session(language="r")
     assert session.run("handler <- function(event) 1", op="invoke")["status"] == "rejected"
-    deep = session.run("1", globals={"deep": json.loads("[" * 55 + "]" * 55)})
-    assert deep["status"] == "rejected"
+    for opening, closing in ("[", "]"), ('{"":', "}"):  # R gets the second as two levels of parentheses.
+        nested = (json.loads(opening * levels + "1" + closing * levels) for levels in range(20, 56))
+        statuses = [session.run("1", globals={"deep": deep})["status"] for deep in nested]
+        assert statuses == sorted(statuses) and set(statuses) == {"ok", "rejected"}
+    assert session.ok("nchar(names(wide))", globals={"wide": {"k" * 10_001: 1}})["value"] == 10_001
     result = new_session(language="r", sandbox={"subprocesses": False}).run("1")
     assert result["status"] == "rejected" and "subprocesses" in result["error"]["message"]
 

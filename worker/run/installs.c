@@ -29,6 +29,9 @@ static json_t *error_of(const char *status, const char *name, const char *messag
 
 /* Takes error. */
 static void refuse_call(struct run *run, json_t *call, json_t *error) {
+    run->installs.refusal = value_has_text(error, "status", "rejected")      ? "rejected"
+                            : value_has_text(error, "status", "unavailable") ? "unavailable"
+                                                                             : NULL;
     run_send(run, value_pack("{sssOso}", "type", "answer", "call", call, "error", error));
 }
 
@@ -40,6 +43,7 @@ static void on_resolved(void *arg, json_t *filenames, json_t *error) {
         refuse_call(run, call, json_incref(error));
         return;
     }
+    run->installs.refusal = NULL;
     json_t *wheels = must(json_array()), *filename;
     size_t index;
     json_array_foreach (filenames, index, filename)
@@ -69,10 +73,10 @@ void installs_resolve(struct run *run, const json_t *frame) {
         return;
     }
     refuse_call(run, call, error);
-    run_count_refusal(run);
 }
 
 static void refuse_input(struct run *run, const char *source, int64_t offset, const char *name, const char *why) {
+    run->installs.refusal = "unavailable";
     scoped_text char *message = text_format("packages: %s: %s", source + strlen(WHEEL_PREFIX), why);
     run_send(run, value_pack("{sssssIso}", "type", "input_data", "source", source, "offset", (json_int_t)offset,
                              "error", error_of("unavailable", name, message)));
@@ -101,7 +105,6 @@ bool installs_serve(struct run *run, const char *source, int64_t offset, size_t 
     if (!installs->install || install_wheel_size(installs->install, filename) < 0) {
         /* An earlier run of this job chose it. The kernel takes this error's name as a reason to ask again. */
         refuse_input(run, source, offset, "InstallInterrupted", "the worker changed during the install");
-        run_count_refusal(run);
         return true;
     }
     installs->source = text_copy(source);

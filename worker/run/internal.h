@@ -40,6 +40,7 @@ struct installs {
     char *source; /* While a part of this wheel is being read. */
     int64_t offset;
     unsigned count;
+    const char *refusal; /* The status with which it was refused, if that says that nothing ran. */
 };
 
 /* Moves one payload at a time from the guest to the store. */
@@ -71,7 +72,6 @@ struct run {
     uv_timer_t timer;
     /* Progress postpones the deadline, but never past the limit, which grows only with the bytes moved. */
     int64_t deadline_ms, limit_ms;
-    unsigned refusals;
     struct error unsent; /* Why the `run` frame could not be sent, if its kind is set. */
 
     struct events events;
@@ -90,7 +90,6 @@ void run_schedule(struct run *run);
 /* Each calls a hook, after which the run may be closed, but is not yet freed. */
 void run_finish(struct run *run);
 void run_fail(struct run *run, const struct error *err);
-void run_count_refusal(struct run *run); /* Fails the run of a guest that only ever asks for what it cannot have. */
 
 void inputs_request(struct run *run, const json_t *frame);
 void inputs_wake(struct run *run);

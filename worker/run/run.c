@@ -7,7 +7,6 @@
 #define GUEST_SLACK_MS 50000   /* Past the job's own time. The guest promises 45 s. */
 #define STORING_SLACK_MS 60000 /* Without progress, and on top of what the bytes earn. */
 #define CALL_TICK_MS 500
-#define REFUSALS_MAX 100000
 #define CHUNKS_TOTAL_BYTES (4 * MIB)
 #define CHUNK_MIN_BYTES (32 * KIB)
 #define CHUNK_MAX_BYTES MIB
@@ -84,14 +83,6 @@ void run_fail(struct run *run, const struct error *err) {
     run->hooks->failed(run->arg, err);
 }
 
-void run_count_refusal(struct run *run) {
-    if (++run->refusals <= REFUSALS_MAX)
-        return;
-    struct error err;
-    error_set(&err, ERROR_INVALID, "the sandbox made over %d calls that had to be refused", REFUSALS_MAX);
-    run_fail(run, &err);
-}
-
 static void send_due_calls(struct run *run) {
     for (const json_t *due; run->phase == RUN_RUNNING && (due = events_next_due(&run->events, run_now_ms(run)));) {
         scoped_json json_t *event = json_incref((json_t *)due); /* The hook may answer it. */
@@ -138,7 +129,8 @@ void run_schedule(struct run *run) {
 
 static void take_result(struct run *run, json_t *frame) {
     const struct job *job = run->order.job;
-    struct draft_order order = {job->id, job->encoding, run_disk_bytes(run), run->order.history};
+    struct draft_order order = {job->id, job->encoding, run_disk_bytes(run), run->order.history,
+                                job->op == OP_INSTALL ? run->installs.refusal : NULL};
     struct error err;
     if (draft_read(&run->draft, frame, &order, &err) < 0) {
         error_wrap(&err, "the sandbox sent a bad result");
@@ -155,10 +147,8 @@ static void take_result(struct run *run, json_t *frame) {
 
 static void take_call(struct run *run, json_t *frame) {
     json_t *answer = events_read_call(&run->events, frame, run_now_ms(run));
-    if (answer) {
+    if (answer)
         run_send(run, answer);
-        run_count_refusal(run);
-    }
     send_due_calls(run);
 }
 

@@ -32,6 +32,7 @@ struct run_hooks {
     void (*event)(void *arg, const json_t *event);
     /* The result is lent, may be changed, and fits RESULT_MAX_BYTES. The fleet adds `session_state`,
      * `metrics.queued_ms`, and all of `ran_on` but `interpreter`. The guest has counted the job, whatever the status.
+     * The status is `rejected` or `unavailable` only if none of the job's code was handed to a kernel.
      */
     void (*finished)(void *arg, json_t *result);
     /* The sandbox is of no more use, and the outcome unknown. ERROR_STALE: the guest's count is not the order's.

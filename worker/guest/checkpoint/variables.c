@@ -15,6 +15,8 @@
 #define WORK_MS 60000
 #define GRACE_MS 20000
 #define INTERRUPT_EVERY_MS 500
+#define LOST_MAX_NAMES 1000 /* From one kernel. With the next limit, it keeps the answer within a frame. */
+#define LOST_NAME_MAX_BYTES 800
 #define SPARE_BYTES ((int64_t)24 << 20)
 #define UNREPORTED_LOSS "lost" /* A file: a kernel has died, and no result has said so. */
 
@@ -96,6 +98,17 @@ static void release(struct variables *variables) {
         kernels_discard(variables->kernels, kernel);
 }
 
+static void add_lost(struct variables *variables, const json_t *names) {
+    size_t count = json_array_size(names), added = 0;
+    for (size_t i = 0; i < count && added < LOST_MAX_NAMES; i++) {
+        json_t *name = json_array_get(names, i);
+        if (value_is_text(name) && json_string_length(name) <= LOST_NAME_MAX_BYTES)
+            added += json_array_append(variables->lost, name) == 0;
+    }
+    if (added < count)
+        json_array_append_new(variables->lost, json_sprintf("... and %zu more", count - added));
+}
+
 /* done is NULL if the kernel died. */
 static void conclude(struct variables *variables, const json_t *done) {
     struct kernel *kernel = variables->kernel;
@@ -109,7 +122,7 @@ static void conclude(struct variables *variables, const json_t *done) {
         if (failed)
             json_array_append_new(variables->lost, json_sprintf("all %s variables", language));
         else
-            json_array_extend(variables->lost, value_get(done, "lost"));
+            add_lost(variables, value_get(done, "lost"));
     } else if (failed) {
         leave_empty(variables, language);
     }
@@ -140,7 +153,7 @@ static int ask(struct variables *variables, int64_t now_ms, struct error *err) {
                    "path", json_sprintf("%s/%s", variables->folder, variables->kernel->language->name));
     if (!variables->loading)
         limit_file(variables);
-    variables->asked = true;
+    variables->asked = variables->kernels->have_run_code = true;
     set_deadline(variables, now_ms + WORK_MS);
     return kernel_send(variables->kernel, request, err);
 }

@@ -9,6 +9,7 @@
 
 #define CALL_MAX_BYTES (512 * KIB)
 #define CALL_MAX_DEPTH 92
+#define CALL_MAX_ITEMS (CODEC_MAX_ITEMS - 100) /* The frame adds a few, and the worker must be able to read it. */
 #define MAX_WHEELS 256
 #define MAX_UNREAD_BYTES (64 * MIB) /* Of answers that the kernel has yet to take. */
 
@@ -24,13 +25,25 @@ static json_t *new_answer(const struct job *job, int64_t call) {
     return value_pack("{sssIsI}", "type", "answer", "count", (json_int_t)job->count, "call", (json_int_t)call);
 }
 
+static size_t count_items(json_t *value) {
+    size_t count = 1, index;
+    const char *key;
+    json_t *item;
+    json_array_foreach (value, index, item)
+        count += count_items(item);
+    json_object_foreach (value, key, item)
+        count += count_items(item);
+    return count;
+}
+
 static const char *reason_to_refuse(const struct job *job, json_t *message, bool tool) {
     scoped_buffer struct buffer text = {0};
     codec_encode(ENCODING_JSON, message, &text);
     if (json_object_size(job->calls) >= GUEST_MAX_OPEN_CALLS)
         return "a job may have at most 64 calls open at once";
-    if (text.len > CALL_MAX_BYTES || result_is_deeper(message, CALL_MAX_DEPTH) || (tool && !value_get(message, "name")))
-        return "a call's arguments may take at most 512 KiB, 200000 items and 90 levels";
+    if (text.len > CALL_MAX_BYTES || result_is_deeper(message, CALL_MAX_DEPTH) ||
+        count_items(message) > CALL_MAX_ITEMS || (tool && !value_get(message, "name")))
+        return "a call's arguments may take at most 512 KiB, 199900 items and 90 levels";
     const json_t *tools = value_get(job->body, "tools");
     for (size_t i = 0; i < json_array_size(tools); i++)
         if (json_equal(json_array_get(tools, i), value_get(message, "name")))
@@ -43,17 +56,20 @@ void calls_take_message(struct job *job, json_t *message) {
     if (!tool && !value_has_text(message, "type", "resolve"))
         return;
     int64_t call = value_get_int(message, "call", 0);
+    scoped_text char *key = text_format("%lld", (long long)call);
+    if (value_get(job->calls, key)) /* Sending repeats would get round the limit on open calls. */
+        return;
+    if (!tool && job_is_install(job)) /* The worker's refusal becomes the job's, so it must be about the job's list. */
+        json_object_set(message, "packages", value_get(job->body, "packages"));
     const char *refusal = reason_to_refuse(job, message, tool);
     if (refusal) {
         json_t *answer = new_answer(job, call);
-        json_object_set_new(
-            answer, "error",
-            tool ? json_string(refusal)
-                 : value_pack("{ssssss}", "status", "rejected", "name", "InvalidJob", "message", refusal));
+        json_object_set_new(answer, "error",
+                            tool ? json_string(refusal)
+                                 : value_pack("{ssss}", "name", "InstallError", "message", refusal));
         answer_kernel(job, answer);
         return;
     }
-    scoped_text char *key = text_format("%lld", (long long)call);
     json_object_set_new(message, "call", json_string(key));
     if (tool && job->streaming && job->emit) { /* What it printed before the call is seen before it. */
         kernel_drain_output(job->kernel);
@@ -67,11 +83,18 @@ void calls_take_message(struct job *job, json_t *message) {
     job_emit(job, message);
 }
 
+static void set_install_error(struct job *job, json_t *error) {
+    json_decref(job->install_error);
+    job->install_error = json_incref(error);
+}
+
 void calls_end_install(struct job *job, const struct failure *failure) {
     if (failure) {
         json_object_del(job->installing, "paths");
         json_object_set_new(job->installing, "error", failure_to_map(failure));
     }
+    job->took_effect |= !failure;
+    set_install_error(job, value_get(job->installing, "error"));
     answer_kernel(job, job->installing);
     job->installing = NULL;
 }
@@ -104,7 +127,9 @@ void calls_take_answer(struct job *job, const json_t *frame) {
     const json_t *call = key ? value_get(job->calls, key) : NULL;
     if (!call)
         return;
-    bool wheels = value_has_text(call, "type", "resolve") && !value_get(frame, "error");
+    bool resolve = value_has_text(call, "type", "resolve"), wheels = resolve && !value_get(frame, "error");
+    if (resolve)
+        set_install_error(job, value_get(frame, "error"));
     json_object_del(job->calls, key);
     json_t *answer = new_answer(job, strtoll(key, NULL, 10));
     struct failure failure;
@@ -148,6 +173,7 @@ void calls_close(struct job *job) {
     json_decref(job->calls);
     json_decref(job->installing);
     job->calls = job->installing = NULL;
+    set_install_error(job, NULL);
     if (job->wheels.fd >= 0)
         tree_empty(job->wheels.fd); /* What an interrupted install left. */
     close_fd(&job->wheels.fd);

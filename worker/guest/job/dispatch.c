@@ -22,8 +22,12 @@ static void finish(struct job *job) {
     if (job->kernel && job->kernel->exited)
         kernels_discard(job->kernels, job->kernel);
     job->kernel = NULL;
-    if (*job->failure.status)
-        result_set_failure(&job->result, &job->failure);
+    if (*job->failure.status) {
+        scoped_json json_t *error = failure_to_map(&job->failure);
+        result_set_error(&job->result, error);
+    }
+    if (job->took_effect && result_says_nothing_ran(job->result.frame))
+        json_object_set_new(job->result.frame, "status", json_string("error"));
     json_object_set(job->result.frame, "id", job->id);
     json_object_set_new(job->result.frame, "interpreter_lost", json_boolean(job->kernels->lost));
     job->kernels->lost = false;

@@ -4,6 +4,10 @@ void job_init(struct job *job, struct sandbox *sandbox, struct kernels *kernels)
     *job = (struct job){.sandbox = sandbox, .kernels = kernels, .wheels = {.fd = -1}};
 }
 
+bool job_is_install(const struct job *job) {
+    return value_has_text(job->body, "op", "install");
+}
+
 void job_emit(void *arg, json_t *frame) {
     struct job *job = arg;
     json_object_set_new(frame, "count", json_integer(job->count));

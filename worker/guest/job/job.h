@@ -38,6 +38,8 @@ struct job {
     int64_t wake_ms; /* When a waiting step is called at the latest. It stays until the step moves it. */
     bool cancelled;  /* Fails a waiting step at once, unless that is `stoppable` and so ends by itself. */
     bool stoppable;
+    /* Code has been handed over, or the sandbox has changed. From then on the result cannot say that nothing ran. */
+    bool took_effect;
 
     struct kernel *kernel;     /* The kernel that runs this job, once it is chosen. */
     struct delivery *delivery; /* Of its files, or of wheels. */
@@ -51,9 +53,11 @@ struct job {
     json_t *calls;      /* The open `tool_call` and `resolve` frames, by their `call`. */
     json_t *installing; /* The answer that the kernel gets once the wheels have come. */
     struct workspace wheels;
+    json_t *install_error; /* Why the worker did not serve the latest `resolve`, or NULL. */
 };
 
 void job_init(struct job *job, struct sandbox *sandbox, struct kernels *kernels);
+bool job_is_install(const struct job *job);
 void job_emit(void *arg, json_t *frame); /* arg is the job. Lends the frame, and adds the count to it. */
 /* Moves job->delivery on, asks the worker for what it needs, and closes it at its end. Returns as delivery_advance().
  */

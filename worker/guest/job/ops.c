@@ -38,6 +38,7 @@ static enum progress delete_file(struct job *job) {
 }
 
 static enum progress reset(struct job *job) {
+    job->took_effect = true;
     kernels_end_all(job->kernels);
     int emptied = value_get_flag(job->body, "keep_files") ? 0 : sandbox_empty(job->sandbox, &job->failure);
     struct error ignored; /* The next job that needs Python reports it. */

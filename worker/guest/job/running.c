@@ -9,6 +9,7 @@
 #include "common/base/memory.h"
 #include "worker/guest/job/calls.h"
 #include "worker/guest/kernels/bash.h"
+#include "worker/guest/kernels/r_source.h"
 
 #define START_MS 30000
 #define INTERRUPT_EVERY_MS 500
@@ -37,6 +38,14 @@ static int out_of_memory(struct job *job) {
                        (long long)sandbox_memory_mb(job->sandbox));
 }
 
+/* Earlier code can keep an interpreter from starting: by a hook that runs at the start, a full disk, or too many
+ * processes. So once any code has run, that failure is the session's own, and not a refusal with the given status. */
+static int fail_to_start(struct job *job, const char *status, const char *why) {
+    if (job->kernels->have_run_code)
+        return failure_set(&job->failure, "error", "InterpreterDied", "%s", why);
+    return failure_set(&job->failure, status, "LanguageUnavailable", "%s", why);
+}
+
 static int claim_kernel(struct job *job, const char *language) {
     struct error err;
     struct kernel *kernel = kernels_find(job->kernels, language);
@@ -54,10 +63,14 @@ static int claim_kernel(struct job *job, const char *language) {
                            kernel->language->least_processes);
     if (kernel->language->dialect == DIALECT_BASH && bash_check(job->body, &err) < 0)
         return failure_set(&job->failure, "rejected", "InvalidJob", "%s", err.message);
+    if (kernel->language->dialect == DIALECT_R && r_source_check(value_get(job->body, "globals"), &err) < 0)
+        return failure_set(&job->failure, "rejected", "InvalidJob", "globals: %s", err.message);
     job->oom_kills = sandbox_oom_kills(job->sandbox);
-    if (kernel->state == KERNEL_DOWN && kernel_start(kernel, job->sandbox, &err) < 0)
-        return failure_set(&job->failure, "rejected", "LanguageUnavailable", "language: %s is unavailable: %s",
-                           language, err.message);
+    if (kernel->state == KERNEL_DOWN && kernel_start(kernel, job->sandbox, &err) < 0) {
+        error_wrap(&err, "language: %s is unavailable", language);
+        return err.kind == ERROR_GONE ? failure_set(&job->failure, "rejected", "LanguageUnavailable", "%s", err.message)
+                                      : fail_to_start(job, "rejected", err.message);
+    }
     job->kernel = kernel;
     job->wake_ms = job->now_ms + START_MS;
     return 0;
@@ -76,14 +89,14 @@ enum progress running_await_kernel(struct job *job) {
         return STEP_WAITING;
     kernel_drain_output(kernel);
     const char *diagnostic = kernel->diagnostic.len ? kernel->diagnostic.data : "it said nothing";
+    scoped_text char *why =
+        kernel->exited
+            ? text_format("language: %s exited with %d as it started: %s", language, kernel->exit_code, diagnostic)
+            : text_format("%s did not start in %d s: %s", language, START_MS / 1000, diagnostic);
     if (sandbox_oom_kills(job->sandbox) > job->oom_kills)
         out_of_memory(job);
-    else if (kernel->exited)
-        failure_set(&job->failure, "rejected", "LanguageUnavailable", "language: %s exited with %d as it started: %s",
-                    language, kernel->exit_code, diagnostic);
     else
-        failure_set(&job->failure, "unavailable", "LanguageUnavailable", "%s did not start in %d s: %s", language,
-                    START_MS / 1000, diagnostic);
+        fail_to_start(job, kernel->exited ? "rejected" : "unavailable", why);
     kernels_discard(job->kernels, kernel);
     return STEP_FAILED;
 }
@@ -109,7 +122,8 @@ static void mark_started(struct job *job) {
     assert(job->kernel->state == KERNEL_READY && !job->kernel->result);
     job->kernel->result = &job->result;
     job->kernel->count = job->count;
-    job->kernel->used = job->stoppable = true;
+    job->kernel->used = job->kernels->have_run_code = job->stoppable = true;
+    job->took_effect = !job_is_install(job); /* An install has no code, and takes effect once its wheels have come. */
     job->streaming = value_get_flag(job->body, "stream");
     if (job->streaming)
         events_start(&job->events, job->now_ms);
@@ -160,12 +174,11 @@ static void describe_exit(struct job *job) {
                     kernel->diagnostic.len ? ": " : "", kernel->diagnostic.len ? kernel->diagnostic.data : "");
 }
 
-/* Sets the status and the exit code. done is NULL if the process ended instead. */
+/* Sets the status and the exit code. done is NULL if the process ended instead. Code can write any `done`, so it only
+ * chooses among the statuses that are the code's own: `ok`, `error` and `out_of_memory`. */
 static void set_status(struct job *job, const json_t *done) {
     int64_t exit_code = done ? value_get_int(done, "exit_code", 1) & 0xFF : job->kernel->exit_code;
-    const char *stated = value_get_text(done, "status");
     bool explained = value_get_text(value_get(done, "error"), "name");
-    bool nothing_ran = explained && stated && (strcmp(stated, "rejected") == 0 || strcmp(stated, "unavailable") == 0);
     if (job->timed_out) {
         exit_code = EXIT_TIMEOUT;
         failure_set(&job->failure, "timeout", "Timeout", "the job ran past its timeout of %g s",
@@ -178,10 +191,7 @@ static void set_status(struct job *job, const json_t *done) {
     } else if (exit_code && !done) {
         describe_exit(job);
     } else if (exit_code && explained) {
-        bool memory = value_has_text(done, "status", "out_of_memory");
-        set(job, "status", json_string(memory || nothing_ran ? stated : "error"));
-        if (nothing_ran)
-            return;
+        set(job, "status", json_string(value_has_text(done, "status", "out_of_memory") ? "out_of_memory" : "error"));
     } else if (exit_code) {
         failure_set(&job->failure, "error", "NonZeroExit", "the cell exited with code %lld", (long long)exit_code);
     } else if (job->result.value_too_large) {
@@ -205,6 +215,10 @@ static enum progress conclude(struct job *job, const json_t *done) {
     if (job->streaming)
         events_flush(&job->events, job->result.output, job->now_ms, true);
     job->streaming = false;
+    if (!job->took_effect && !job->kill_ms && done && result_says_nothing_ran(job->install_error)) {
+        result_set_error(&job->result, job->install_error);
+        return STEP_OVER;
+    }
     result_take_done(&job->result, done);
     set_status(job, done);
     add_metrics(job, elapsed_us);

@@ -21,6 +21,9 @@
 
 #define DIAGNOSTIC_MAX_BYTES 350
 #define LAST_READS 64
+#ifndef SO_PASSRIGHTS
+#define SO_PASSRIGHTS 83 /* Linux 6.16 and later. */
+#endif
 /* Output in small pieces gathers in the pipe for this long, to save a wake-up for each. `done` never waits for it. */
 #define QUIET_MS 2
 #define SMALL_READ_BYTES (8 * KIB)
@@ -40,9 +43,12 @@ void kernel_init(struct kernel *kernel, const struct language *language) {
                               .forked_fd = -1};
 }
 
-void kernel_signal(const struct kernel *kernel, int number) {
-    if (kernel->state != KERNEL_DOWN && !kernel->exited)
-        kill(kernel->pid ? kernel->pid : kernel->child, number);
+void kernel_signal(struct kernel *kernel, int number) {
+    if (kernel->state == KERNEL_DOWN || kernel->exited)
+        return;
+    kill(kernel->pid ? kernel->pid : kernel->child, number);
+    if (number == SIGKILL && !kernel->killed_ms)
+        kernel->killed_ms = clock_steady_ms();
 }
 
 void kernel_close(struct kernel *kernel) {
@@ -83,6 +89,8 @@ static int open_channel(struct kernel *kernel, int theirs[]) {
         theirs[CELL_SLOT] = fcntl(kernel->cell_fd, F_DUPFD_CLOEXEC, 0);
         theirs[SCRATCH_SLOT] = memfd_create("scratch", MFD_CLOEXEC);
     }
+    /* The guest would close a descriptor that code sent it, and closing a lingering socket blocks. */
+    setsockopt(kernel->from_fd, SOL_SOCKET, SO_PASSRIGHTS, &(int){0}, sizeof(int));
     return setsockopt(kernel->from_fd, SOL_SOCKET, SO_PASSCRED, &(int){1}, sizeof(int));
 }
 
@@ -182,7 +190,7 @@ int kernel_send(struct kernel *kernel, json_t *message, struct error *err) {
     return 0;
 }
 
-/* The first to write is the interpreter, as no cell has run by then. Its children's bytes are dropped. */
+/* The first process to write is taken for the interpreter, and the bytes of any other are dropped. */
 static ssize_t read_socket(struct kernel *kernel, bool *own) {
     pid_t sender;
     ssize_t len = descriptors_receive_from(kernel->from_fd, chunk, sizeof chunk, &sender);

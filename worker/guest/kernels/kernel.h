@@ -15,6 +15,7 @@ struct kernel {
     bool used;        /* It has run a job, so its death loses variables. */
     bool exited;      /* Reaped, but its last output and messages may be unread. */
     int signal, exit_code;
+    int64_t killed_ms; /* When it was first sent SIGKILL, or 0. */
     char interpreter[64];
     struct buffer diagnostic; /* Its output before it was ready, or why it was killed. */
 
@@ -38,7 +39,7 @@ int kernel_start(struct kernel *kernel, const struct sandbox *sandbox, struct er
 int kernel_start_command(struct kernel *kernel, const struct sandbox *sandbox, const json_t *job, struct error *err);
 /* Writes a fork's driver, which the next kernel will need, before a job can fill the disk. */
 void kernel_write_driver(struct kernel *kernel, const struct sandbox *sandbox);
-void kernel_signal(const struct kernel *kernel, int number);
+void kernel_signal(struct kernel *kernel, int number);
 void kernel_close(struct kernel *kernel); /* Kills it if need be, and leaves it down. */
 
 int kernel_set_stdin(struct kernel *kernel, const json_t *text, struct error *err);

@@ -9,6 +9,8 @@
 #include "common/base/memory.h"
 #include "worker/guest/process/processes.h"
 
+#define KILL_WAIT_MS 5000
+
 int kernels_open(struct kernels *kernels, struct error *err) {
     *kernels = (struct kernels){0};
     for (const struct language *language = languages; language->name; language++)
@@ -60,6 +62,15 @@ static void reap(struct kernels *kernels) {
                 note_exit(&kernels->items[i], status, &usage);
 }
 
+/* Code can keep a killed kernel from being reaped, by tracing it or by posing as it while it starts. Its job must
+ * still end, so the kernel then counts as exited. */
+static void stop_waiting_for(struct kernel *kernel, int64_t now_ms) {
+    if (kernel->exited || !kernel->killed_ms || now_ms < kernel->killed_ms + KILL_WAIT_MS)
+        return;
+    kill(kernel->child, SIGKILL);
+    note_exit(kernel, W_EXITCODE(0, SIGKILL), &(struct rusage){0});
+}
+
 static void close_orphan_pipe(struct kernels *kernels, size_t index) {
     close(kernels->orphan_pipes[index]);
     memmove(kernels->orphan_pipes + index, kernels->orphan_pipes + index + 1,
@@ -98,6 +109,7 @@ void kernels_pump(struct kernels *kernels, const struct kernel *busy, const stru
     for (struct kernel *kernel = kernels->items; kernel < kernels->items + kernels->count; kernel++) {
         if (kernel->state == KERNEL_DOWN)
             continue;
+        stop_waiting_for(kernel, now_ms);
         kernel_pump(kernel, watches, now_ms);
         if (kernel == busy)
             continue;

@@ -10,7 +10,8 @@ struct kernels {
     struct kernel items[LANGUAGES_MAX]; /* One for each language, and last the command's. */
     size_t count;
     int signal_fd;
-    bool lost; /* One died with state in it, and no result has said so yet. */
+    bool have_run_code; /* A job's code, or a checkpoint's, has been handed to one. A reset does not clear it. */
+    bool lost;          /* One died with state in it, and no result has said so yet. */
     /* Pipes that a dead kernel's or a command's background processes still write to. Closing one would kill them. */
     int orphan_pipes[KERNELS_MAX_ORPHAN_PIPES];
     size_t orphan_pipe_count;

@@ -1,6 +1,11 @@
 #include "worker/guest/kernels/r_source.h"
 
+#include <sys/param.h>
+
 #include "common/base/base64.h"
+
+#define PARSER_MAX_DEPTH 50 /* Of parentheses. */
+#define SYMBOL_MAX_BYTES 10000
 
 /* Bytes, because R limits the length of a string that has Unicode escapes. It has no NUL: U+FFFD stands in. */
 static void append_string(struct buffer *out, const char *bytes, size_t len) {
@@ -17,8 +22,19 @@ static void append_string(struct buffer *out, const char *bytes, size_t len) {
     buffer_append(out, "\"", 1);
 }
 
+/* Whether a map can be written as list(key=value), which makes a symbol of each key. */
+static bool has_plain_keys(json_t *map) {
+    const char *key;
+    size_t key_len;
+    json_t *item;
+    json_object_keylen_foreach (map, key, key_len, item)
+        if (!key_len || key_len > SYMBOL_MAX_BYTES)
+            return false;
+    return json_object_size(map) > 0;
+}
+
 static void append_map(struct buffer *out, json_t *map) {
-    bool plain = json_object_size(map) && !json_object_get(map, ""); /* list() cannot say the others. */
+    bool plain = has_plain_keys(map);
     scoped_buffer struct buffer names = {0};
     const char *key, *separator = "";
     size_t key_len;
@@ -62,4 +78,30 @@ void r_source_encode(json_t *value, struct buffer *out) {
     } else {
         buffer_printf(out, "%s", json_is_true(value) ? "TRUE" : json_is_false(value) ? "FALSE" : "NULL");
     }
+}
+
+/* How deep the parentheses of the value's source go. */
+static int depth_of(json_t *value) {
+    int deepest = 0;
+    size_t index;
+    const char *key;
+    json_t *item;
+    json_array_foreach (value, index, item) {
+        int depth = depth_of(item);
+        deepest = MAX(deepest, depth);
+    }
+    json_object_foreach (value, key, item) {
+        int depth = depth_of(item);
+        deepest = MAX(deepest, depth);
+    }
+    if (!json_is_object(value) || has_plain_keys(value))
+        return deepest + (json_is_array(value) || json_is_object(value));
+    return 2 + MAX(deepest, 1); /* structure(list(...),names=c(character())) */
+}
+
+int r_source_check(json_t *value, struct error *err) {
+    if (1 + depth_of(value) > PARSER_MAX_DEPTH)
+        return error_set(err, ERROR_INVALID, "R cannot hold data that is nested about %d levels deep",
+                         PARSER_MAX_DEPTH);
+    return 0;
 }

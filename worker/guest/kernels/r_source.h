@@ -7,3 +7,5 @@
 
 /* Appends a value as one line of ASCII R source. Text is given by its UTF-8 bytes, and binary data in base64. */
 void r_source_encode(json_t *value, struct buffer *out);
+/* Fails if R could not parse a message that has this value in one of its fields. */
+int r_source_check(json_t *value, struct error *err);

@@ -6,6 +6,7 @@
 #include <linux/seccomp.h>
 #include <sched.h>
 #include <stddef.h>
+#include <sys/resource.h>
 #include <sys/syscall.h>
 
 #include "common/base/memory.h"
@@ -37,11 +38,23 @@ static void deny_if(struct filter *filter, int test, unsigned value, bool outcom
     emit(filter, BPF_RET | BPF_K, SECCOMP_RET_ERRNO | error, 0, 0);
 }
 
-static void deny_by_argument(struct filter *filter, unsigned call, int test, unsigned value, bool outcome) {
+/* Tests the low 32 bits of the call's argument at that index. */
+static void deny_by_argument(struct filter *filter, unsigned call, unsigned index, int test, unsigned value,
+                             bool outcome) {
     emit(filter, BPF_JMP | BPF_JEQ | BPF_K, call, 0, 4);
-    load(filter, offsetof(struct seccomp_data, args));
+    load(filter, (unsigned)(offsetof(struct seccomp_data, args) + index * sizeof(__u64)));
     deny_if(filter, test, value, outcome, EPERM);
     load(filter, offsetof(struct seccomp_data, nr));
+}
+
+/* Code shares its user with the guest, which is PID 1. It could otherwise kill the guest with a low limit, or starve
+ * it of processor time with a low priority. */
+static void protect_guest(struct filter *filter) {
+    static const unsigned by_pid[] = {SYS_prlimit64, SYS_sched_setaffinity, SYS_sched_setattr, SYS_sched_setscheduler};
+    for (size_t i = 0; i < COUNT_OF(by_pid); i++)
+        deny_by_argument(filter, by_pid[i], 0, BPF_JEQ, 1, true);
+    deny_by_argument(filter, SYS_setpriority, 0, BPF_JEQ, PRIO_USER, true);
+    deny_by_argument(filter, SYS_setpriority, 1, BPF_JEQ, 1, true);
 }
 
 void filter_build(struct filter *filter, bool subprocesses, bool nested) {
@@ -51,19 +64,18 @@ void filter_build(struct filter *filter, bool subprocesses, bool nested) {
     deny_if(filter, BPF_JEQ, NATIVE_ARCH, false, ENOSYS);
     load(filter, offsetof(struct seccomp_data, nr));
     deny_if(filter, BPF_JGE, FIRST_X32_CALL, true, ENOSYS);
-    /* Even PID 1 dies of a limit that a process of its own user lowers. */
-    deny_by_argument(filter, SYS_prlimit64, BPF_JEQ, 1, true);
+    protect_guest(filter);
     if (!subprocesses || nested) /* Its flags are out of a filter's sight. The C library falls back to clone. */
         deny_if(filter, BPF_JEQ, SYS_clone3, true, ENOSYS);
     if (!subprocesses) {
-        deny_by_argument(filter, SYS_clone, BPF_JSET, CLONE_THREAD, false);
+        deny_by_argument(filter, SYS_clone, 0, BPF_JSET, CLONE_THREAD, false);
 #ifdef SYS_fork
         deny_if(filter, BPF_JEQ, SYS_fork, true, EPERM);
         deny_if(filter, BPF_JEQ, SYS_vfork, true, EPERM);
 #endif
     }
     if (nested) {
-        deny_by_argument(filter, SYS_clone, BPF_JSET, NAMESPACES, true);
+        deny_by_argument(filter, SYS_clone, 0, BPF_JSET, NAMESPACES, true);
         for (size_t i = 0; i < COUNT_OF(nesting); i++)
             deny_if(filter, BPF_JEQ, nesting[i], true, EPERM);
     }

@@ -6,7 +6,7 @@
 #include <stdbool.h>
 
 struct filter {
-    struct sock_filter code[64];
+    struct sock_filter code[128];
     unsigned short len;
 };
 

@@ -61,6 +61,10 @@ static json_t *shortened(const json_t *text, size_t max_len) {
     return value_text(cut.data, cut.len);
 }
 
+bool result_says_nothing_ran(const json_t *map) {
+    return value_has_text(map, "status", "rejected") || value_has_text(map, "status", "unavailable");
+}
+
 bool result_is_deeper(json_t *value, int levels) {
     if (!json_is_array(value) && !json_is_object(value))
         return false;
@@ -250,11 +254,10 @@ void result_add_file(struct result *result, const char *plain, int64_t offset, i
     json_array_append_new(result->files, content);
 }
 
-void result_set_failure(struct result *result, const struct failure *failure) {
-    scoped_json json_t *map = failure_to_map(failure);
-    json_object_set(result->frame, "status", json_object_get(map, "status"));
-    json_object_del(map, "status");
-    json_object_update(section(result, "error"), map);
+void result_set_error(struct result *result, const json_t *map) {
+    json_object_set(result->frame, "status", value_get(map, "status"));
+    json_object_set_new(section(result, "error"), "name", shortened(value_get(map, "name"), LABEL_MAX_BYTES));
+    json_object_set_new(section(result, "error"), "message", shortened(value_get(map, "message"), MESSAGE_MAX_BYTES));
 }
 
 void result_drop_value(struct result *result) {

@@ -27,14 +27,16 @@ void result_begin_part(struct result *result, json_t *header);
 void result_continue_part(struct result *result, const char *bytes, size_t len);
 void result_end_part(struct result *result);
 
+/* Whether a map's `status` is one after which the fleet frees the job's id and takes no checkpoint. */
+bool result_says_nothing_ran(const json_t *map);
 bool result_is_deeper(json_t *value, int levels);
 /* Says on stderr, once, if the data holds an integer that no double equals. */
 void result_warn_of_rounding(struct result *result, json_t *data);
 void result_set_value(struct result *result, json_t *value);
 void result_add_file(struct result *result, const char *plain, int64_t offset, int64_t size);
-/* Takes the value, the texts and the error of a kernel's `done`. */
+/* Takes the value, the texts and the error of a kernel's `done`, but never a status. */
 void result_take_done(struct result *result, const json_t *done);
-/* Sets the status and the error's name and message. A traceback stays. */
-void result_set_failure(struct result *result, const struct failure *failure);
+/* Sets the status and the error from a map of `status`, `name` and `message`. A traceback stays. */
+void result_set_error(struct result *result, const json_t *map);
 void result_drop_value(struct result *result); /* And its repr. */
 void result_seal(struct result *result);       /* Adds the output and the artifacts to the frame. */

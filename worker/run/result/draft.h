@@ -34,7 +34,8 @@ struct draft_order {
     const char *id;
     enum encoding encoding; /* The job's. */
     int64_t disk_bytes;
-    json_t *history; /* The `value`, or NULL. */
+    json_t *history;             /* The `value`, or NULL. */
+    const char *install_refusal; /* For `install`: the status with which this worker refused it, or NULL. */
 };
 
 /* ERROR_INVALID only for what no code in a sandbox could make an honest guest send; anything else that is wrong is

@@ -60,7 +60,14 @@ static void copy_number(json_t *to, const json_t *from, const char *key) {
         json_object_set(to, key, number);
 }
 
-static int read_outcome(struct reading *reading, struct error *err) {
+/* A guest gives `execution_time` only if it has handed the job to a kernel. The first release's guest then passes on
+ * whatever status the kernel states, which is true only if it repeats this worker's refusal of an install. */
+static bool has_started(const json_t *frame, const struct draft_order *order) {
+    return value_get(frame, "execution_time") &&
+           !(order->install_refusal && value_has_text(frame, "status", order->install_refusal));
+}
+
+static int read_outcome(struct reading *reading, const struct draft_order *order, struct error *err) {
     static const struct {
         const char *status, *error_name;
         bool ran;
@@ -78,6 +85,10 @@ static int read_outcome(struct reading *reading, struct error *err) {
         i++;
     if (i == COUNT_OF(outcomes))
         return error_set(err, ERROR_INVALID, "its status is not one that a guest may give");
+    if (!outcomes[i].ran && has_started(reading->frame, order)) {
+        i = 1; /* `error`. */
+        json_object_set_new(reading->result, "exit_code", json_integer(1));
+    }
     if (outcomes[i].ran && json_is_integer(value_get(reading->frame, "exit_code"))) {
         int64_t code = value_get_int(reading->frame, "exit_code", 0);
         code = code < INT32_MIN || code > INT32_MAX ? 1 : code;
@@ -227,7 +238,7 @@ int draft_read(struct draft *draft, json_t *frame, const struct draft_order *ord
     struct reading reading = {draft, frame, draft->result, order->disk_bytes, BLOB_MAX_BYTES};
     if (!value_has_text(frame, "id", order->id))
         return error_set(err, ERROR_INVALID, "it is for another job");
-    if (read_outcome(&reading, err) < 0)
+    if (read_outcome(&reading, order, err) < 0)
         return -1;
     read_measures(&reading);
     read_artifacts(&reading); /* First, so that they have the first claim on `data`. */

@@ -196,7 +196,7 @@ def handle(request: dict[str, Any]) -> list[str]:
     try:
         lost = sorted(job.valid_utf8(name[:200], 200).decode()[:200] for name in work(request["path"]))
     except BaseException as error:
-        raise job.Refusal("error", failure, f"{type(error).__name__}: {error}") from None
+        raise job.NamedError(failure, f"{type(error).__name__}: {error}") from None
     finally:
         if collects:
             gc.enable()

@@ -68,7 +68,7 @@ def call_handler(current: job.Job, module: ModuleType) -> object:
     if not callable(handler):
         others = [key for key, one in vars(module).items() if inspect.isfunction(one) and one.__module__ == MODULE]
         hint = f"; set `handler` to one of {', '.join(others[:10])}" if others else ""
-        raise job.Refusal("error", "HandlerNotFound", f"the code defines no function named {name!r}{hint}")
+        raise job.NamedError("HandlerNotFound", f"the code defines no function named {name!r}{hint}")
     arguments = (request.get("event"), LambdaContext(current))
     value = handler(*arguments[: 1 if _accepts(handler, 1) and not _accepts(handler, 2) else 2])
     if inspect.isawaitable(value):
@@ -82,8 +82,7 @@ def report(current: job.Job, value: object) -> None:
     try:
         current.set_value(plain.encode(value, job.max_part_bytes()))
     except plain.TooLarge as reason:
-        raise job.Refusal("error", "ValueTooLarge", f"the handler's result is {reason}") from None
+        raise job.NamedError("ValueTooLarge", f"the handler's result is {reason}") from None
     except plain.NotPlain as reason:
-        raise job.Refusal(
-            "error", "ResultNotPlain", f"the handler's result must be plain data, but holds {reason}"
+        raise job.NamedError("ResultNotPlain", f"the handler's result must be plain data, but holds {reason}"
         ) from None

@@ -25,12 +25,12 @@ options: dict[str, Any] = {}
 initial: dict[str, Any] = {}  # What a checkpoint compares the process's settings with.
 
 
-class Refusal(Exception):
-    """An error of the fleet's own, which sets the result's status and has no traceback."""
+class NamedError(Exception):
+    """An error that the kernel itself raises. The result has its name, such as HandlerNotFound, and no traceback."""
 
-    def __init__(self, status: str, name: str, message: str) -> None:
+    def __init__(self, name: str, message: str) -> None:
         super().__init__(message)
-        self.status, self.name = status, name
+        self.name = name
 
 
 class Job:

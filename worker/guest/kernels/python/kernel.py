@@ -238,9 +238,8 @@ def _report_error(current: job.Job, error: BaseException) -> None:
         report["traceback"] = current.inline_text("traceback", errors.format_traceback(error))
 
     _attempt(add_message)
-    if isinstance(error, job.Refusal):
+    if isinstance(error, job.NamedError):
         report["name"] = error.name
-        current.fields["status"] = plain.encode(error.status, channel.MAX_LINE_BYTES)
     elif isinstance(error, SystemExit):
         if not isinstance(error.code, int):
             _attempt(lambda: _output(2).write(f"{report['message']}\n"))

@@ -83,14 +83,14 @@ def install(requirements: list[str]) -> list[dict[str, str]]:
         if error is None or error.get("name") != "InstallInterrupted":
             break
     if error is not None:
-        raise job.Refusal(error.get("status", "error"), error.get("name", "InstallError"), error.get("message", ""))
+        raise job.NamedError(error.get("name", "InstallError"), error.get("message", ""))
     folder = job.setup["packages"]
     try:
         unpacked = wheels.install(answer.get("paths") or [], folder)
     except wheels.BadWheel as reason:
-        raise job.Refusal("error", "BadWheel", str(reason)) from None
+        raise job.NamedError("BadWheel", str(reason)) from None
     except OSError as reason:
-        raise job.Refusal("error", "DiskFull" if wheels.is_disk_full(reason) else "InstallError", str(reason)) from None
+        raise job.NamedError("DiskFull" if wheels.is_disk_full(reason) else "InstallError", str(reason)) from None
     sys.path_importer_cache.pop(folder, None)
     importlib.invalidate_caches()
     print(answer.get("warnings") or "", end="", file=sys.stderr)
@@ -104,8 +104,8 @@ def request(requirements: list[str]) -> None:
     """`pip install` in a cell."""
     try:
         installed = install(requirements)
-    except job.Refusal as refusal:
-        raise InstallError(str(refusal)) from None
+    except job.NamedError as error:
+        raise InstallError(str(error)) from None
     if installed:
         print("Successfully installed", *(f"{one['name']}-{one['version']}" for one in installed))
     else:

@@ -48,7 +48,7 @@ read_polling <- function() {
   }
 }
 
-# R has no string with a NUL and parses only 50 levels, so a valid job can be unreadable. That field then says why.
+# R parses only 50 levels, so a tool's answer can be too deep for it. The field `unreadable` then says why.
 parse_message <- function(line) {
   tryCatch(eval(str2lang(line), baseenv()), error = function(error) {
     field <- function(pattern) regmatches(line, regexec(pattern, line))[[1L]][2L]

@@ -119,15 +119,14 @@ finish_files <- function() {
 
 handle <- function(request) {
   job <<- list2env(list(request = request, count = sprintf("%.0f", request[["count"]]), exit_code = 0L, devices = 0L))
-  if (is.null(request[["unreadable"]]) && request[["type"]] != "invoke") {
+  if (is.null(request[["unreadable"]])) {
     tryCatch(Sys.sleep(0), interrupt = identity) # Takes one that was meant for the last job.
     failure <- attempt(if (request[["type"]] == "execute") execute(request) else checkpoint(request))
     if (Sys.getpid() != KERNEL_PID) tools::pskill(Sys.getpid(), tools::SIGKILL) # quit() would remove tempdir().
     if (!is.null(failure)) report_error(failure)
     tidy_up()
   } else {
-    report_error(errorCondition(c(request[["unreadable"]], "R has no handlers to invoke")[1L], class = "InvalidJob"))
-    job$fields <- c(job$fields, status = "\"rejected\"")
+    report_error(errorCondition(request[["unreadable"]], class = "InvalidJob"))
   }
   send(json_object(c(type = "\"done\"", count = job$count, exit_code = job$exit_code, job$fields)))
 }
@@ -170,6 +169,6 @@ serve <- function() {
   send(json_object(c(type = "\"ready\"", interpreter = json_text(paste("r", getRversion())))))
   repeat {
     request <- receive()
-    if (request[["type"]] %in% c("execute", "invoke", "save", "load")) handle(request)
+    if (request[["type"]] %in% c("execute", "save", "load")) handle(request)
   }
 }
