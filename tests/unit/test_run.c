@@ -5,6 +5,7 @@
 
 #include <cmocka.h>
 
+#include "worker/run/events.h"
 #include "worker/run/result/draft.h"
 
 static void assert_status(const char *stated, bool handed_over, const char *install_refusal, const char *expected) {
@@ -32,10 +33,25 @@ static void a_refusal_by_the_guest_or_the_worker_stands(void **state) {
     assert_status("rejected", true, "rejected", "rejected");
 }
 
+static void output_before_each_of_many_quick_calls_is_passed_on(void **state) {
+    scoped_json json_t *body = value_pack("{sbs[s]}", "stream", true, "tools", "ask");
+    struct events events = {.job = &(struct job){.body = body}};
+    for (int seq = 1; seq < 2000; seq += 2) {
+        scoped_json json_t *output = value_pack("{sssiss}", "event", "stdout", "seq", seq, "text", "a");
+        scoped_json json_t *call = value_pack("{sssiss}", "call", "1", "seq", seq + 1, "name", "ask");
+        scoped_json json_t *event = events_read_output(&events, output, 0);
+        assert_non_null(event);
+        assert_null(events_read_call(&events, call, 0));
+        json_decref(events_answer(&events, call));
+    }
+    events_clear(&events);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(a_job_that_reached_its_kernel_is_never_refused),
         cmocka_unit_test(a_refusal_by_the_guest_or_the_worker_stands),
+        cmocka_unit_test(output_before_each_of_many_quick_calls_is_passed_on),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -6,7 +6,7 @@
 #include "common/wire/reply.h"
 #include "worker/run/result/shape.h"
 
-/* Each is above what an honest guest sends, so nothing of its output is dropped here. */
+/* Each is above what an honest guest sends. An event that is dropped here leaves a gap in `seq`. */
 #define EVENT_TEXT_MAX_BYTES (100 * KIB)
 #define JOB_TEXT_MAX_BYTES ((int64_t)(16 * MIB))
 #define EVENT_BURST 200
@@ -96,6 +96,7 @@ json_t *events_read_call(struct events *events, json_t *frame, int64_t now_ms) {
         return value_pack("{sssOss}", "type", "answer", "call", call, "error", refusal);
     events->calls[events->open++] = (struct tool_call){json_incref(event), size, now_ms};
     events->open_bytes += size;
+    events->passed -= 2; /* The guest sends what each stream holds before a call, however soon after the last. */
     return NULL;
 }
 

@@ -17,6 +17,7 @@
 #include "common/wire/frame.h"
 #include "worker/guest/checkpoint/archive.h"
 #include "worker/guest/io.h"
+#include "worker/guest/process/headroom.h"
 
 #define RUN_MAX_BYTES MIB            /* Of a file's data in one piece. */
 #define LARGE_BYTES (256 * KIB)      /* A file of this size shares no piece with another. */
@@ -100,8 +101,13 @@ static bool lacks(const struct stat *info, mode_t needed) {
     return (info->st_mode & needed) != needed;
 }
 
+/* Of the folder that is being listed. scandirat() passes its filter no argument. */
+static size_t listed;
+static bool listing_is_cut;
+
 static int is_child(const struct dirent *entry) {
-    return strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0;
+    listing_is_cut = listing_is_cut || (++listed % 4096 == 0 && !headroom_take(4096 * sizeof *entry));
+    return !listing_is_cut && strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0;
 }
 
 static int by_name(const struct dirent **one, const struct dirent **other) {
@@ -127,7 +133,11 @@ static int enter(struct packer *packer, int parent_fd, const char *name, const s
     *level = (struct level){
         .fd = fd, .info = *info, .path_len = packer->path.len, .sealed = closed || (packer->depth && level[-1].sealed)};
     packer->depth++;
+    listed = 0;
+    listing_is_cut = false;
     level->count = scandirat(fd, ".", &level->entries, is_child, by_name);
+    if (listing_is_cut)
+        return errno = ENOMEM, fail(packer, err);
     return level->count < 0 && errno != ENOENT ? fail(packer, err) : 0;
 }
 
@@ -158,7 +168,8 @@ static const char *find_origin(struct packer *packer, const struct stat *info) {
     HASH_FIND(hh, packer->origins, file, sizeof file, origin);
     if (origin)
         return origin->path;
-    if (packer->levels[packer->depth - 1].sealed || packer->path.len >= PATH_MAX)
+    if (packer->levels[packer->depth - 1].sealed || packer->path.len >= PATH_MAX ||
+        !headroom_take(sizeof *origin + packer->path.len))
         return NULL;
     origin = memory_zeroed(sizeof *origin + packer->path.len);
     memcpy(origin->file, file, sizeof file);

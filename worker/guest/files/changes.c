@@ -9,6 +9,7 @@
 
 #include "common/base/memory.h"
 #include "worker/guest/io.h"
+#include "worker/guest/process/headroom.h"
 
 #define MAX_FILES 250000 /* Remembered. Any more are judged by their change time alone. */
 #define MAX_MAPPED 64
@@ -17,7 +18,12 @@
 #define WATCHED (IN_CREATE | IN_MODIFY | IN_ATTRIB | IN_CLOSE_WRITE | IN_MOVE | IN_DELETE | IN_OPEN)
 
 /* What is known to have happened to a file, beyond what stat shows. */
-enum hint { HINT_NONE, HINT_WRITABLE, HINT_WRITTEN };
+enum hint {
+    HINT_NONE,
+    HINT_WRITABLE,
+    HINT_WRITTEN,
+    HINT_OLD, /* It is older than the job, but could not be remembered until now. */
+};
 
 struct file {
     UT_hash_handle hh;
@@ -45,7 +51,9 @@ struct changes {
     struct folder *folders;
     struct candidate *candidates;
     int inotify_fd;
+    int unsearched; /* Folders that the last walk could not search. */
     bool may_watch, occupied, must_walk, opened;
+    bool forgetful; /* Some file could not be remembered, so one that is unknown need not be new. */
     unsigned walk;
     int64_t began_ns, newest_ns, digest_budget;
     struct change_list *list; /* During a scan whose findings are wanted. */
@@ -68,8 +76,11 @@ static void free_items(UT_hash_handle *item) {
     }
 }
 
+/* A zeroed item that ends in the path, or NULL if the sandbox has no memory to spare. */
 static void *with_path(size_t path_at, const char *path) {
     size_t size = strlen(path) + 1;
+    if (!headroom_take(path_at + size))
+        return NULL;
     char *item = memory_zeroed(path_at + size + sizeof(void *));
     memcpy(item + path_at, path, size);
     return item;
@@ -125,15 +136,15 @@ static void examine(struct changes *changes, int parent_fd, const char *name, co
         changes->newest_ns = changed_ns;
     struct file *file;
     HASH_FIND_STR(changes->files, path, file);
-    if (!file && HASH_COUNT(changes->files) >= MAX_FILES) {
+    if (!file && HASH_COUNT(changes->files) < MAX_FILES && (file = with_path(offsetof(struct file, path), path))) {
+        HASH_ADD_STR(changes->files, path, file);
+        hint = changes->forgetful && changed_ns < changes->began_ns ? HINT_OLD : HINT_WRITTEN;
+    }
+    if (!file) {
+        changes->forgetful = true;
         if (changed_ns >= changes->began_ns)
             report(changes->list, path);
         return;
-    }
-    if (!file) {
-        file = with_path(offsetof(struct file, path), path);
-        HASH_ADD_STR(changes->files, path, file);
-        hint = HINT_WRITTEN;
     }
     file->walk = changes->walk;
     bool changed = hint == HINT_WRITTEN || file->inode != (int64_t)info->st_ino || file->size != info->st_size ||
@@ -142,7 +153,7 @@ static void examine(struct changes *changes, int parent_fd, const char *name, co
     if (!changed && !touched && hint == HINT_NONE)
         return;
     uint64_t digest = take_digest(changes, parent_fd, name, info->st_size);
-    if (changed || (digest && file->digest ? digest != file->digest : touched))
+    if (hint != HINT_OLD && (changed || (digest && file->digest ? digest != file->digest : touched)))
         report(changes->list, path);
     file->inode = (int64_t)info->st_ino;
     file->size = info->st_size;
@@ -154,11 +165,11 @@ static void examine(struct changes *changes, int parent_fd, const char *name, co
 static void add_candidate(struct changes *changes, const char *path, enum hint hint) {
     struct candidate *found;
     HASH_FIND_STR(changes->candidates, path, found);
-    if (!found) {
-        found = with_path(offsetof(struct candidate, path), path);
+    if (!found && (found = with_path(offsetof(struct candidate, path), path)))
         HASH_ADD_STR(changes->candidates, path, found);
-    }
-    if (hint > found->hint)
+    if (!found)
+        changes->must_walk = true;
+    else if (hint > found->hint)
         found->hint = hint;
 }
 
@@ -199,12 +210,12 @@ static void watch(struct changes *changes, int parent_fd, const char *name, cons
         return;
     scoped_text char *place = text_format("/proc/self/fd/%d/%s", parent_fd, name);
     int id = inotify_add_watch(changes->inotify_fd, place, WATCHED | IN_ONLYDIR | IN_DONT_FOLLOW | IN_EXCL_UNLINK);
-    if (id < 0) { /* Most likely the user's watches are used up; others need them too. */
+    struct folder *folder = id < 0 ? NULL : with_path(offsetof(struct folder, path), path);
+    if (!folder) { /* The user's watches or the sandbox's memory are used up, and others need them too. */
         close_fd(&changes->inotify_fd);
         changes->may_watch = false;
         return;
     }
-    struct folder *folder = with_path(offsetof(struct folder, path), path);
     folder->watch = id;
     HASH_ADD_INT(changes->folders, watch, folder);
 }
@@ -232,7 +243,11 @@ static void walk_all(struct changes *changes) {
     changes->must_walk = changes->occupied = false;
     FREE_TABLE(changes->folders);
     watch(changes, changes->workspace->fd, ".", "");
-    workspace_walk(changes->workspace, "", visit, changes);
+    int unsearched = workspace_walk(changes->workspace, "", visit, changes);
+    unsearched = unsearched < 0 ? 1 : unsearched;
+    if (changes->list && unsearched > changes->unsearched) /* Each new one may hold files. */
+        changes->list->omitted += unsearched - changes->unsearched;
+    changes->unsearched = unsearched;
     struct file *file, *next;
     HASH_ITER (hh, changes->files, file, next)
         if (file->walk != changes->walk)

@@ -9,8 +9,10 @@
 #include "common/base/memory.h"
 #include "common/base/random.h"
 #include "worker/guest/io.h"
+#include "worker/guest/process/headroom.h"
 
 #define HIDDEN_NAME_SIZE 64
+#define FILE_OVERHEAD_BYTES (6 * KIB) /* Its inode, and the rest of its last page. */
 
 struct delivery {
     const struct workspace *root;
@@ -77,7 +79,7 @@ static int begin_file(struct delivery *delivery) {
 static int append(struct delivery *delivery, const json_t *data, bool last, struct failure *failure) {
     size_t len;
     const char *bytes = value_bytes(data, &len);
-    if (io_write_all(delivery->fd, bytes, len) < 0)
+    if ((headroom_take(len + FILE_OVERHEAD_BYTES) ? io_write_all(delivery->fd, bytes, len) : (errno = ENOMEM, -1)) < 0)
         return failure_from_errno(failure, delivery->targets[delivery->next]);
     delivery->offset += (int64_t)len;
     if (last) {

@@ -105,15 +105,23 @@ static int walk(int parent_fd, const char *folder_name, char plain[PATH_MAX], in
     if (!folder)
         return -1;
     size_t used = strlen(plain);
+    int unsearched = 0;
+    bool incomplete = false;
     for (const char *name; (name = next_name(folder));) {
         struct stat info;
-        if (used + strlen(name) + 2 > PATH_MAX || fstatat(dirfd(folder), name, &info, AT_SYMLINK_NOFOLLOW) < 0)
+        errno = ENAMETOOLONG;
+        if (used + strlen(name) + 2 > PATH_MAX || fstatat(dirfd(folder), name, &info, AT_SYMLINK_NOFOLLOW) < 0) {
+            incomplete |= errno != ENOENT;
             continue;
+        }
         (void)snprintf(plain + used, PATH_MAX - used, "%s%s", used ? "/" : "", name);
-        if (visit(arg, dirfd(folder), name, plain, &info) && S_ISDIR(info.st_mode) && depth < WORKSPACE_MAX_DEPTH)
-            walk(dirfd(folder), name, plain, depth + 1, visit, arg);
+        if (!visit(arg, dirfd(folder), name, plain, &info) || !S_ISDIR(info.st_mode))
+            continue;
+        int within = depth < WORKSPACE_MAX_DEPTH ? walk(dirfd(folder), name, plain, depth + 1, visit, arg) : 1;
+        unsearched += within < 0 ? errno != ENOENT : within;
     }
-    return closedir(folder);
+    closedir(folder);
+    return unsearched + incomplete;
 }
 
 int workspace_walk(const struct workspace *workspace, const char *plain, visit_fn *visit, void *arg) {

@@ -27,7 +27,8 @@ int workspace_open(const struct workspace *workspace, const char *plain, int fla
 /* The folder that holds it, as O_PATH. *name points into plain. */
 int workspace_open_parent(const struct workspace *workspace, const char *plain, const char **name);
 
-/* Calls visit for each entry below a folder, and enters the folders for which it returns true. */
+/* Calls visit for each entry below a folder, and enters the folders for which it returns true. Returns how
+ * many of those it could not search in full: one may be locked, below WORKSPACE_MAX_DEPTH, or hold too long a path. */
 typedef bool visit_fn(void *arg, int parent_fd, const char *name, const char *plain, const struct stat *info);
 int workspace_walk(const struct workspace *workspace, const char *plain, visit_fn *visit, void *arg);
 

@@ -6,6 +6,7 @@
 #include "common/base/memory.h"
 #include "common/wire/codec.h"
 #include "common/wire/frame.h"
+#include "worker/guest/process/headroom.h"
 
 #define CALL_MAX_BYTES (512 * KIB)
 #define CALL_MAX_DEPTH 92
@@ -16,7 +17,8 @@
 /* Takes answer. */
 static void answer_kernel(struct job *job, json_t *answer) {
     struct error ignored; /* Sending can fail only for a cell. */
-    if (job->kernel->unsent.len < MAX_UNREAD_BYTES)
+    size_t unread = job->kernel->unsent.len;
+    if (unread < MIB || (unread < MAX_UNREAD_BYTES && headroom_take(unread)))
         kernel_send(job->kernel, answer, &ignored);
     json_decref(answer);
 }
@@ -44,6 +46,8 @@ static const char *reason_to_refuse(const struct job *job, json_t *message, bool
     if (text.len > CALL_MAX_BYTES || result_is_deeper(message, CALL_MAX_DEPTH) ||
         count_items(message) > CALL_MAX_ITEMS || (tool && !value_get(message, "name")))
         return "a call's arguments may take at most 512 KiB, 199900 items and 90 levels";
+    if (json_object_size(job->calls) && !headroom_take(result_decoded_bytes(text.data, text.len)))
+        return "the sandbox has no memory for another open call";
     const json_t *tools = value_get(job->body, "tools");
     for (size_t i = 0; i < json_array_size(tools); i++)
         if (json_equal(json_array_get(tools, i), value_get(message, "name")))

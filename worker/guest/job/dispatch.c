@@ -6,6 +6,7 @@
 #include "common/base/memory.h"
 #include "worker/guest/job/calls.h"
 #include "worker/guest/job/ops.h"
+#include "worker/guest/process/headroom.h"
 
 #define DEFAULT_TIMEOUT_MS 60000
 #define LONGEST_TIMEOUT_MS ((int64_t)1 << 42)
@@ -31,6 +32,10 @@ static void finish(struct job *job) {
     json_object_set(job->result.frame, "id", job->id);
     json_object_set_new(job->result.frame, "interpreter_lost", json_boolean(job->kernels->lost));
     job->kernels->lost = false;
+    scoped_buffer struct buffer removals = {0};
+    headroom_report(&removals);
+    if (removals.len)
+        result_warn(&job->result, "%s", removals.data);
     result_seal(&job->result);
     json_decref(job->body);
     job->body = NULL;
@@ -84,6 +89,8 @@ static void start(struct job *job, const json_t *run) {
     int64_t timeout_ms = value_get_int(run, "timeout_ms", 0);
     timeout_ms = timeout_ms > 0 ? timeout_ms : DEFAULT_TIMEOUT_MS;
     job->timeout_ms = timeout_ms < LONGEST_TIMEOUT_MS ? timeout_ms : LONGEST_TIMEOUT_MS;
+    headroom_begin_job();
+    job->headroom_enforcements = headroom_enforcements();
     job->count++;
     job->state = JOB_RUNNING;
     job->id = json_incref(value_get(run, "id"));

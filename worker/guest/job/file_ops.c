@@ -76,11 +76,14 @@ int file_op_list(const struct workspace *workspace, const json_t *body, struct r
         return failure_from_errno(failure, path);
     struct listing *listing = memory_zeroed(sizeof *listing);
     listing->recursive = value_get_flag(body, "recursive");
-    int outcome = 0;
+    int outcome = 0, unsearched = 0;
     if (!S_ISDIR(info.st_mode))
         list_entry(listing, -1, NULL, plain, &info);
-    else if (workspace_walk(workspace, plain, list_entry, listing) < 0)
+    else if ((unsearched = workspace_walk(workspace, plain, list_entry, listing)) < 0)
         outcome = failure_from_errno(failure, path);
+    if (unsearched > 0)
+        result_warn(result, "The listing lacks what is in %d folders, which are locked or nested too deep.\n",
+                    unsearched);
     qsort((void *)listing->entries, listing->count, sizeof(json_t *), by_path);
     scoped_json json_t *value = must(json_array());
     for (size_t i = 0; i < listing->count; i++)

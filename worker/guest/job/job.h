@@ -47,7 +47,8 @@ struct job {
 
     /* While code runs. */
     struct process_mark mark;
-    int64_t began_us, began_cpu_us, oom_kills, kill_ms;
+    int64_t began_us, began_cpu_us, kill_ms;
+    int64_t oom_kills, headroom_enforcements; /* Their counts before it. */
     bool timed_out, streaming;
     struct events events;
     json_t *calls;      /* The open `tool_call` and `resolve` frames, by their `call`. */

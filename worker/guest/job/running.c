@@ -10,6 +10,7 @@
 #include "worker/guest/job/calls.h"
 #include "worker/guest/kernels/bash.h"
 #include "worker/guest/kernels/r_source.h"
+#include "worker/guest/process/headroom.h"
 
 #define START_MS 30000
 #define INTERRUPT_EVERY_MS 500
@@ -30,6 +31,12 @@ static bool is_guarded(const struct job *job) {
 static int refuse_guarded(struct job *job, const char *what) {
     return failure_set(&job->failure, "rejected", "NotAllowed",
                        "%s is not allowed in a session with allowed_imports or filesystem: false", what);
+}
+
+/* A kill by Linux counts only if the job failed, since code may survive the loss of a child. */
+static bool ran_out_of_memory(const struct job *job, bool failed) {
+    return headroom_enforcements() > job->headroom_enforcements ||
+           (failed && (job->kernel->out_of_memory || sandbox_oom_kills(job->sandbox) > job->oom_kills));
 }
 
 static int out_of_memory(struct job *job) {
@@ -93,7 +100,7 @@ enum progress running_await_kernel(struct job *job) {
         kernel->exited
             ? text_format("language: %s exited with %d as it started: %s", language, kernel->exit_code, diagnostic)
             : text_format("%s did not start in %d s: %s", language, START_MS / 1000, diagnostic);
-    if (sandbox_oom_kills(job->sandbox) > job->oom_kills)
+    if (ran_out_of_memory(job, true))
         out_of_memory(job);
     else
         fail_to_start(job, kernel->exited ? "rejected" : "unavailable", why);
@@ -186,7 +193,8 @@ static void set_status(struct job *job, const json_t *done) {
     } else if (job->kill_ms) {
         exit_code = 128 + SIGINT;
         failure_set(&job->failure, "cancelled", "Cancelled", "the job was cancelled");
-    } else if (exit_code && sandbox_oom_kills(job->sandbox) > job->oom_kills) {
+    } else if (ran_out_of_memory(job, exit_code != 0)) {
+        exit_code = exit_code ? exit_code : 128 + SIGKILL;
         out_of_memory(job);
     } else if (exit_code && !done) {
         describe_exit(job);

@@ -4,8 +4,10 @@
 
 #include "common/base/memory.h"
 #include "common/wire/codec.h"
+#include "worker/guest/process/headroom.h"
 
 #define LINE_MAX_BYTES MIB
+#define SHORT_LINE_BYTES (40 * KIB) /* Always decoded, so that a job can end when memory is short. */
 
 static void take_part_bytes(struct channel *channel, struct result *result) {
     size_t len = (int64_t)channel->in.len < channel->part_left ? channel->in.len : (size_t)channel->part_left;
@@ -41,6 +43,8 @@ int channel_next(struct channel *channel, struct result *result, int64_t count, 
             return error_set(err, ERROR_INVALID, "a message is over %zu bytes", LINE_MAX_BYTES);
         if (!end)
             return 0;
+        if (len > SHORT_LINE_BYTES && !headroom_take(result_decoded_bytes(channel->in.data, len)))
+            return error_set(err, ERROR_FULL, "there is no memory for a message of %zu bytes", len);
         scoped_json json_t *line = read_line(channel->in.data, len, err);
         if (!line)
             return -1;

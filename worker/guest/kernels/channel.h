@@ -9,6 +9,7 @@ struct channel {
     int64_t part_left;
 };
 
-/* 1 with *message set, 0 if no whole message has come, or -1. The parts of job `count` go to result, if there is one.
+/* 1 with *message set, 0 if no whole message has come, or -1: ERROR_FULL if there is no memory to decode it.
+ * The parts of job `count` go to result, if there is one.
  */
 int channel_next(struct channel *channel, struct result *result, int64_t count, json_t **message, struct error *err);

@@ -228,6 +228,7 @@ json_t *kernel_receive(struct kernel *kernel) {
         int found = channel_next(&kernel->channel, kernel->result, kernel->count, &message, &err);
         if (found < 0) {
             buffer_printf(&kernel->diagnostic, "it sent what the guest cannot read: %.200s", err.message);
+            kernel->out_of_memory = err.kind == ERROR_FULL;
             buffer_free(&kernel->channel.in);
             close_fd(&kernel->from_fd);
             kernel_signal(kernel, SIGKILL);

@@ -15,7 +15,8 @@ struct kernel {
     bool used;        /* It has run a job, so its death loses variables. */
     bool exited;      /* Reaped, but its last output and messages may be unread. */
     int signal, exit_code;
-    int64_t killed_ms; /* When it was first sent SIGKILL, or 0. */
+    bool out_of_memory; /* It was killed for a message that the guest had no room to decode. */
+    int64_t killed_ms;  /* When it was first sent SIGKILL, or 0. */
     char interpreter[64];
     struct buffer diagnostic; /* Its output before it was ready, or why it was killed. */
 

@@ -7,6 +7,7 @@
 #include <sys/wait.h>
 
 #include "common/base/memory.h"
+#include "worker/guest/io.h"
 #include "worker/guest/process/processes.h"
 
 #define KILL_WAIT_MS 5000
@@ -48,9 +49,12 @@ static void note_exit(struct kernel *kernel, int status, const struct rusage *us
         kernel->signal = kernel->exit_code - 128; /* As bwrap passes it on. */
     kernel->final_cpu_us = microseconds(usage->ru_utime) + microseconds(usage->ru_stime);
     kernel->peak_bytes = usage->ru_maxrss * 1024;
+    /* Code can fill these files, and the guest may need their memory to finish the job. */
+    io_replace(kernel->stdin_fd, "", 0);
+    io_replace(kernel->cell_fd, "", 0);
 }
 
-static void reap(struct kernels *kernels) {
+void kernels_reap(struct kernels *kernels) {
     struct signalfd_siginfo info;
     if (read(kernels->signal_fd, &info, sizeof info) < 0)
         return;
@@ -98,8 +102,6 @@ void kernels_watch(const struct kernels *kernels, struct watches *watches, int64
 }
 
 void kernels_pump(struct kernels *kernels, const struct kernel *busy, const struct watches *watches, int64_t now_ms) {
-    if (watches_readable(watches, kernels->signal_fd))
-        reap(kernels);
     for (size_t i = kernels->orphan_pipe_count; i-- > 0;) {
         char discarded[16 * KIB];
         if (watches_readable(watches, kernels->orphan_pipes[i]) &&

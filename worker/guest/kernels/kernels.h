@@ -22,7 +22,8 @@ struct kernel *kernels_find(struct kernels *kernels, const char *language); /* N
 struct kernel *kernels_command(struct kernels *kernels);
 
 void kernels_watch(const struct kernels *kernels, struct watches *watches, int64_t now_ms);
-/* Moves bytes and reaps. The messages and the exit of `busy`, which may be NULL, are left to its job. */
+void kernels_reap(struct kernels *kernels); /* Call when signal_fd is readable. */
+/* Moves bytes. The messages and the exit of `busy`, which may be NULL, are left to its job. */
 void kernels_pump(struct kernels *kernels, const struct kernel *busy, const struct watches *watches, int64_t now_ms);
 void kernels_discard(struct kernels *kernels, struct kernel *kernel); /* Closes it, and sets `lost` if it was used. */
 void kernels_end_all(struct kernels *kernels);                        /* And every other process of the jobs. */

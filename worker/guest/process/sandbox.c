@@ -10,6 +10,7 @@
 
 #include "common/base/memory.h"
 #include "worker/guest/io.h"
+#include "worker/guest/process/headroom.h"
 #include "worker/guest/process/spawn.h"
 
 #define DEFAULT_MEMORY_MB 1024
@@ -114,6 +115,9 @@ void sandbox_take_options(struct sandbox *sandbox, const json_t *hello) {
     setenv("MPLBACKEND", "Agg", false);
     expose_packages(sandbox);
     link_python(sandbox);
+    const struct config *config = sandbox->config;
+    if (config->own_tmp && (!config->rlimits || sandbox->oom_fd >= 0)) /* An rlimit does not count files. */
+        headroom_open(sandbox_memory_mb(sandbox) << 20, config->user ? config->uid : geteuid());
 }
 
 /* A whole machine's /tmp also holds its services' files, which stay. */

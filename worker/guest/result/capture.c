@@ -4,6 +4,7 @@
 
 #include "common/base/memory.h"
 #include "worker/guest/io.h"
+#include "worker/guest/process/headroom.h"
 
 #define END_BYTES (CAPTURE_INLINE_BYTES / 2)
 
@@ -13,16 +14,21 @@ void capture_init(struct capture *capture, int64_t limit) {
 
 void capture_free(struct capture *capture) {
     buffer_free(&capture->recent);
+    if (capture->size > (int64_t)CAPTURE_INLINE_BYTES)
+        headroom_count_memfd(-capture->kept);
     close_fd(&capture->spill_fd);
 }
 
 static void spill(struct capture *capture, const char *bytes, size_t len) {
     if ((int64_t)len > capture->limit - capture->kept)
         len = (size_t)(capture->limit - capture->kept);
-    if (io_write_all(capture->spill_fd, bytes, len) == 0)
+    /* The first bytes are kept however short memory is, since the result's text begins with them. */
+    if ((!capture->kept || headroom_take(len)) && io_write_all(capture->spill_fd, bytes, len) == 0) {
         capture->kept += (int64_t)len;
-    else
+        headroom_count_memfd((int64_t)len);
+    } else {
         capture->limit = capture->kept;
+    }
 }
 
 void capture_append(struct capture *capture, const char *bytes, size_t len) {

@@ -1,5 +1,6 @@
 #include "worker/guest/result/result.h"
 
+#include <stdarg.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -8,6 +9,7 @@
 #include "common/base/utf8.h"
 #include "common/wire/codec.h"
 #include "worker/guest/io.h"
+#include "worker/guest/process/headroom.h"
 
 #define VALUE_MAX_BYTES (256 * KIB)
 #define VALUE_MAX_DEPTH 90
@@ -39,6 +41,7 @@ void result_free(struct result *result) {
     capture_free(&result->output[1]);
     blobs_clear(&result->blobs);
     close_fd(&result->spool_fd);
+    headroom_count_memfd(-result->spool_bytes);
     *result = (struct result){0};
 }
 
@@ -65,6 +68,20 @@ bool result_says_nothing_ran(const json_t *map) {
     return value_has_text(map, "status", "rejected") || value_has_text(map, "status", "unavailable");
 }
 
+size_t result_decoded_bytes(const char *json, size_t len) {
+    enum { MAP_BYTES = 256, LIST_BYTES = 160, ITEM_BYTES = 96 };
+    size_t bytes = 2 * len;
+    bool quoted = false;
+    for (size_t i = 0; i < len; i++) {
+        char c = json[i];
+        if (!quoted)
+            bytes += c == '{' ? MAP_BYTES : c == '[' ? LIST_BYTES : c == ',' || c == ':' ? ITEM_BYTES : 0;
+        quoted ^= c == '"';
+        i += c == '\\';
+    }
+    return bytes;
+}
+
 bool result_is_deeper(json_t *value, int levels) {
     if (!json_is_array(value) && !json_is_object(value))
         return false;
@@ -82,10 +99,11 @@ bool result_is_deeper(json_t *value, int levels) {
     return false;
 }
 
-static void add_ref(struct result *result, const char *field, struct blob blob, const char *media_type) {
+static json_t *add_ref(struct result *result, const char *field, struct blob blob, const char *media_type) {
     json_t *content = blobs_content(&result->blobs, blob);
     json_object_set_new(content, "media_type", json_string(media_type));
     json_object_set_new(section(result, "refs"), field, content);
+    return content;
 }
 
 static json_t *holder_of(struct result *result, const char *field) {
@@ -107,7 +125,9 @@ static void take_text_part(struct result *result, const char *field, struct blob
         while (tail.len && ((unsigned char)tail.data[0] & 0xC0) == 0x80)
             buffer_consume(&tail, 1);
         buffer_append(&text, tail.data, tail.len);
-        add_ref(result, field, blob, "text/plain");
+        json_t *ref = add_ref(result, field, blob, "text/plain");
+        if (true_size > blob.size)
+            json_object_set_new(ref, "cut_from", json_integer(true_size));
     }
     json_object_set_new(holder_of(result, field), field, value_text(text.data, text.len));
 }
@@ -117,7 +137,7 @@ static void take_value_part(struct result *result, struct blob blob) {
     struct error err;
     scoped_json json_t *value = NULL;
     if (blob.size <= (int64_t)VALUE_MAX_BYTES && io_read_at(blob.fd, blob.offset, (size_t)blob.size, &text) == 0 &&
-        text.len)
+        text.len && headroom_take(result_decoded_bytes(text.data, text.len)))
         value = codec_decode(ENCODING_JSON, text.data, text.len, &err);
     if (value && !result_is_deeper(value, VALUE_MAX_DEPTH))
         json_object_set(result->frame, "value", value);
@@ -161,8 +181,14 @@ void result_continue_part(struct result *result, const char *bytes, size_t len) 
         return;
     if ((int64_t)len > result->allowance - result->spooled)
         len = (size_t)(result->allowance - result->spooled);
-    ssize_t written = pwrite(result->spool_fd, bytes, len, result->spooled);
+    ssize_t written = headroom_take(len) ? pwrite(result->spool_fd, bytes, len, result->spooled) : 0;
     result->spooled += written < 0 ? 0 : written;
+    if (written != (ssize_t)len) /* Later bytes would follow a gap. */
+        result->allowance = result->spooled;
+    if (result->spooled > result->spool_bytes) {
+        headroom_count_memfd(result->spooled - result->spool_bytes);
+        result->spool_bytes = result->spooled;
+    }
 }
 
 void result_end_part(struct result *result) {
@@ -194,14 +220,22 @@ static void add_part(struct result *result, const char *name, const char *bytes,
     result_end_part(result);
 }
 
+void result_warn(struct result *result, const char *format, ...) {
+    scoped_text char *text = NULL;
+    va_list arguments;
+    va_start(arguments, format);
+    int len = vasprintf(&text, format, arguments);
+    va_end(arguments);
+    capture_append(&result->output[1], must(len < 0 ? NULL : text), (size_t)len);
+}
+
 void result_warn_of_rounding(struct result *result, json_t *data) {
     json_int_t integer = json_integer_value(data);
     double rounded = (double)integer;
     if (!result->warned_of_rounding && (rounded >= 0x1p63 || (json_int_t)rounded != integer)) {
-        scoped_text char *text = text_format(
-            "The integer %lld was rounded to %.0f, as this language reads it as a float. Send it as text.\n", integer,
-            rounded);
-        capture_append(&result->output[1], text, strlen(text));
+        result_warn(result,
+                    "The integer %lld was rounded to %.0f, as this language reads it as a float. Send it as text.\n",
+                    integer, rounded);
         result->warned_of_rounding = true;
     }
     size_t index;
@@ -274,7 +308,8 @@ void result_seal(struct result *result) {
             json_object_set_new(result->frame, i ? "stderr" : "stdout", stream);
     }
     if (!value_get(value_get(result->frame, "error"), "name"))
-        json_object_del(result->frame, "error"); /* A traceback came, but no error. */
+        json_object_del(result->frame, "error");                        /* A traceback came, but no error. */
+    result->omitted += value_has_text(result->part, "name", "display"); /* Its kernel stopped halfway. */
     json_array_extend(result->files, result->displays);
     if (json_array_size(result->files))
         json_object_set(result->frame, "artifacts", result->files);

@@ -15,7 +15,8 @@ struct result {
 
     int spool_fd; /* Holds the parts, one after another. */
     int64_t spooled, allowance;
-    json_t *part; /* The header of the one that is arriving. */
+    int64_t spool_bytes; /* The file's size, which stays when a part is dropped. */
+    json_t *part;        /* The header of the one that is arriving. */
     int64_t part_at;
 };
 
@@ -29,7 +30,9 @@ void result_end_part(struct result *result);
 
 /* Whether a map's `status` is one after which the fleet frees the job's id and takes no checkpoint. */
 bool result_says_nothing_ran(const json_t *map);
+size_t result_decoded_bytes(const char *json, size_t len); /* About how much memory it takes once decoded. */
 bool result_is_deeper(json_t *value, int levels);
+PRINTF(2) void result_warn(struct result *result, const char *format, ...); /* Appends to the job's stderr. */
 /* Says on stderr, once, if the data holds an integer that no double equals. */
 void result_warn_of_rounding(struct result *result, json_t *data);
 void result_set_value(struct result *result, json_t *value);

@@ -7,6 +7,7 @@
 #include "common/wire/frame.h"
 #include "worker/guest/checkpoint/transfer.h"
 #include "worker/guest/job/dispatch.h"
+#include "worker/guest/process/headroom.h"
 #include "worker/guest/server/connection.h"
 
 #define MAX_CONNECTIONS 8
@@ -151,6 +152,9 @@ static void turn(struct server *server, int64_t now_ms) {
     /* Kernels come first, so that what one wrote between jobs is gone before the next begins. */
     now_ms = clock_steady_ms();
     const struct kernel *busy = server->job.kernel ? server->job.kernel : server->transfer.variables.kernel;
+    bool child_exited = watches_readable(&watches, server->kernels.signal_fd);
+    if (headroom_enforce(now_ms, child_exited) || child_exited) /* Before anything that takes memory. */
+        kernels_reap(&server->kernels);
     kernels_pump(&server->kernels, busy, &watches, now_ms);
     transfer_advance(&server->transfer);
     if (server->job.state == JOB_RUNNING) {

@@ -48,7 +48,11 @@ void draft_set_text(struct draft *draft, enum draft_text text, size_t max_len) {
         const char *media_type = utf8_is_valid(ends->head, ends->head_len) ? "text/plain" : MEDIA_TYPE_BYTES;
         draft_add_ref(draft, holder, field, media_type, data, (int64_t)ends->head_len);
     }
-    json_object_set_new(holder, field, text_excerpt(ends, max_len, field));
+    const json_t *ref = json_object_get(holder, key);
+    scoped_text char *advice = value_get(ref, "cut_from") ? text_format("%s has only the first %lld", key,
+                                                                        (long long)value_get_int(ref, "size", 0))
+                                                          : text_format("see %s", key);
+    json_object_set_new(holder, field, text_excerpt(ends, max_len, advice));
 }
 
 void draft_move(struct draft *draft, const char *field) {

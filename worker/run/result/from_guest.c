@@ -36,6 +36,12 @@ static bool read_content(const json_t *map, struct content *content) {
     return content->data || (content->blob >= 0 && content->size >= 0);
 }
 
+/* Marks a payload that is only the beginning of something. */
+static void mark_if_cut(struct payload *payload, int64_t full_size) {
+    if (full_size > payload->size)
+        json_object_set_new(payload->artifact, "cut_from", json_integer(full_size));
+}
+
 static void count_against(struct payload *payload, int64_t blob, int64_t *room, const char *message) {
     payload->blob = blob;
     if (payload->size <= *room)
@@ -134,6 +140,7 @@ static int read_long_stream(struct reading *reading, enum draft_text text, const
     struct payload *payload =
         draft_add_ref(reading->draft, reading->result, draft_text_name(text), media_type, NULL, kept < 0 ? 0 : kept);
     payload->blob = blob;
+    mark_if_cut(payload, ends->size);
     if (blob < 0 || kept < 0)
         payload_failed(payload, "ArtifactUnreadable", "the sandbox could not keep the output");
     return 0;
@@ -155,11 +162,13 @@ static int read_stream(struct reading *reading, enum draft_text text, struct err
 /* The size of what the guest moved out of that field, or -1. */
 static int64_t read_ref(struct reading *reading, json_t *holder, const char *field, const char *media_type) {
     struct content content;
-    if (!read_content(value_get(value_get(reading->frame, "refs"), field), &content))
+    const json_t *ref = value_get(value_get(reading->frame, "refs"), field);
+    if (!read_content(ref, &content))
         return -1;
-    count_against_parts(reading, draft_add_ref(reading->draft, holder, field, media_type, content.data, content.size),
-                        content.blob);
-    return content.size;
+    struct payload *payload = draft_add_ref(reading->draft, holder, field, media_type, content.data, content.size);
+    mark_if_cut(payload, value_get_int(ref, "cut_from", 0));
+    count_against_parts(reading, payload, content.blob);
+    return value_get_int(payload->artifact, "cut_from", content.size);
 }
 
 static void read_text(struct reading *reading, enum draft_text text, const json_t *from) {

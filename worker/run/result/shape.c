@@ -87,7 +87,7 @@ static size_t fit_tail(const char *end, size_t len, size_t room) {
     }
 }
 
-json_t *text_excerpt(const struct text_ends *ends, size_t max_len, const char *field) {
+json_t *text_excerpt(const struct text_ends *ends, size_t max_len, const char *advice) {
     if (ends->size == (int64_t)ends->head_len && ends->head_len <= max_len &&
         repaired_len(ends->head, ends->head_len) <= max_len)
         return value_text(ends->head, ends->head_len);
@@ -98,8 +98,8 @@ json_t *text_excerpt(const struct text_ends *ends, size_t max_len, const char *f
     scoped_buffer struct buffer text = {0};
     utf8_append_repaired(&text, ends->head, head_len);
     buffer_printf(&text, "\n[... %lld bytes omitted", (long long)(ends->size - (int64_t)(head_len + tail_len)));
-    if (field)
-        buffer_printf(&text, "; see %s_ref", field);
+    if (advice)
+        buffer_printf(&text, "; %s", advice);
     buffer_printf(&text, " ...]\n");
     utf8_append_repaired(&text, end - tail_len, tail_len);
     return value_text(text.data, text.len);

@@ -29,6 +29,6 @@ struct text_ends {
 struct text_ends text_ends_of(const json_t *whole);
 /* Whether the bytes themselves can be the text. */
 bool text_ends_fit(const struct text_ends *ends, size_t max_len);
-/* Valid UTF-8 of at most max_len (256 or more) bytes: all of it, or else its ends around a marker, which points to
- * FIELD_ref unless field is NULL. */
-json_t *text_excerpt(const struct text_ends *ends, size_t max_len, const char *field);
+/* Valid UTF-8 of at most max_len (256 or more) bytes: all of it, or else its ends around a marker, which ends with
+ * the advice (at most 44 bytes) unless that is NULL. */
+json_t *text_excerpt(const struct text_ends *ends, size_t max_len, const char *advice);

@@ -6,7 +6,7 @@ const { readFileSync, writeFileSync } = require('node:fs');
 const process = require('node:process');
 const { deserialize, serialize } = require('node:v8');
 const { Encoder, decode } = require('./graph.js');
-const { wellFormed } = require('./plain.js');
+const { shortenedName } = require('./plain.js');
 const { RUNTIME } = require('./rewrite.js');
 const { builtins, constants, declared, define, initialEnv, runtime, workspace } = require('./runtime.js');
 
@@ -93,7 +93,7 @@ async function load(path, job) {
 // The `lost` of the answer.
 async function handle(job) {
   const { type, path } = job.request;
-  const lost = (type === 'save' ? save(path) : await load(path, job)).map((name) => wellFormed(name.slice(0, 200))).sort();
+  const lost = (type === 'save' ? save(path) : await load(path, job)).map(shortenedName).sort();
   return lost.length <= MAX_LOST ? lost : [...lost.slice(0, MAX_LOST - 1), `... and ${lost.length - MAX_LOST + 1} more`];
 }
 

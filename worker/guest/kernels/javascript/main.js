@@ -3,7 +3,7 @@
 
 const { inspect } = require('node:util');
 const channel = require('./channel.js');
-const { NotPlain, TooLarge, encode, wellFormed } = require('./plain.js');
+const { NotPlain, TooLarge, encode, shortened, shortenedName } = require('./plain.js');
 const { define, forgetStdin, install, runCell, runtime } = require('./runtime.js');
 const watchdog = require('./watchdog.js');
 
@@ -35,7 +35,7 @@ const warn = (text) => channel.writeAll(2, Buffer.from(text));
 // Sends a long text as a part, and otherwise returns it.
 function inline(job, name, text) {
   if (text === undefined || Buffer.byteLength(text) <= INLINE_BYTES) return text;
-  const body = Buffer.from(name === 'value' ? text : text.slice(0, maxPartBytes() / 2));
+  const body = Buffer.from(text);
   channel.send(stringify({ type: 'part', count: job.request.count, name, size: body.length }), body);
   return undefined;
 }
@@ -49,12 +49,12 @@ function finish(job, { exitCode, value, repr, error, lost }) {
   forgetStdin();
   process.exitCode = undefined;
   const done = { __proto__: null, type: 'done', count: job.request.count, exit_code: exitCode, lost };
-  done.repr = inline(job, 'repr', repr && wellFormed(repr));
+  done.repr = inline(job, 'repr', repr && shortened(repr, maxPartBytes() / 2));
   done.error = error && {
     __proto__: null,
-    name: wellFormed(error.name.slice(0, 200)),
-    message: wellFormed(error.message.slice(0, MAX_MESSAGE_CHARACTERS)),
-    traceback: inline(job, 'traceback', error.traceback && wellFormed(error.traceback)),
+    name: shortenedName(error.name),
+    message: shortened(error.message, MAX_MESSAGE_CHARACTERS),
+    traceback: inline(job, 'traceback', error.traceback && shortened(error.traceback, maxPartBytes() / 2)),
   };
   const encoded = inline(job, 'value', value);
   channel.send(encoded === undefined ? stringify(done) : `${stringify(done).slice(0, -1)},"value":${encoded}}`);

@@ -55,4 +55,9 @@ function encode(value, maxBytes) {
   return write(value, 0);
 }
 
-module.exports = { NotPlain, TooLarge, encode, wellFormed };
+// Each gives well-formed text, with a mark if it had to be cut.
+const shortenedName = (name) => wellFormed(name.length <= 200 ? name : `${name.slice(0, 197)}...`);
+const shortened = (text, most) =>
+  wellFormed(text.length <= most ? text : `${text.slice(0, most)}... [${text.length - most} more characters]`);
+
+module.exports = { shortened, shortenedName, NotPlain, TooLarge, encode, wellFormed };

@@ -194,7 +194,7 @@ def handle(request: dict[str, Any]) -> list[str]:
     collects = gc.isenabled()
     gc.disable()  # Making many objects that all stay would set it off again and again.
     try:
-        lost = sorted(job.valid_utf8(name[:200], 200).decode()[:200] for name in work(request["path"]))
+        lost = sorted(map(job.shortened_name, work(request["path"])))
     except BaseException as error:
         raise job.NamedError(failure, f"{type(error).__name__}: {error}") from None
     finally:

@@ -76,6 +76,11 @@ def valid_utf8(text: str, max_characters: int) -> bytes:
     return str.encode(text, errors="backslashreplace")
 
 
+def shortened_name(name: str) -> str:
+    text = str.encode(name[:201], errors="backslashreplace").decode()
+    return text if len(text) <= 200 else f"{text[:197]}..."
+
+
 def max_part_bytes() -> int:
     """Half of what the guest allows a job's parts, so that a value leaves room for its repr and for figures."""
     return min(32 << 20, int(options.get("memory_mb") or 1024) << 16)

@@ -227,7 +227,7 @@ def _exit_code(error: BaseException | None) -> int:
 
 def _report_error(current: job.Job, error: BaseException) -> None:
     """Each step runs code of the cell's, such as __str__, and so may fail or hang. What came before it stands."""
-    report: dict[str, str | None] = {"name": type(error).__name__[:200], "message": ""}
+    report: dict[str, str | None] = {"name": job.shortened_name(type(error).__name__), "message": ""}
 
     def add_message() -> None:
         report["message"] = job.valid_utf8(str(error), MAX_MESSAGE_CHARACTERS).decode()

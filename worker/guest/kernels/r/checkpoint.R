@@ -4,7 +4,7 @@ HEADER <- charToRaw("sandfleet r 1\n")
 MAX_LOST <- 1000L
 
 lost_as_json <- function(lost) {
-  lost <- substr(sort(unique(valid_text(as.character(lost))), method = "radix"), 1L, 200L)
+  lost <- as.character(shortened_names(sort(unique(valid_text(as.character(lost))), method = "radix")))
   extra <- length(lost) - MAX_LOST + 1L
   if (extra > 1L) lost <- c(lost[seq_len(MAX_LOST - 1L)], sprintf("... and %d more", extra))
   paste0("[", paste(json_strings(lost), collapse = ","), "]")

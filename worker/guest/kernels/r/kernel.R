@@ -17,11 +17,18 @@ send_part <- function(name, bytes, media_type = "text/plain") {
   send(json_object(c(fields, media_type = json_text(media_type))), bytes)
 }
 
+shortened <- function(text, most) {
+  extra <- nchar(text) - most
+  if (extra > 0) sprintf("%s... [%.0f more characters]", substr(text, 1L, most), extra) else text
+}
+
+shortened_names <- function(names) ifelse(nchar(names) > 200L, paste0(substr(names, 1L, 197L), "..."), names)
+
 # The text as JSON for `done`, or NULL if it was long and has gone as a part.
 inline_text <- function(name, text) {
   text <- valid_text(text)
   if (nchar(text, "bytes") <= INLINE_BYTES) return(json_strings(text))
-  send_part(name, charToRaw(substr(text, 1L, max_part_bytes / 2)))
+  send_part(name, charToRaw(shortened(text, max_part_bytes / 2)))
   NULL
 }
 
@@ -43,8 +50,8 @@ report_error <- function(condition) {
   job$fields <- c(
     status = if (grepl(OUT_OF_MEMORY, error$message)) "\"out_of_memory\"",
     error = json_object(c(
-      name = json_text(substr(error$name, 1L, 200L)),
-      message = json_text(substr(error$message, 1L, MAX_MESSAGE_CHARACTERS)),
+      name = json_text(shortened_names(valid_text(error$name))),
+      message = json_text(shortened(error$message, MAX_MESSAGE_CHARACTERS)),
       traceback = if (length(error$traceback)) inline_text("traceback", error$traceback)
     ))
   )

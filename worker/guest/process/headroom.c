@@ -1,0 +1,215 @@
+#include "worker/guest/process/headroom.h"
+
+#include <fcntl.h>
+#include <malloc.h>
+#include <mntent.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/param.h>
+#include <sys/statfs.h>
+#include <time.h>
+
+#include "common/base/memory.h"
+#include "worker/guest/files/workspace.h"
+#include "worker/guest/io.h"
+#include "worker/guest/process/ipc.h"
+#include "worker/guest/process/processes.h"
+
+/* Between the ceiling and the limit. It is less than the backends leave, so one full folder stays below the ceiling. */
+#define RESERVE_MAX_BYTES ((int64_t)16 << 20)
+#define INODE_BYTES 1664  /* An inode, its directory entry and the longest name. */
+#define INDEX_DIVISOR 400 /* Linux's index of a file's pages adds this part of their size. */
+#define CHECK_EVERY_MS 4
+#define MAX_FOLDERS 32
+#define MAX_NAMED 5
+
+struct tmpfs {
+    struct workspace root;
+    int64_t bytes, bytes_before_job; /* As last measured. */
+};
+
+static struct {
+    int64_t ceiling_bytes;
+    int64_t margin_bytes; /* The guest's own use stays this far below the ceiling, and a removal goes this far. */
+    uid_t owner;
+    struct tmpfs folders[MAX_FOLDERS];
+    size_t folder_count;
+    int statm_fd;
+    int64_t memfd_bytes, granted_bytes, check_at_ms, enforcements;
+    struct timespec job_began;
+    bool may_trim;
+
+    bool unreported;
+    struct buffer removed_names; /* Of the first MAX_NAMED. */
+    int64_t removed_count;
+} headroom;
+
+static void add_folder(const char *path) {
+    scoped_fd int fd = open(path, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    struct stat info, other;
+    if (fd < 0 || fstat(fd, &info) < 0 || faccessat(fd, ".", W_OK, AT_EACCESS) < 0)
+        return;
+    for (size_t i = 0; i < headroom.folder_count; i++)
+        if (fstat(headroom.folders[i].root.fd, &other) == 0 && other.st_dev == info.st_dev)
+            return;
+    if (headroom.folder_count < MAX_FOLDERS)
+        headroom.folders[headroom.folder_count++] = (struct tmpfs){.root = {text_copy(path), take_fd(&fd)}};
+}
+
+void headroom_open(int64_t limit_bytes, uid_t owner) {
+    int64_t reserve_bytes = MIN(RESERVE_MAX_BYTES, limit_bytes / 4);
+    headroom.ceiling_bytes = limit_bytes - reserve_bytes;
+    headroom.margin_bytes = reserve_bytes / 4;
+    headroom.owner = owner;
+    headroom.statm_fd = open("/proc/self/statm", O_RDONLY | O_CLOEXEC);
+    FILE *mounts = setmntent("/proc/self/mounts", "re");
+    if (!mounts)
+        return;
+    for (const struct mntent *mount; (mount = getmntent(mounts));)
+        if (strcmp(mount->mnt_type, "tmpfs") == 0 && hasmntopt(mount, MNTOPT_RW))
+            add_folder(mount->mnt_dir);
+    endmntent(mounts);
+}
+
+void headroom_begin_job(void) {
+    clock_gettime(CLOCK_REALTIME_COARSE, &headroom.job_began);
+    headroom.may_trim = true;
+    for (size_t i = 0; i < headroom.folder_count; i++)
+        headroom.folders[i].bytes_before_job = headroom.folders[i].bytes;
+}
+
+static int64_t folder_bytes(const struct workspace *folder) {
+    struct statfs info;
+    if (fstatfs(folder->fd, &info) < 0)
+        return 0;
+    int64_t data_bytes = (int64_t)(info.f_blocks - info.f_bfree) * info.f_bsize;
+    return data_bytes + data_bytes / INDEX_DIVISOR + (int64_t)(info.f_files - info.f_ffree) * INODE_BYTES;
+}
+
+static int64_t heap_bytes(void) {
+    enum { RESIDENT = 1, IN_FILES, FIELD_COUNT };
+    char text[128], *at = text;
+    int64_t pages[FIELD_COUNT];
+    io_read_text(headroom.statm_fd, text, sizeof text);
+    for (size_t i = 0; i < FIELD_COUNT; i++)
+        pages[i] = strtoll(at, &at, 10);
+    return (pages[RESIDENT] - pages[IN_FILES]) * getpagesize();
+}
+
+/* Below the ceiling. Negative once it has been passed. */
+static int64_t room_bytes(void) {
+    int64_t held_bytes = heap_bytes() + headroom.memfd_bytes + ipc_held_bytes();
+    for (size_t i = 0; i < headroom.folder_count; i++) {
+        headroom.folders[i].bytes = folder_bytes(&headroom.folders[i].root);
+        held_bytes += headroom.folders[i].bytes;
+    }
+    return headroom.ceiling_bytes - held_bytes;
+}
+
+bool headroom_take(size_t bytes) {
+    if (!headroom.ceiling_bytes)
+        return true;
+    if ((int64_t)bytes > headroom.granted_bytes) {
+        int64_t spare_bytes = room_bytes() - headroom.margin_bytes;
+        if ((int64_t)bytes > spare_bytes && headroom.may_trim && malloc_trim(0))
+            spare_bytes = room_bytes() - headroom.margin_bytes;
+        headroom.may_trim &= (int64_t)bytes <= spare_bytes;
+        headroom.granted_bytes = MIN(spare_bytes, (int64_t)(bytes + 256 * KIB));
+    }
+    bool granted = (int64_t)bytes <= headroom.granted_bytes;
+    headroom.granted_bytes -= granted ? (int64_t)bytes : 0;
+    return granted;
+}
+
+void headroom_count_memfd(int64_t bytes) {
+    headroom.memfd_bytes += bytes;
+}
+
+PRINTF(1) static void note_removal(const char *format, ...) {
+    if (headroom.removed_count++ >= MAX_NAMED)
+        return;
+    char name[200];
+    va_list arguments;
+    va_start(arguments, format);
+    bool cut = vsnprintf(name, sizeof name, format, arguments) >= (int)sizeof name;
+    va_end(arguments);
+    buffer_printf(&headroom.removed_names, "%s%s%s", headroom.removed_names.len ? ", " : "", name, cut ? "..." : "");
+}
+
+struct removal {
+    const struct workspace *folder;
+    int64_t least_bytes; /* Smaller files stay. */
+    bool enough;
+};
+
+static bool remove_if_recent(void *arg, int parent_fd, const char *name, const char *plain, const struct stat *info) {
+    struct removal *removal = arg;
+    const struct timespec *changed = &info->st_ctim, *began = &headroom.job_began;
+    bool recent =
+        changed->tv_sec != began->tv_sec ? changed->tv_sec > began->tv_sec : changed->tv_nsec >= began->tv_nsec;
+    if (!removal->enough && recent && info->st_blocks * 512 >= removal->least_bytes &&
+        unlinkat(parent_fd, name, 0) == 0) {
+        note_removal("%s/%s", removal->folder->path, plain);
+        removal->enough = room_bytes() >= headroom.margin_bytes;
+    }
+    return !removal->enough;
+}
+
+static int by_falling_growth(const void *one, const void *other) {
+    const struct tmpfs *a = one, *b = other;
+    int64_t difference = (b->bytes - b->bytes_before_job) - (a->bytes - a->bytes_before_job);
+    return (difference > 0) - (difference < 0);
+}
+
+/* Removes the latest job's large files, then its small ones, and as a last resort all that a folder holds. Each round
+ * starts with the folder that has grown most, and ends as soon as there is room. */
+static void remove_files(void) {
+    static const int64_t least_bytes[] = {(int64_t)MIB, 0};
+    qsort(headroom.folders, headroom.folder_count, sizeof *headroom.folders, by_falling_growth);
+    const struct tmpfs *end = headroom.folders + headroom.folder_count;
+    for (size_t round = 0; round < COUNT_OF(least_bytes); round++)
+        for (const struct tmpfs *folder = headroom.folders; folder < end && room_bytes() < 0; folder++)
+            workspace_walk(&folder->root, "", remove_if_recent,
+                           &(struct removal){&folder->root, least_bytes[round], false});
+    for (const struct tmpfs *folder = headroom.folders; folder < end && room_bytes() < 0; folder++) {
+        struct stat info;
+        if (fstat(folder->root.fd, &info) == 0) /* Code may have locked it. */
+            fchmod(folder->root.fd, info.st_mode | S_IRWXU);
+        tree_empty(folder->root.fd);
+        note_removal("all in %s", folder->root.path);
+    }
+}
+
+bool headroom_enforce(int64_t now_ms, bool child_exited) {
+    if (!headroom.ceiling_bytes || (now_ms < headroom.check_at_ms && !child_exited))
+        return false;
+    headroom.check_at_ms = now_ms + CHECK_EVERY_MS;
+    if (room_bytes() >= 0 || (malloc_trim(0) && room_bytes() >= 0))
+        return false;
+    processes_kill_all(); /* They would write more, and a file that one has open would not be freed. */
+    if (ipc_remove_all(headroom.owner))
+        note_removal("System V IPC objects");
+    remove_files();
+    headroom.enforcements++;
+    headroom.unreported = true;
+    return true;
+}
+
+int64_t headroom_enforcements(void) {
+    return headroom.enforcements;
+}
+
+void headroom_report(struct buffer *out) {
+    if (!headroom.unreported)
+        return;
+    buffer_printf(out, "Files count towards sandbox.memory_mb, and used it up. Every process was killed");
+    if (headroom.removed_count)
+        buffer_printf(out, ", and these were removed: %s", headroom.removed_names.data);
+    if (headroom.removed_count > MAX_NAMED)
+        buffer_printf(out, " and %lld more", (long long)(headroom.removed_count - MAX_NAMED));
+    buffer_printf(out, ".\n");
+    buffer_free(&headroom.removed_names);
+    headroom.removed_count = 0;
+    headroom.unreported = false;
+}
