@@ -36,7 +36,7 @@ pkg_check_modules(hiredis REQUIRED IMPORTED_TARGET hiredis)
 pkg_check_modules(uv REQUIRED IMPORTED_TARGET libuv)
 pkg_check_modules(crypto REQUIRED IMPORTED_TARGET libcrypto)
 
-# Linked by every target but the guest, which is static and so cannot be sanitized.
+# Linked by every target but the static guest, which cannot have ASan. See worker/guest/CMakeLists.txt.
 add_library(instrumented INTERFACE)
 if(SANDFLEET_SANITIZE OR SANDFLEET_FUZZ)
   target_compile_options(instrumented INTERFACE -fsanitize=address,undefined -fno-sanitize-recover=all

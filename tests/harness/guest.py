@@ -13,7 +13,9 @@ WAIT_S = 30
 
 
 def binary() -> Path:
-    return Path(program.BINARY).parent / "worker/guest/guest"
+    """A sanitized build has a guest with ASan too, which no backend could run."""
+    folder = Path(program.BINARY).parent / "worker/guest"
+    return folder / "guest_asan" if (folder / "guest_asan").exists() else folder / "guest"
 
 
 class Link:
@@ -64,8 +66,9 @@ class Link:
 class Guest:
     def __init__(self, folder: Path, root: Path, *options: str) -> None:
         self.path = folder / "guest.sock"
+        self.log = folder / "guest.log"
         self.links: list[Link] = []
-        with socket.socket(socket.AF_UNIX) as listener:
+        with socket.socket(socket.AF_UNIX) as listener, open(self.log, "wb") as log:
             listener.bind(str(self.path))
             listener.listen()
             command = ["bwrap", "--unshare-all", "--as-pid-1", "--die-with-parent", "--clearenv", "--cap-drop", "ALL"]
@@ -75,7 +78,7 @@ class Guest:
             for name in ("/tmp", "/workspace"):
                 command += ["--size", str(64 << 20), "--tmpfs", name]
             command += ["--ro-bind", str(binary()), "/guest", "/guest", "serve", "--listen-fd", str(listener.fileno())]
-            self.process = subprocess.Popen([*command, *options], pass_fds=[listener.fileno()])
+            self.process = subprocess.Popen([*command, *options], pass_fds=[listener.fileno()], stderr=log)
 
     def connect(self) -> Link:
         self.links.append(Link(self.path))
@@ -86,3 +89,4 @@ class Guest:
             link.close()
         self.process.kill()
         self.process.wait()
+        program.assert_no_sanitizer_report(self.log.read_text(errors="replace"))

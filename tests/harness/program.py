@@ -11,7 +11,8 @@ from .machine import ROOT, wait_until
 
 BINARY = Path(os.environ.get("SFTEST_BINARY") or ROOT / "build/sandfleet").absolute()
 _SETTINGS = ("SANDFLEET_", "SANDBOX_", "DOCKER_", "AWS_", "E2B_", "PYTHON_CODE")
-_SANITIZER_REPORT = re.compile(r"^(==\d+==.*Sanitizer|\S+\.[ch]:\d+:\d+: runtime error:)", re.MULTILINE)
+# A guest's report is inside one of its worker's log lines.
+_SANITIZER_REPORT = re.compile(r"^==\d+==.*Sanitizer|\.[ch]:\d+:\d+: runtime error:", re.MULTILINE)
 
 
 def environment(env=None):
@@ -33,7 +34,8 @@ def flags(settings):
 
 def assert_no_sanitizer_report(stderr):
     if report := _SANITIZER_REPORT.search(stderr):
-        raise AssertionError(f"sanitizer report:\n{stderr[report.start() :][:8000]}")
+        line_start = stderr.rfind("\n", 0, report.start()) + 1
+        raise AssertionError(f"sanitizer report:\n{stderr[line_start:][:8000]}")
 
 
 def sandfleet(*argv, env=None, stdin="", timeout=120, **options):

@@ -15,8 +15,8 @@ WAIT_FOR_CALLER = {"code": "runs = globals().get('runs', 0) + 1\nprint('before')
 def new_guest(tmp_path_factory):
     guests = []
 
-    def make(*options):
-        guests.append(Guest(tmp_path_factory.mktemp("guest"), images.minimal().root, *options))
+    def make(*options, image=images.minimal):
+        guests.append(Guest(tmp_path_factory.mktemp("guest"), image().root, *options))
         return guests[-1]
 
     yield make
@@ -197,3 +197,44 @@ def test_a_reset_that_fails_after_ending_the_kernels_is_not_rejected(link):
     assert link.run("rm -r /tmp/.sandfleet; touch /tmp/.sandfleet", language="bash")["status"] == "ok"
     result = link.run(op="reset")
     assert (result["status"], result["error"]["name"]) == ("error", "InvalidPath")
+
+
+# Each sets x, writes a file and much output, and ends in a long value where the language has values.
+BUSY_CELLS = {
+    "python": "x = n; open('python', 'w').write('a'); print('o' * 200_000); ['v' * 1000] * 400",
+    "javascript": "var x = n; require('fs').writeFileSync('javascript', 'a'); console.log('o'.repeat(2e5));"
+    "Array(400).fill('v'.repeat(1000))",
+    "r": "x <- n; cat('a', file = 'r'); writeLines(strrep('o', 2e5)); rep(strrep('v', 1000), 400)",
+    "bash": "x=$n; printf a >bash; printf '%0200000d\\n' 0",
+}
+
+
+def frames_until(link, kind):
+    frames = [link.receive()]
+    while frames[-1]["type"] != kind:
+        frames.append(link.receive())
+    return frames
+
+
+def test_every_language_runs_and_is_saved_and_restored_in_another_guest(new_guest):
+    first, second = (new_guest(image=images.standard).connect() for _ in range(2))
+    first.hello()
+    for language, code in BUSY_CELLS.items():
+        first.start(code, timeout_ms=120_000, language=language, session="s", stream=True, globals={"n": 7}, stdin="a")
+        *events, result = frames_until(first, "result")
+        assert sum(len(event.get("text", "")) for event in events) == result["stdout"]["kept"] == 200_001
+        assert [artifact["path"] for artifact in result["artifacts"]] == [language]
+        assert ("value" in result.get("refs", {})) == (language != "bash")
+    first.send("save", transfer=1, count=first.count, known=b"", credit=8 << 20)
+    *pieces, _ = frames_until(first, "saved")
+
+    second.hello()
+    second.send("restore", transfer=1, count=0)
+    for piece in pieces:
+        second.send("piece", transfer=1, data=piece["data"])
+    second.send("load", transfer=1)
+    assert frames_until(second, "restored")[-1]["lost"] == []
+    assert [second.run("x", language=language)["value"] for language in ("python", "javascript", "r")] == [7] * 3
+    assert second.run("echo $x *", language="bash")["stdout"]["data"] == b"7 bash javascript python r\n"
+    assert second.run(op="command", argv=["sleep", "100"], timeout_ms=50)["status"] == "timeout"
+    assert second.run(op="delete_file", path="r")["status"] == second.run(op="reset")["status"] == "ok"

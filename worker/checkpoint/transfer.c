@@ -75,9 +75,10 @@ void transfer_fail(struct transfer *transfer, enum error_kind kind, const char *
 static void on_frame(void *arg, json_t *frame) {
     struct transfer *transfer = arg;
     const char *message = value_get_text(frame, "message");
-    if (value_get_int(frame, "transfer", -1) != transfer->id)
+    bool defect = value_has_text(frame, "type", "defect");
+    if (!defect && value_get_int(frame, "transfer", -1) != transfer->id)
         return;
-    if (value_has_text(frame, "type", "transfer_failed"))
+    if (defect || value_has_text(frame, "type", "transfer_failed"))
         transfer_fail(transfer, value_get_flag(frame, "transient") ? ERROR_TRANSIENT : transfer->kind->guest_failure,
                       "in the sandbox: %.400s", message ? message : "");
     else

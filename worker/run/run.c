@@ -175,6 +175,12 @@ static void take_running_frame(struct run *run, json_t *frame) {
 
 static void on_frame(void *arg, json_t *frame) {
     struct run *run = arg;
+    if (value_has_text(frame, "type", "defect") && value_get_text(frame, "message")) {
+        struct error err;
+        error_set(&err, ERROR_INVALID, "the guest has a defect: %.400s", value_get_text(frame, "message"));
+        run_fail(run, &err);
+        return;
+    }
     if (value_get_int(frame, "count", -1) != run->order.count)
         return;
     if (run->phase == RUN_RUNNING)

@@ -1,11 +1,13 @@
 #include "worker/guest/server/serve.h"
 
 #include <signal.h>
+#include <string.h>
 
 #include "common/base/clock.h"
 #include "common/base/memory.h"
 #include "common/wire/frame.h"
 #include "worker/guest/checkpoint/transfer.h"
+#include "worker/guest/io.h"
 #include "worker/guest/job/dispatch.h"
 #include "worker/guest/process/headroom.h"
 #include "worker/guest/server/connection.h"
@@ -168,22 +170,32 @@ static void turn(struct server *server, int64_t now_ms) {
             serve_connection(server, &server->connections[i], &watches);
 }
 
+static struct server the_server;
+
+void serve_report_defect(const char *message) {
+    struct connection *owner = the_server.owner;
+    if (!owner)
+        return;
+    send_new(owner, value_pack("{ssso}", "type", "defect", "message", value_text(message, strlen(message))));
+    io_write_all(owner->fd, owner->out.data, owner->out.len);
+}
+
 int serve(const struct config *config, struct error *err) {
-    static struct server server;
+    struct server *server = &the_server;
     (void)signal(SIGPIPE, SIG_IGN);
-    server.listen_fd = connection_listen(config, err);
-    if (server.listen_fd < 0 || sandbox_open(&server.sandbox, config, err) < 0 ||
-        kernels_open(&server.kernels, err) < 0)
+    server->listen_fd = connection_listen(config, err);
+    if (server->listen_fd < 0 || sandbox_open(&server->sandbox, config, err) < 0 ||
+        kernels_open(&server->kernels, err) < 0)
         return -1;
-    kernels_find(&server.kernels, "python")->forked_fd = (int)config->kernel_fd;
-    job_init(&server.job, &server.sandbox, &server.kernels);
-    transfer_init(&server.transfer, &server.job);
+    kernels_find(&server->kernels, "python")->forked_fd = (int)config->kernel_fd;
+    job_init(&server->job, &server->sandbox, &server->kernels);
+    transfer_init(&server->transfer, &server->job);
     for (size_t i = 0; i < MAX_CONNECTIONS; i++)
-        server.connections[i].fd = -1;
-    server.active_ms = clock_steady_ms();
-    server.linger_ms = config->hello_ms;
-    for (int64_t now_ms; (now_ms = clock_steady_ms()) < exit_ms(&server);)
-        turn(&server, now_ms);
+        server->connections[i].fd = -1;
+    server->active_ms = clock_steady_ms();
+    server->linger_ms = config->hello_ms;
+    for (int64_t now_ms; (now_ms = clock_steady_ms()) < exit_ms(server);)
+        turn(server, now_ms);
     if (getpid() != 1) /* Otherwise they end with the namespace. */
         processes_kill_all();
     return 0;
