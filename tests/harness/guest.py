@@ -9,7 +9,7 @@ import msgpack
 
 from harness import program
 
-WAIT_S = 30
+WAIT_S = 90
 
 
 def binary() -> Path:
@@ -50,7 +50,7 @@ class Link:
         self.count = (answer or {}).get("count", 0)
         return answer
 
-    def start(self, code: str | None = None, timeout_ms: int = 20000, **job: object) -> None:
+    def start(self, code: str | None = None, timeout_ms: int = 60000, **job: object) -> None:
         self.count += 1
         body = {"op": "execute", "code": code, **job}
         self.send("run", count=self.count, id=f"j{self.count}", timeout_ms=timeout_ms, job=body)

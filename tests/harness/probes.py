@@ -1,6 +1,6 @@
-"""Cells that measure a limit, and end even if it fails."""
+"""Ways to probe a sandbox that several test files share."""
 
-# Its value is how many children it could start.
+# A cell whose value is how many children it could start. It ends even if the limit fails.
 FORK = """
 import os, time
 children = 0
@@ -14,3 +14,14 @@ except BlockingIOError:
     pass
 children
 """
+
+
+def cancel_once_it_prints(session, code, **fields):
+    """The result of a job that is stopped after its first output.
+
+    A deadline stops a job in the same way, but on a busy machine it can come before the code has got that far.
+    """
+    job = session.send(code, stream=True, **fields)
+    session.client.event(job, "stdout")
+    session.client.send({"op": "cancel", "target": job})
+    return session.client.result(job)

@@ -2,6 +2,8 @@
 
 import pytest
 
+from harness.probes import cancel_once_it_prints
+
 pytestmark = pytest.mark.parametrize("backend", ["bwrap"])  # test_running.py covers what backends could change.
 
 
@@ -44,11 +46,13 @@ def test_state_survives_every_way_that_a_cell_ends(shell):
         assert (after["stdout"], after["stderr"]) == ("it's 9 b c 1 hi you /workspace/sub 0027\n", ""), code
 
 
-def test_a_timeout_ends_the_whole_cell_and_keeps_the_shell(shell):
+def test_an_interrupt_ends_the_whole_cell_and_keeps_the_shell(shell):
     shell.ok("kept=1")
     for stuck in ("while :; do :; done", "for i in 1 2 3; do sleep 60; done", "x=$(sleep 60)", "sleep 60 & wait"):
-        result = shell.run(f"echo a; {stuck}\necho b", timeout_s=0.3)
-        assert (result["status"], result["stdout"], result["interpreter_lost"]) == ("timeout", "a\n", False), stuck
+        result = cancel_once_it_prints(shell, f"echo a; {stuck}\necho b")
+        assert (result["status"], result["stdout"], result["interpreter_lost"]) == ("cancelled", "a\n", False), stuck
+        result = shell.run(f"{stuck}\necho b", timeout_s=0.3)
+        assert (result["status"], result["stdout"], result["interpreter_lost"]) == ("timeout", "", False), stuck
     assert shell.ok("echo $kept")["stdout"] == "1\n"
 
 

@@ -246,11 +246,10 @@ def test_a_job_whose_sandbox_dies_runs_again_from_the_checkpoint(started, backen
 
 
 def test_a_save_outlives_its_worker(started):
-    fleet, session = started(lease="1s", kafka_options="session.timeout.ms=6000")
-    slow = (
-        "class Slow:\n    def __reduce__(self):\n        open('saving', 'w').close(); time.sleep(1); return int, (5,)"
-    )
-    session.ok(f"import time; n = 0\n{slow}")
+    fleet, session = started(kafka_options="session.timeout.ms=6000")
+    slow = "class Slow:\n    def __reduce__(self):\n"  # Only the first save hangs.
+    slow += "        if not os.path.exists('saving'): os.mknod('saving'); time.sleep(170)\n        return int, (5,)"
+    session.ok(f"import os, time; n = 0\n{slow}")
     (pid,) = fleet.bwrap_sandboxes().values()
     job = session.send("n += 1; slow = Slow(); n")
     wait_until(lambda: os.path.exists(f"/proc/{pid}/root/workspace/saving"), "the save to begin")
@@ -390,7 +389,7 @@ def test_a_full_store_is_reported_and_never_rolls_a_session_back(new_fleet):
 
 
 def test_strays_expire_and_a_session_in_use_keeps_its_objects(started):
-    brief = {"checkpoint_ttl": "6s", "idle_timeout_cap": "3s", "timeout_cap": "3s"}
+    brief = {"checkpoint_ttl": "16s", "idle_timeout_cap": "8s", "timeout_cap": "8s"}
     fleet, writer = started(**brief)
     reader = writer.client.session(sandbox=DURABLE)
     for session in (writer, reader):

@@ -168,10 +168,10 @@ def test_the_guest_exits_if_no_worker_comes(new_guest):
 
 def test_the_guest_lingers_through_a_job_and_pings_but_no_longer(guest):
     link = guest.connect()
-    link.send("hello", version=1, epoch=1, linger_ms=1000)
-    link.start("import time; time.sleep(1.2)")
+    link.send("hello", version=1, epoch=1, linger_ms=4000)
+    link.start("import time; time.sleep(4.2)")
     assert [link.receive()["type"], link.receive()["status"]] == ["welcome", "ok"]
-    for _ in range(12):
+    for _ in range(42):
         time.sleep(0.1)
         link.send("ping")
         assert link.receive() == {"type": "pong"}

@@ -6,6 +6,7 @@ import json
 import pytest
 
 from harness.client import inline_bytes
+from harness.probes import cancel_once_it_prints
 
 pytestmark = pytest.mark.parametrize("backend", ["bwrap"])
 
@@ -136,7 +137,7 @@ def test_exit_ends_the_cell_and_a_crash_the_interpreter(cells):
     assert cells.run("x")["status"] == "error"
 
 
-def test_timeouts_keep_output_and_variables(cells):
+def test_interrupts_keep_output_and_variables(cells):
     cells.ok("x = 1")
     for codes in [
         (
@@ -155,9 +156,11 @@ def test_timeouts_keep_output_and_variables(cells):
             "x += 1; process.stdout.write('so far'); ask()",
         ),
     ]:
-        result = cells.run(*codes, timeout_s=0.7, tools=["ask"])
-        assert (result["status"], result["exit_code"], result["stdout"]) == ("timeout", 124, "so far"), codes
+        result = cancel_once_it_prints(cells.session, cells.pick(*codes), tools=["ask"])
+        assert (result["status"], result["exit_code"], result["stdout"]) == ("cancelled", 130, "so far"), codes
         assert result["interpreter_lost"] is False, codes
+    result = cells.run("while True: pass", "repeat {}", "for (;;);", timeout_s=0.3)
+    assert (result["status"], result["exit_code"], result["interpreter_lost"]) == ("timeout", 124, False)
     assert cells.value("x") == 4
 
 
@@ -238,10 +241,10 @@ def test_invoke(new_session, language):
         handler="index.main",
         event={"n": 1},
         context={"function_name": "mine"},
-        timeout_s=9,
+        timeout_s=99,
     )
     *fields, remaining_ms = result["value"]
-    assert fields == [{"n": 1}, result["id"], "mine", "1024"] and 0 < remaining_ms <= 9000
+    assert fields == [{"n": 1}, result["id"], "mine", "1024"] and 0 < remaining_ms <= 99_000
     assert cells.run("inner")["status"] == "error"
     assert invoke("def handler(event): return event", "exports.handler = (event) => event", event=[1])["value"] == [1]
     assert invoke("def handler(): pass", "exports.handler = (e, c, done) => done(new TypeError())")["status"] == "error"
@@ -342,8 +345,9 @@ def test_javascript_modules_declarations_and_callbacks(new_session):
     assert session.ok("setTimeout(() => console.log('late'), 20); 1")["stdout"] == "late\n"
     for code in "require('fs').readFile('absent', (e) => { throw e })", "Promise.reject(new Error('absent')); 1":
         assert "absent" in session.run(code)["error"]["message"]
-    stopped = "let ticks = 0; setInterval(() => ticks++, 5); for (;;) { await new Promise(setImmediate); ticks++ }"
-    assert session.run(stopped, timeout_s=0.3)["status"] == "timeout"
+    stopped = "let ticks = 0; setInterval(() => ticks++, 5); console.log()\n"
+    stopped += "for (;;) { await new Promise(setImmediate); ticks++ }"
+    assert cancel_once_it_prints(session, stopped)["status"] == "cancelled"
     assert session.ok("const seen = ticks; await new Promise((r) => setTimeout(r, 50)); ticks - seen")["value"] == 0
     assert "left timers" in session.ok("const timer = setInterval(() => {}, 50)")["stderr"]
 

@@ -54,7 +54,8 @@ def check_language(session):
     assert value(pool) == [2]
     assert error("input('City? ')")["name"] == "EOFError"
 
-    assert session.run("kept = 1\nwhile True: pass", timeout_s=0.3)["interpreter_lost"] is False
+    value("kept = 1")
+    assert session.run("while True: pass", timeout_s=0.3)["interpreter_lost"] is False
     assert value("async def handler(event, context): return event", op="invoke", event=7) == 7
     assert value("kept") == 1
 

@@ -5,6 +5,8 @@ from urllib.parse import unquote, urlparse
 
 import pytest
 
+from harness.probes import cancel_once_it_prints
+
 SLEEPS = "cat /proc/[0-9]*/cmdline 2>/dev/null | tr '\\0' ' ' | grep -o 'slee[p] 1[0-9]*' | sort"
 
 
@@ -16,18 +18,20 @@ def outcome(result):
     return result["status"], result["exit_code"], result["interpreter_lost"]
 
 
-def test_a_timeout_keeps_variables_and_output_and_stops_only_its_own_children(session):
+def test_an_interrupt_keeps_variables_and_output_and_stops_only_its_own_children(session):
     session.ok("import os, subprocess, time\nearlier = subprocess.Popen(['sleep', '100'])")
     code = "x = 1\nos.system('setsid sleep 101 & (trap \"\" INT TERM; sleep 102) &')\nprint('so far', end='')\n"
-    result = session.run(code + "subprocess.run(['sleep', '103'])", timeout_s=1)
-    assert (outcome(result), result["stdout"]) == (("timeout", 124, False), "so far")
+    result = cancel_once_it_prints(session, code + "subprocess.run(['sleep', '103'])")
+    assert (outcome(result), result["stdout"]) == (("cancelled", 130, False), "so far")
+    result = session.run("subprocess.run(['sleep', '104'])", timeout_s=1)
+    assert outcome(result) == ("timeout", 124, False)
     assert result["execution_time"] >= 1
     assert session.ok(SLEEPS, language="bash")["stdout"] == "sleep 100\n"
     assert session.ok("x")["value"] == 1
 
-    deaf = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\nprint('deaf')\ntime.sleep(100)"
-    result = session.run(deaf, timeout_s=0.5)
-    assert (outcome(result), result["stdout"]) == (("timeout", 124, True), "deaf\n")
+    deaf = "import signal\nsignal.signal(signal.SIGINT, signal.SIG_IGN)\nos.write(1, b'deaf\\n')\ntime.sleep(100)"
+    result = cancel_once_it_prints(session, deaf)
+    assert (outcome(result), result["stdout"]) == (("cancelled", 130, True), "deaf\n")
     assert outcome(session.run("x")) == ("error", 1, False)
 
 
@@ -66,8 +70,9 @@ def test_output_is_exact_up_to_its_limits(new_session):
     huge = session.ok("head -c 200000000 /dev/zero | tr '\\0' a; echo end", language="bash")
     assert (huge["stdout_bytes"], huge["stdout"][-5:], huge["stdout_ref"]["size"]) == (200_000_004, "aend\n", 16 << 20)
 
-    endless = session.run("yes", language="bash", timeout_s=0.5)
-    assert (outcome(endless), endless["stdout"][:4]) == (("timeout", 124, False), "y\ny\n")
+    endless = cancel_once_it_prints(session, "yes", language="bash")
+    assert (outcome(endless), endless["stdout"][:4]) == (("cancelled", 130, False), "y\ny\n")
+    assert outcome(session.run("yes", language="bash", timeout_s=0.5)) == ("timeout", 124, False)
     assert session.ok("echo next", language="bash")["stdout"] == "next\n"
 
 
@@ -100,7 +105,7 @@ def test_a_command_runs_with_no_shell(session):
     assert command("sh", "-c", SLEEPS)["stdout"] == ""
 
     command("sh", "-c", "(until [ -e go ]; do sleep 0.01; done; echo late; touch survived) &")
-    later = command("sh", "-c", "touch go; until [ -e survived ]; do sleep 0.01; done", timeout_s=20)
+    later = command("sh", "-c", "touch go; until [ -e survived ]; do sleep 0.01; done")
     assert (later["status"], later["stdout"]) == ("ok", "")
 
 

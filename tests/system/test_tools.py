@@ -23,7 +23,7 @@ def nth_call(client, job, number):
 
 
 def test_calls_and_a_stream_outlive_their_worker(new_fleet, backend):
-    fleet = new_fleet(backend, image=images.minimal(), lease="1s", kafka_options="group.instance.id=only")
+    fleet = new_fleet(backend, image=images.minimal(), kafka_options="group.instance.id=only")
     worker = fleet.start_worker()
     client = fleet.client()
     session = client.session()
