@@ -166,3 +166,27 @@ def refused(attempt, *arguments):
 @pytest.mark.parametrize("backend", ["docker", "bwrap"])  # On E2B the guest is root.
 def test_code_can_lower_its_own_priority_but_not_the_guests(session):
     assert session.ok(SLOW_DOWN_THE_GUEST)["value"] == [[True] * 3, [False] * 3, True, True]
+
+
+# The children start to spin together, and end by themselves after a while.
+CROWD_OUT_THE_GUEST = """
+import os, time
+for n in range(30_000):
+    os.mknod(str(n))
+reader, writer = os.pipe()
+for _ in range(200):
+    if not os.fork():
+        os.close(writer)
+        os.read(reader, 1)
+        until = time.monotonic() + 100
+        while time.monotonic() < until:
+            pass
+        os._exit(0)
+os.close(writer)
+"""
+
+
+@bwrap_only
+def test_busy_processes_do_not_starve_the_guest(new_session):
+    result = new_session(sandbox={"cpus": 0.5}).run(CROWD_OUT_THE_GUEST, timeout_s=150)
+    assert (result["status"], len(result["artifacts"]) + result.get("artifacts_omitted", 0)) == ("ok", 30_000)

@@ -5,6 +5,7 @@ set(sources config.c failure.c io.c
             kernels/bash.c kernels/channel.c kernels/kernel.c kernels/kernels.c kernels/languages.c kernels/r_source.c
             kernels/template.c
             process/filter.c process/headroom.c process/ipc.c process/processes.c process/sandbox.c process/spawn.c
+            process/starvation.c
             result/blobs.c result/capture.c result/result.c
             server/attach.c server/connection.c server/serve.c)
 

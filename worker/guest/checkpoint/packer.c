@@ -18,6 +18,7 @@
 #include "worker/guest/checkpoint/archive.h"
 #include "worker/guest/io.h"
 #include "worker/guest/process/headroom.h"
+#include "worker/guest/process/starvation.h"
 
 #define RUN_MAX_BYTES MIB            /* Of a file's data in one piece. */
 #define LARGE_BYTES (256 * KIB)      /* A file of this size shares no piece with another. */
@@ -271,6 +272,7 @@ static int add_run(struct packer *packer, struct error *err) {
 }
 
 static int step(struct packer *packer, struct error *err) {
+    starvation_check();
     if (packer->fd >= 0)
         return add_run(packer, err);
     if (packer->depth) {

@@ -10,6 +10,7 @@
 #include "common/base/memory.h"
 #include "worker/guest/io.h"
 #include "worker/guest/process/headroom.h"
+#include "worker/guest/process/starvation.h"
 
 #define MAX_FILES 250000 /* Remembered. Any more are judged by their change time alone. */
 #define MAX_MAPPED 64
@@ -256,6 +257,7 @@ static void walk_all(struct changes *changes) {
 
 static void examine_candidates(struct changes *changes) {
     for (const struct candidate *each = changes->candidates; each; each = each->hh.next) {
+        starvation_check();
         const char *name;
         struct stat info;
         scoped_fd int parent = workspace_open_parent(changes->workspace, each->path, &name);

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "common/base/memory.h"
+#include "worker/guest/process/starvation.h"
 
 #define MAX_LINKS 40
 
@@ -94,6 +95,7 @@ static DIR *open_folder(int parent_fd, const char *name) {
 }
 
 static const char *next_name(DIR *folder) {
+    starvation_check();
     for (const struct dirent *entry; (entry = readdir(folder));)
         if (strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0)
             return entry->d_name;

@@ -6,6 +6,7 @@
 #include <stdbool.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/resource.h>
 #include <time.h>
 
 #include "common/base/clock.h"
@@ -17,8 +18,9 @@
 #define KILL_ALL_MS 2000
 
 struct process {
-    pid_t pid, parent;
+    pid_t pid, parent, group;
     int64_t started_tick, children_ticks;
+    int64_t running_threads; /* At most. /proc gives only the state of the first. */
     bool ended;
 };
 
@@ -34,19 +36,21 @@ static int open_proc(pid_t pid, const char *name) {
 }
 
 static bool read_process(pid_t pid, struct process *process) {
-    enum { PARENT = 4, CHILDREN_USER = 16, CHILDREN_SYSTEM, THREADS = 20, STARTED = 22 };
+    enum { PARENT = 4, GROUP, CHILDREN_USER = 16, CHILDREN_SYSTEM, THREADS = 20, STARTED = 22 };
     char text[1024];
     scoped_fd int fd = open_proc(pid, "stat");
     char *at = strrchr(io_read_text(fd, text, sizeof text), ')'); /* The name before it may hold anything. */
     if (!at || strlen(at) < 4)
         return false;
-    bool zombie = at[2] == 'Z';
+    bool zombie = at[2] == 'Z', running = at[2] == 'R';
     at += 3;
     int64_t fields[STARTED + 1];
     for (size_t i = PARENT; i <= STARTED; i++)
         fields[i] = strtoll(at, &at, 10);
     *process = (struct process){.pid = pid,
                                 .parent = (pid_t)fields[PARENT],
+                                .group = (pid_t)fields[GROUP],
+                                .running_threads = running || fields[THREADS] > 1 ? fields[THREADS] : 0,
                                 .started_tick = fields[STARTED],
                                 .children_ticks = fields[CHILDREN_USER] + fields[CHILDREN_SYSTEM],
                                 .ended = zombie && fields[THREADS] <= 1};
@@ -122,6 +126,29 @@ void processes_kill_all(void) {
     int64_t deadline_ms = clock_steady_ms() + KILL_ALL_MS;
     while (kill_after((struct process_mark){.tick = -1}, 0) && clock_steady_ms() < deadline_ms)
         usleep(500);
+}
+
+static bool descends_from_guest(const struct table *table, const struct process *process) {
+    pid_t guest = getpid();
+    for (size_t steps = 0; process && steps < table->count; steps++, process = find(table, process->parent))
+        if (process->parent == guest)
+            return true;
+    return false;
+}
+
+/* By process group, which reaches every thread. Each kernel has a session of its own, so none is the guest's. */
+void processes_lower_priority(int64_t least_threads) {
+    struct table table = read_table();
+    int64_t threads = 0;
+    for (struct process *process = table.items; process < table.items + table.count; process++) {
+        if (process->group <= 0 || process->group == getpgrp() || !descends_from_guest(&table, process))
+            process->running_threads = 0;
+        threads += process->running_threads;
+    }
+    for (size_t i = 0; threads >= least_threads && i < table.count; i++)
+        if (table.items[i].running_threads)
+            setpriority(PRIO_PGRP, (id_t)table.items[i].group, PRIO_MAX);
+    free(table.items);
 }
 
 pid_t process_first_child(pid_t parent) {

@@ -1,4 +1,5 @@
-/* Finds the guest's descendants in /proc, to measure them and to kill those of a job that is stopped. No other
+/* Finds the guest's descendants in /proc, to measure them, to lower their priority, and to kill those of a job
+ * that is stopped. No other
  * process is ever signalled. */
 #pragma once
 
@@ -16,6 +17,9 @@ struct process_mark processes_mark(int load_fd); /* From an open /proc/loadavg. 
  * its workers. kernel is 0 for a command. */
 void processes_kill_since(struct process_mark mark, pid_t kernel);
 void processes_kill_all(void); /* Waits, for 2 s at most, until they have ended. */
+
+/* Gives the jobs' running processes the lowest priority, if they have at least that many threads in all. */
+void processes_lower_priority(int64_t least_threads);
 
 pid_t process_first_child(pid_t parent); /* 0 if it has none. */
 int64_t process_cpu_us(pid_t pid);

@@ -10,6 +10,7 @@
 #include "worker/guest/io.h"
 #include "worker/guest/job/dispatch.h"
 #include "worker/guest/process/headroom.h"
+#include "worker/guest/process/starvation.h"
 #include "worker/guest/server/connection.h"
 
 #define MAX_CONNECTIONS 8
@@ -149,7 +150,9 @@ static void turn(struct server *server, int64_t now_ms) {
     dispatch_watch(&server->job, &watches);
     transfer_watch(&server->transfer, &watches);
     int64_t wait_ms = watches.until_ms > now_ms ? watches.until_ms - now_ms : 0;
+    starvation_end_work();
     poll(watches.fds, watches.count, wait_ms < INT32_MAX ? (int)wait_ms : INT32_MAX);
+    starvation_begin_work();
 
     /* Kernels come first, so that what one wrote between jobs is gone before the next begins. */
     now_ms = clock_steady_ms();
