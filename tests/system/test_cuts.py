@@ -28,7 +28,11 @@ def test_a_stream_that_is_not_kept_whole_says_so(new_session, stream, descriptor
 LONG_TEXTS = {
     "python": ("type('n' * 300, (Exception,), {})('m' * 9000)", "raise {}", "'x' * 9_000_000"),
     "r": ("errorCondition(strrep('m', 9000), class = strrep('n', 300))", "stop({})", "strrep('x', 9e6)"),
-    "javascript": ("Object.assign(new Error('m'.repeat(9000)), {name: 'n'.repeat(300)})", "throw {}", "'x'.repeat(9e6)"),
+    "javascript": (
+        "Object.assign(new Error('m'.repeat(9000)), {name: 'n'.repeat(300)})",
+        "throw {}",
+        "'x'.repeat(9e6)",
+    ),
 }
 
 

@@ -84,5 +84,4 @@ def report(current: job.Job, value: object) -> None:
     except plain.TooLarge as reason:
         raise job.NamedError("ValueTooLarge", f"the handler's result is {reason}") from None
     except plain.NotPlain as reason:
-        raise job.NamedError("ResultNotPlain", f"the handler's result must be plain data, but holds {reason}"
-        ) from None
+        raise job.NamedError("ResultNotPlain", f"the handler's result must be plain data, but holds {reason}") from None
