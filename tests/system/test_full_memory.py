@@ -96,4 +96,5 @@ def test_the_guest_takes_no_more_memory_than_is_left(new_session):
     long_names = "p = '/'.join(['d' * 250] * 15); os.makedirs(p); os.chdir(p)\nfor n in range(3000): os.mknod(str(n))"
     result = session.ok("import os; " + long_names)
     assert len(result["artifacts"]) + result["artifacts_omitted"] == 3000
-    assert session.ok("os.path.getsize('/tmp/a')")["value"] == 72 << 20
+    after = session.run("os.path.getsize('/tmp/a')")
+    assert (after.get("value"), after["stderr"], after["error"]) == (72 << 20, "", None)

@@ -18,8 +18,9 @@
 
 /* Between the ceiling and the limit. It is less than the backends leave, so one full folder stays below the ceiling. */
 #define RESERVE_MAX_BYTES ((int64_t)16 << 20)
-#define INODE_BYTES 1664  /* An inode, its directory entry and the longest name. */
-#define INDEX_DIVISOR 400 /* Linux's index of a file's pages adds this part of their size. */
+#define INODE_BYTES 1664                          /* An inode, its directory entry and the longest name. */
+#define INDEX_DIVISOR 400                         /* Linux's index of a file's pages adds this part of their size. */
+#define UNMEASURED_MAX_BYTES ((int64_t)256 << 10) /* What the guest may take before it measures again. */
 #define CHECK_EVERY_MS 4
 #define MAX_FOLDERS 32
 #define MAX_NAMED 5
@@ -110,16 +111,19 @@ static int64_t room_bytes(void) {
 bool headroom_take(size_t bytes) {
     if (!headroom.ceiling_bytes)
         return true;
-    if ((int64_t)bytes > headroom.granted_bytes) {
-        int64_t spare_bytes = room_bytes() - headroom.margin_bytes;
-        if ((int64_t)bytes > spare_bytes && headroom.may_trim && malloc_trim(0))
-            spare_bytes = room_bytes() - headroom.margin_bytes;
-        headroom.may_trim &= (int64_t)bytes <= spare_bytes;
-        headroom.granted_bytes = MIN(spare_bytes, (int64_t)(bytes + 256 * KIB));
+    int64_t wanted_bytes = (int64_t)bytes;
+    if (wanted_bytes <= headroom.granted_bytes) {
+        headroom.granted_bytes -= wanted_bytes;
+        return true;
     }
-    bool granted = (int64_t)bytes <= headroom.granted_bytes;
-    headroom.granted_bytes -= granted ? (int64_t)bytes : 0;
-    return granted;
+    int64_t left_bytes = room_bytes() - headroom.margin_bytes - wanted_bytes;
+    if (left_bytes < 0 && headroom.may_trim) {
+        headroom.may_trim = false; /* Once for each job, since it is slow. */
+        malloc_trim(0);
+        left_bytes = room_bytes() - headroom.margin_bytes - wanted_bytes;
+    }
+    headroom.granted_bytes = MAX(0, MIN(left_bytes, UNMEASURED_MAX_BYTES));
+    return left_bytes >= 0;
 }
 
 void headroom_count_memfd(int64_t bytes) {
