@@ -18,11 +18,7 @@
 
 #define ALL_OPS (~0U)
 #define CELLS (OP_BIT(OP_EXECUTE) | OP_BIT(OP_INVOKE))
-#define PROGRAMS (CELLS | OP_BIT(OP_COMMAND))
-#define CONTROLS (OP_BIT(OP_CANCEL) | OP_BIT(OP_TOOL_RESULT))
 #define ONE_FILE (OP_BIT(OP_READ_FILE) | OP_BIT(OP_DELETE_FILE))
-/* These mean nothing in a sandbox that is new and then destroyed. */
-#define NEED_SESSION (~(PROGRAMS | CONTROLS | OP_BIT(OP_INSTALL) | OP_BIT(OP_WRITE_FILES)))
 #define OPTIONAL(op) .ops = OP_BIT(op)
 #define REQUIRED(op) .ops = OP_BIT(op), .required = OP_BIT(op)
 #define NAME_SIZE .least = 1, .most = NAME_MAX_BYTES
@@ -204,7 +200,7 @@ static const struct field sandbox_fields[] = {
 
 static const struct field job_fields[] = {
     {"id", rule_name, .required = ALL_OPS, NAME_SIZE},
-    {"session", rule_name, .required = NEED_SESSION, NAME_SIZE},
+    {"session", rule_name, .required = OPS_THAT_NEED_SESSION, NAME_SIZE},
     {"code", rule_text, .ops = CELLS, .required = CELLS, .most = RECORD_MAX_BYTES},
     {.name = "v", .rule = rule_version},
     {.name = "op", .rule = rule_checked},
@@ -218,13 +214,13 @@ static const struct field job_fields[] = {
     {"sandbox", rule_record, .inner = sandbox_fields},
 
     {"language", rule_language, .ops = CELLS},
-    {"stdin", rule_any_text, .ops = PROGRAMS},
-    {"env", rule_variables, .ops = PROGRAMS, .most = 1000, .inner = &argument},
-    {"files", rule_list, .ops = PROGRAMS | OP_BIT(OP_WRITE_FILES), .required = OP_BIT(OP_WRITE_FILES), .most = 1000,
+    {"stdin", rule_any_text, .ops = OPS_THAT_RUN_CODE},
+    {"env", rule_variables, .ops = OPS_THAT_RUN_CODE, .most = 1000, .inner = &argument},
+    {"files", rule_list, .ops = OPS_THAT_RUN_CODE | OP_BIT(OP_WRITE_FILES), .required = OP_BIT(OP_WRITE_FILES), .most = 1000,
      .inner = &file},
     {"globals", rule_data_map, .ops = CELLS},
     {"tools", rule_list, .ops = CELLS, .most = 1000, .inner = &tool},
-    {"stream", rule_flag, .ops = PROGRAMS},
+    {"stream", rule_flag, .ops = OPS_THAT_RUN_CODE},
     {"handler", rule_printable, OPTIONAL(OP_INVOKE), NAME_SIZE},
     {"event", rule_data, OPTIONAL(OP_INVOKE)},
     {"context", rule_data_map, OPTIONAL(OP_INVOKE)},
@@ -237,7 +233,7 @@ static const struct field job_fields[] = {
     {"limit", rule_integer, OPTIONAL(OP_HISTORY), .least = 1, .most = NUMBER_MAX},
     {"keep_files", rule_flag, OPTIONAL(OP_RESET)},
     {"into", rule_distinct, REQUIRED(OP_FORK), .least = 1, .most = 64, .inner = &session},
-    {"target", rule_name, .ops = CONTROLS, .required = CONTROLS, NAME_SIZE},
+    {"target", rule_name, .ops = OPS_FOR_CONTROL, .required = OPS_FOR_CONTROL, NAME_SIZE},
     {"call", rule_name, REQUIRED(OP_TOOL_RESULT), NAME_SIZE},
     {"value", rule_data, OPTIONAL(OP_TOOL_RESULT)},
     {"error", rule_tool_error, OPTIONAL(OP_TOOL_RESULT)},

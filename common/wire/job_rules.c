@@ -230,8 +230,15 @@ const struct field *rule_find(const struct field *fields, const char *name, size
     return NULL;
 }
 
+/* The bits of a mask that select this op. */
+static unsigned bits_of(enum op op) {
+    const struct op_traits *traits = op_traits(op);
+    return OP_BIT(op) | (traits->runs_code ? OPS_THAT_RUN_CODE : 0) |
+           (traits->needs_session ? OPS_THAT_NEED_SESSION : 0) | (traits->control ? OPS_FOR_CONTROL : 0);
+}
+
 static bool applies(const struct reading *reading, const struct field *field) {
-    return !field->ops || field->ops & OP_BIT(reading->op);
+    return !field->ops || field->ops & bits_of(reading->op);
 }
 
 static void refuse_unknown(struct reading *reading, const struct field *fields, const char *name) {
@@ -271,8 +278,9 @@ json_t *rule_record(struct reading *reading, const struct field *field, json_t *
             return rule_blame(reading, key);
         json_object_iter_set_new(value, at, normal);
     }
+    unsigned op_bits = bits_of(reading->op);
     for (const struct field *member = field->inner; member->name; member++) {
-        if (member->required & OP_BIT(reading->op) && !json_object_get(value, member->name)) {
+        if (member->required & op_bits && !json_object_get(value, member->name)) {
             rule_refuse(reading, "required by op %s", op_name(reading->op));
             return rule_blame(reading, member->name);
         }

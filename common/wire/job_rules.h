@@ -41,7 +41,12 @@ rule_fn rule_path, rule_file_path;
 rule_fn rule_list, rule_record, rule_variables;
 rule_fn rule_data, rule_data_map;
 
+/* A mask of ops has a bit for each op, and three more that stand for every op with a trait in the table of op.h. */
 #define OP_BIT(op) (1U << (op))
+#define OPS_THAT_RUN_CODE OP_BIT(OP_COUNT)
+#define OPS_THAT_NEED_SESSION OP_BIT(OP_COUNT + 1)
+#define OPS_FOR_CONTROL OP_BIT(OP_COUNT + 2)
+_Static_assert(OP_COUNT + 2 < 32, "a mask of ops must fit an unsigned");
 
 /* Says what is wrong, and returns NULL. */
 PRINTF(2) json_t *rule_refuse(struct reading *reading, const char *format, ...);

@@ -26,7 +26,7 @@ enum op {
 struct op_traits {
     const char *name;
     bool control;       /* It goes to the control topic, and waits behind no job. */
-    bool needs_session; /* It is rejected without one. */
+    bool needs_session; /* It is rejected without one, since it would mean nothing in a sandbox of its own. */
     bool runs_code;     /* It runs the caller's code or program. */
     bool changes_state; /* It may change the session's files or variables, so the last checkpoint is out of date. */
     bool in_history;    /* The session's history keeps its result. */

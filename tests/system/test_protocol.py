@@ -8,7 +8,7 @@ import jsonschema
 import pytest
 
 from harness import schemas
-from harness.client import encode, unique
+from harness.client import CONTROL_OPS, encode, unique
 from harness.examples import examples
 from harness.machine import ROOT
 
@@ -118,8 +118,8 @@ def test_the_schema_the_decoder_and_the_manual_have_the_same_fields():
 
 def test_the_manual_lists_every_error_name():
     sources = [path for part in ("fleet", "run") for path in (ROOT / "worker" / part).rglob("*.[cl]*")]
-    sources.remove(ROOT / "worker/fleet/monitor.c")  # Its errors answer HTTP requests.
-    text = "".join(path.read_text() for path in [*sources, *(ROOT / "worker/guest").glob("*.c")])
+    sources = [path for path in sources if path.name != "monitor.c"]  # Its errors answer HTTP requests.
+    text = "".join(path.read_text() for path in [*sources, *(ROOT / "worker/guest").rglob("*.c")])
     names = set(re.findall(r"""["' ]((?:[A-Z][a-z]+){2,})(?:["']| = ')""", text))
     assert {"IdConflict", "SessionIdle", "StoreFailed"} <= names
     assert names - set(re.findall(r"`(\w+)`", (ROOT / PAGE).read_text())) - {"JavaScript"} == set()
@@ -134,7 +134,7 @@ def test_a_worker_takes_exactly_the_jobs_that_the_schema_does(new_fleet):
     for job in jobs:
         session = job.get("session")
         key = str(int(session)) if isinstance(session, int | float) else session if isinstance(session, str) else None
-        topic = "control" if job.get("op") in ("cancel", "tool_result") else "jobs"
+        topic = "control" if job.get("op") in CONTROL_OPS else "jobs"
         client.send_raw(encode(job, ["json", "msgpack"][job["id"] % 2]), key, topic=topic, flush=False)
     client.flush()
     verdicts = [(fits(job), client.result(job["id"])["error"], job) for job in jobs]

@@ -14,7 +14,7 @@ from typing import Any, Literal, TypedDict
 from ._encoding import check_name, new_name
 from ._exchange import Exchange
 from ._gateway import GatewayTransport
-from ._transport import Reply, Transport
+from ._transport import CONTROL_OPS, Reply, Transport
 
 DEFAULT_URL = "http://127.0.0.1:8000"
 
@@ -104,7 +104,7 @@ class Scope:
 
     def start(self, fields: Mapping[str, Any], post: Callable[[Reply], None]) -> Exchange:
         op = fields.get("op")
-        if op in ("cancel", "tool_result"):
+        if op in CONTROL_OPS:
             usual = {"user": self._fields["user"]}
         else:  # Options that the fleet refuses must not stand in the way of a close.
             usual = {**self._fields, "sandbox": None if op == "close" else self._sandbox or None}

@@ -15,6 +15,7 @@ from ._errors import SandfleetError, Unreachable
 from ._results import Artifact
 
 CLOSE_WAIT_S = 2.0  # For cancels and closes that nobody waits for.
+CONTROL_OPS = ("cancel", "tool_result")  # They go to the control topic, and belong to no session.
 
 Reply = Union[dict[str, Any], SandfleetError]
 
@@ -24,7 +25,7 @@ class Call:
 
     def __init__(self, job: Mapping[str, Any], deliver: Callable[[Reply], None]) -> None:
         self.id: str = job["id"]
-        self.control = job.get("op") in ("cancel", "tool_result")
+        self.control = job.get("op") in CONTROL_OPS
         self.session: str | None = None if self.control else job.get("session")
         self.brief = self.control or job.get("op") == "close"
         self.has_events = bool(job.get("stream") or job.get("tools"))
