@@ -5,7 +5,6 @@ import fcntl
 import functools
 import hashlib
 import os
-import random
 import shutil
 import socket
 import subprocess
@@ -14,6 +13,7 @@ import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[2]
+PORTS = range(12000, 32000)
 SUDO = [] if os.geteuid() == 0 else ["sudo"]
 
 
@@ -121,12 +121,20 @@ def conda(name, *specs):
 
 
 def free_port():
-    """Picks below the ephemeral range, so that no outgoing connection takes a restarting server's port."""
-    while True:
-        port = random.SystemRandom().randrange(12000, 32000)
-        with socket.socket() as probe, contextlib.suppress(OSError):
-            probe.bind(("127.0.0.1", port))
-            return port
+    """Picks below the ephemeral range, so that no outgoing connection takes a restarting server's port.
+
+    All test processes take ports in turn from one counter, since a server may bind its port long after it was chosen.
+    """
+    counter = home() / "last-port"
+    with locked("ports"):
+        port = int(counter.read_text() or 0) if counter.exists() else 0
+        while True:
+            port = port + 1 if port + 1 in PORTS else PORTS.start
+            with socket.socket() as probe, contextlib.suppress(OSError):
+                probe.bind(("127.0.0.1", port))
+                break
+        counter.write_text(str(port))
+    return port
 
 
 def process_start(pid):

@@ -81,15 +81,10 @@ def test_tls_sasl_and_acls(new_fleet, private, certificates, tmp_path):
     }
 
     def attempt(name):
-        """A refusal lasts for the whole wait, which is short unless the broker has not answered by then."""
         code = "import os; print(6 * 7, os.environ)"
-        for patience in ("3s", "10s", "30s") if " " in name else ("60s",):
-            done = fleet.command("run", "--json", "-c", code, "--log-level=debug", "--wait", patience, *attempts[name])
-            if name in done.stderr.rstrip().rpartition("\n")[2]:
-                break
-        return done
+        return fleet.command("run", "--json", "-c", code, "--log-level=debug", *attempts[name])
 
-    with ThreadPoolExecutor(2) as pool:
+    with ThreadPoolExecutor(4) as pool:  # A client that cannot log in keeps trying for 10 s.
         outcomes = dict(zip(attempts, pool.map(attempt, attempts), strict=True))
     for name, done in outcomes.items():
         assert_no_secret(done.stdout + done.stderr)

@@ -56,7 +56,6 @@ def test_metrics_follow_what_the_fleet_does(new_fleet):
 
     eventually(worker, "sandfleet_fleet_lag_records", 0)
     session = client.session(sandbox={"idle_timeout_s": 2})
-    session.send("1")
     running = start(session)
     waiting = [client.send({"op": "open", "session": session.name}), client.send({"code": "1"})]
     for name, value in {"running_jobs": 1, "waiting_jobs": 2, "fleet_lag_records": 3, "fleet_sessions": 1}.items():
@@ -64,8 +63,10 @@ def test_metrics_follow_what_the_fleet_does(new_fleet):
     assert metric(worker, "sandfleet_longest_wait_seconds") > 0
     client.call({"op": "cancel", "target": running})
     assert [client.result(job)["status"] for job in waiting] == ["ok", "ok"]
-    for name, value in {"reaped_sessions_total": 1, "fleet_sessions": 0, "longest_wait_seconds": 0}.items():
+    for name, value in {"fleet_sessions": 0, "longest_wait_seconds": 0}.items():
         eventually(worker, f"sandfleet_{name}", value)
+    # Twice, if the session fell idle while `open` waited for the one slot.
+    wait_until(lambda: metric(worker, "sandfleet_reaped_sessions_total") in (1, 2), "the reaping to be counted")
 
     assert metric(worker, "sandfleet_dependency_errors_total", dependency="store") == 0
     fleet.store.rename(fleet.directory / "moved")
@@ -108,8 +109,8 @@ def test_an_outage_shows_and_hides_no_other_figure(new_fleet, services, private)
         before = errors()
         proxies[name].cut()
         eventually(worker, "sandfleet_dependency_up", 0, dependency=name)
+        eventually(worker, f"sandfleet_fleet_{unknown}", None)  # A scrape may reuse figures from before the cut.
         eventually(worker, f"sandfleet_fleet_{known}", 0)
-        assert metric(worker, f"sandfleet_fleet_{unknown}") is None
         wait_until(lambda errors=errors, before=before: errors() > before, f"an error of {name} to be counted")
         wait_until(lambda name=name: name in probe(worker, "/ready")[1].lower(), f"/ready to blame {name}")
         if name == "redis":

@@ -158,7 +158,6 @@ def test_a_slow_index_holds_up_nothing_and_an_install_outlives_its_worker(new_fl
         backend,
         package_index=index.url,
         allowed_packages="app",
-        lease="1s",
         kafka_options="group.instance.id=only",
     )
     session = client.session()

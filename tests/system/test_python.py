@@ -158,10 +158,11 @@ def test_nobody_is_left_waiting(served, new_fleet):
     empty = new_fleet("bwrap")
     for kind, options in [
         (sandfleet.NoWorker, {"url": Gateway(empty).url}),
-        (sandfleet.NoWorker, {"brokers": empty.kafka.brokers, "namespace": empty.namespace}),
+        (sandfleet.NoWorker, {"brokers": empty.kafka.brokers, "namespace": empty.namespace, "patience_s": 10}),
         (sandfleet.Unreachable, {"url": f"http://127.0.0.1:{free_port()}"}),
     ]:
-        with sandfleet.Client(patience_s=1, **options) as client, pytest.raises(kind, match="j was not sent") as raised:
+        client = sandfleet.Client(**{"patience_s": 1, **options})  # A broker must have time to say that it lacks a topic.
+        with client, pytest.raises(kind, match="j was not sent") as raised:
             client.execute("1", id="j")
         assert (raised.value.job_id, raised.value.sent) == ("j", False)
     with sandfleet.Client(served.keyed.url, api_key="wrong") as client, pytest.raises(sandfleet.GatewayError) as raised:
