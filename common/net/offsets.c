@@ -11,7 +11,7 @@ static rd_kafka_topic_partition_list_t *list_partitions(const char *topic, int c
     return list;
 }
 
-/* As times, these two offsets ask for a partition's ends, in one request to each broker. */
+/* Given as timestamps, OFFSET_BEGINNING and OFFSET_END ask for a partition's edges, in one request to each broker. */
 static int find_edge(rd_kafka_t *kafka, const char *topic, bool end, struct offset_span *spans, int count,
                      struct error *err) {
     rd_kafka_topic_partition_list_t *list =
@@ -26,20 +26,21 @@ static int find_edge(rd_kafka_t *kafka, const char *topic, bool end, struct offs
     return code ? error_set(err, ERROR_TRANSIENT, "the offsets of %s: %s", topic, rd_kafka_err2str(code)) : 0;
 }
 
-struct offset_span *offsets_spans(rd_kafka_t *kafka, const char *topic, int *count, const atomic_bool *abandoned,
-                                  struct error *err) {
-    *count = topics_count_partitions(kafka, topic, abandoned, err);
-    if (*count < 0)
-        return NULL;
-    struct offset_span *spans = memory_zeroed((size_t)*count * sizeof *spans);
-    if (find_edge(kafka, topic, false, spans, *count, err) == 0 &&
-        find_edge(kafka, topic, true, spans, *count, err) == 0)
+static struct offset_span *find_spans(rd_kafka_t *kafka, const char *topic, int count, struct error *err) {
+    struct offset_span *spans = memory_zeroed((size_t)count * sizeof *spans);
+    if (find_edge(kafka, topic, false, spans, count, err) == 0 && find_edge(kafka, topic, true, spans, count, err) == 0)
         return spans;
     free(spans);
     return NULL;
 }
 
-static rd_kafka_resp_err_t take_committed(rd_kafka_event_t *event, struct offset_span *spans, int count) {
+struct offset_span *offsets_spans(rd_kafka_t *kafka, const char *topic, int *count, const atomic_bool *abandoned,
+                                  struct error *err) {
+    *count = topics_count_partitions(kafka, topic, abandoned, err);
+    return *count < 0 ? NULL : find_spans(kafka, topic, *count, err);
+}
+
+static rd_kafka_resp_err_t take_committed(rd_kafka_event_t *event, int64_t *committed, int count) {
     if (!event || rd_kafka_event_error(event))
         return event ? rd_kafka_event_error(event) : RD_KAFKA_RESP_ERR__TIMED_OUT;
     size_t groups;
@@ -52,15 +53,14 @@ static rd_kafka_resp_err_t take_committed(rd_kafka_event_t *event, struct offset
         const rd_kafka_topic_partition_t *found = &list->elems[i];
         if (found->err)
             return found->err;
-        struct offset_span *span = found->partition >= 0 && found->partition < count ? &spans[found->partition] : NULL;
-        if (span && found->offset > span->first) /* It may have passed the end since that was asked for. */
-            span->first = found->offset < span->end ? found->offset : span->end;
+        if (found->partition >= 0 && found->partition < count)
+            committed[found->partition] = found->offset;
     }
     return RD_KAFKA_RESP_ERR_NO_ERROR;
 }
 
-int offsets_skip_committed(rd_kafka_t *kafka, const char *group, const char *topic, struct offset_span *spans,
-                           int count, struct error *err) {
+static int find_committed(rd_kafka_t *kafka, const char *group, const char *topic, int64_t *committed, int count,
+                          struct error *err) {
     rd_kafka_topic_partition_list_t *list = list_partitions(topic, count, RD_KAFKA_OFFSET_INVALID);
     rd_kafka_ListConsumerGroupOffsets_t *request = rd_kafka_ListConsumerGroupOffsets_new(group, list);
     rd_kafka_AdminOptions_t *options = rd_kafka_AdminOptions_new(kafka, RD_KAFKA_ADMIN_OP_LISTCONSUMERGROUPOFFSETS);
@@ -68,11 +68,27 @@ int offsets_skip_committed(rd_kafka_t *kafka, const char *group, const char *top
     rd_kafka_queue_t *queue = rd_kafka_queue_new(kafka);
     rd_kafka_ListConsumerGroupOffsets(kafka, &request, 1, options, queue);
     rd_kafka_event_t *event = rd_kafka_queue_poll(queue, 2 * WAIT_MS);
-    rd_kafka_resp_err_t code = take_committed(event, spans, count);
+    rd_kafka_resp_err_t code = take_committed(event, committed, count);
     rd_kafka_event_destroy(event);
     rd_kafka_queue_destroy(queue);
     rd_kafka_AdminOptions_destroy(options);
     rd_kafka_ListConsumerGroupOffsets_destroy(request);
     rd_kafka_topic_partition_list_destroy(list);
     return code ? error_set(err, ERROR_TRANSIENT, "the offsets of the group %s: %s", group, rd_kafka_err2str(code)) : 0;
+}
+
+struct offset_span *offsets_unread(rd_kafka_t *kafka, const char *group, const char *topic, int *count,
+                                   const atomic_bool *abandoned, struct error *err) {
+    *count = topics_count_partitions(kafka, topic, abandoned, err);
+    if (*count < 0)
+        return NULL;
+    /* The commits are read before the ends. One that lies past its end is then from an earlier log, not just newer. */
+    int64_t *committed = memory_zeroed((size_t)*count * sizeof *committed);
+    struct offset_span *spans =
+        find_committed(kafka, group, topic, committed, *count, err) < 0 ? NULL : find_spans(kafka, topic, *count, err);
+    for (int i = 0; spans && i < *count; i++)
+        if (committed[i] > spans[i].first && committed[i] <= spans[i].end)
+            spans[i].first = committed[i];
+    free(committed);
+    return spans;
 }

@@ -30,10 +30,10 @@ static json_t *measure_topic(struct census *census, const char *namespace, const
                              struct error *err) {
     scoped_text char *topic = text_format("%s.%s", namespace, suffix);
     int count;
-    struct offset_span *spans = offsets_spans(census->kafka, topic, &count, &census->closed, err);
-    bool known = spans && (!group || offsets_skip_committed(census->kafka, group, topic, spans, count, err) == 0);
-    json_t *sizes = known ? must(json_array()) : NULL;
-    for (int i = 0; known && i < count; i++)
+    struct offset_span *spans = group ? offsets_unread(census->kafka, group, topic, &count, &census->closed, err)
+                                      : offsets_spans(census->kafka, topic, &count, &census->closed, err);
+    json_t *sizes = spans ? must(json_array()) : NULL;
+    for (int i = 0; spans && i < count; i++)
         json_array_append_new(sizes, json_integer(spans[i].end - spans[i].first));
     free(spans);
     return sizes;
