@@ -1,5 +1,6 @@
 #include "common/client/client.h"
 
+#include <assert.h>
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
@@ -24,7 +25,13 @@
 #define CONNECT_WAIT_MS 10000 /* Brokers that have never answered are more likely misspelt than restarting. */
 #define OWN_TOPIC_WAIT_MS 5000
 #define TOKEN_DIGITS 16
-#define CALL_TEXT_SIZE (TOKEN_DIGITS + 22)
+#define CALL_TEXT_SIZE (TOKEN_DIGITS + 34)
+
+/* What CALL_HEADER says after the client's token. A probe has the number 0. */
+struct mark {
+    uint64_t number;
+    unsigned copy;
+};
 
 struct client_call {
     struct client *client;
@@ -36,6 +43,7 @@ struct client_call {
     void (*accepted)(void *arg);
     void *arg;
     bool queued, was_sent, ended, reworded;
+    unsigned copy;  /* Counts the times that it has been queued again. */
     unsigned sends; /* Unanswered by the producer, which holds a pointer for each. */
     struct client_call *prev, *next;
     UT_hash_handle hh;
@@ -65,6 +73,9 @@ struct client {
     size_t bytes, undelivered;
     struct known_sessions sessions;
     int64_t last_tick_ms, silent_ms;
+    int64_t unchecked_ms; /* How long calls have waited since the reply topics were last checked. */
+    bool inbox_stale;    /* It may have missed replies. Nothing is sent until it has been replaced. */
+    bool inbox_replaced;
     bool probed, noticed, connected, closed;
     struct client_failure failure; /* Why the call that is now ending failed. */
 };
@@ -100,7 +111,7 @@ enum blame { BLAME_JOB, BLAME_QUEUE, BLAME_WORKERS };
 static void call_fail(struct client_call *call, enum blame blame, const char *reason) {
     struct client *client = call->client;
     struct error err;
-    error_set(&err, blame == BLAME_JOB ? ERROR_INVALID : ERROR_TRANSIENT, "%.480s; %s", reason,
+    error_set(&err, blame == BLAME_JOB && !call->was_sent ? ERROR_INVALID : ERROR_TRANSIENT, "%.480s; %s", reason,
               call->was_sent ? "the job may still run" : "the job was not sent");
     client->failure.lacks_workers = blame == BLAME_WORKERS;
     call_end(call, NULL, &err);
@@ -117,16 +128,11 @@ static void fail_all(struct client *client, enum blame blame, const char *reason
         call_fail(client->calls, blame, reason); // NOLINT(clang-analyzer-unix.Malloc): it leaves the table.
 }
 
-/* A reworded job has a mark of its own, so that a second copy of the first one's result does not end it. */
-static uint64_t mark_of(const struct client_call *call) {
-    return 2 * call->number + call->reworded;
-}
-
-/* A probe has no call, and the mark 0. */
+/* A probe has no call. */
 static void send_marked(struct client *client, struct message message, const struct client_call *call, done_fn *done,
                         void *arg) {
     char mark[CALL_TEXT_SIZE];
-    int len = snprintf(mark, sizeof mark, "%s-%" PRIu64, client->token, call ? mark_of(call) : 0);
+    int len = snprintf(mark, sizeof mark, "%s-%" PRIu64 "-%u", client->token, call ? call->number : 0, call ? call->copy : 0);
     struct header headers[3] = {{CALL_HEADER, mark, (size_t)len}};
     size_t count = 1;
     if (call && *call->trace)
@@ -149,6 +155,7 @@ static void requeue(struct client_call *call) {
     if (call->queued)
         return;
     call->queued = queue->paused = true;
+    call->copy++;
     DL_INSERT_INORDER(queue->calls, call, by_number);
 }
 
@@ -168,10 +175,13 @@ static void report_accepted(struct client_call *call) {
 
 static void on_delivered(void *arg, const struct error *err) {
     struct client_call *call = arg;
+    assert(call->sends > 0 && call->client->undelivered > 0);
     call->client->undelivered--;
     call->sends--;
     if (call->ended && !call->sends)
         free(call);
+    else if (!call->ended && err && err->kind == ERROR_INVALID && call->copy > 0) /* An earlier copy may have arrived. */
+        call_fail(call, BLAME_QUEUE, err->message);
     else if (!call->ended && err && err->kind == ERROR_INVALID)
         call_end(call, NULL, err);
     else if (!call->ended && err)
@@ -183,6 +193,7 @@ static void on_delivered(void *arg, const struct error *err) {
 static void call_send(struct client_call *call) {
     struct client *client = call->client;
     struct envelope *envelope = &call->envelope;
+    assert(call->queued && !call->ended);
     if (!call->was_sent && envelope->closes && !client->options.forgetful)
         known_sessions_closed(&client->sessions, envelope->session, call->number);
     if (!call->was_sent && envelope->may_continue && known_sessions_has(&client->sessions, envelope->session))
@@ -201,7 +212,7 @@ static void call_send(struct client_call *call) {
 
 static void send_queued(struct client *client) {
     for (struct send_queue *queue = client->queues; queue < client->queues + QUEUE_COUNT; queue++) {
-        while (!client->closed && queue->calls && !queue->paused) {
+        while (!client->closed && !client->inbox_stale && queue->calls && !queue->paused) {
             struct error err;
             int writable = inbox_prepare(client->inbox, queue->topic, false, &err);
             int readable = inbox_prepare(client->inbox, queue->calls->envelope.reply_topic, true, &err);
@@ -241,7 +252,8 @@ static bool queue_waits_for(const struct send_queue *queue, const char *topic) {
 static void queue_blocked(struct client *client, struct send_queue *queue, const char *topic, const struct error *err) {
     bool missing = err->kind == ERROR_GONE;
     bool callers_own = strstr(topic, ".replies.") != NULL;
-    int64_t limit_ms = missing && callers_own ? OWN_TOPIC_WAIT_MS : client->connected ? INT64_MAX : CONNECT_WAIT_MS;
+    bool never_made = missing && callers_own && !client->inbox_replaced;
+    int64_t limit_ms = never_made ? OWN_TOPIC_WAIT_MS : client->connected ? INT64_MAX : CONNECT_WAIT_MS;
     scoped_text char *reason =
         missing
             ? text_format("%s (%s)", err->message, callers_own ? "create it first" : "a worker creates it as it starts")
@@ -267,8 +279,10 @@ static void on_looked_up(void *arg, const char *topic, const struct error *err) 
     send_queued(client);
 }
 
-static void on_overrun(void *arg) {
+/* Resending a job brings its result again, from the worker's store of results. */
+static void on_missed(void *arg) {
     struct client *client = arg;
+    client->inbox_stale = !client->settings->embedded;
     for (struct client_call *call = client->calls; call; call = call->hh.next)
         requeue(call);
 }
@@ -281,14 +295,15 @@ static const void *header_of(const rd_kafka_message_t *record, const char *name,
 }
 
 /* False for another client's record. */
-static bool read_mark(const struct client *client, const rd_kafka_message_t *record, uint64_t *number) {
+static bool read_mark(const struct client *client, const rd_kafka_message_t *record, struct mark *mark) {
     size_t len;
     const void *value = header_of(record, CALL_HEADER, &len);
     if (!value || len <= TOKEN_DIGITS || len >= CALL_TEXT_SIZE || memcmp(value, client->token, TOKEN_DIGITS) != 0)
         return false;
-    char mark[CALL_TEXT_SIZE] = {0};
-    memcpy(mark, value, len);
-    *number = strtoull(mark + TOKEN_DIGITS + 1, NULL, 10);
+    char text[CALL_TEXT_SIZE] = {0}, *rest;
+    memcpy(text, value, len);
+    mark->number = strtoull(text + TOKEN_DIGITS + 1, &rest, 10);
+    mark->copy = *rest ? (unsigned)strtoul(rest + 1, NULL, 10) : 0;
     return true;
 }
 
@@ -319,12 +334,12 @@ static bool has_hash(const struct client_call *call, const void *hash, size_t le
 
 /* Gives a tool call to the other calls that wait for the same job. A callback may end any call, so each search starts
  * from the beginning. */
-static void share_tool_call(struct client *client, const rd_kafka_message_t *record, uint64_t mark) {
+static void share_tool_call(struct client *client, const rd_kafka_message_t *record, uint64_t addressee) {
     size_t len;
     const void *hash = header_of(record, JOB_HEADER, &len);
     for (uint64_t served = 0; hash;) {
         struct client_call *call = client->calls;
-        while (call && (call->number <= served || mark_of(call) == mark || !has_hash(call, hash, len)))
+        while (call && (call->number <= served || call->number == addressee || !has_hash(call, hash, len)))
             call = call->hh.next;
         scoped_json json_t *body = call ? decode(record, &(struct error){0}) : NULL;
         if (!call || !value_has_text(body, "type", "tool_call"))
@@ -334,24 +349,32 @@ static void share_tool_call(struct client *client, const rd_kafka_message_t *rec
     }
 }
 
-/* NULL for a copy of a result, and for the answer to a probe. */
-static struct client_call *call_marked(const struct client *client, uint64_t mark) {
+/* NULL for a call that has ended, and for a probe. */
+static struct client_call *find_call(const struct client *client, uint64_t number) {
     struct client_call *call;
-    uint64_t number = mark / 2;
     HASH_FIND(hh, client->calls, &number, sizeof number, call);
-    return call && mark == mark_of(call) ? call : NULL;
+    return call;
+}
+
+/* After such a result, another copy of the job may still run. So only the result of the last copy sent is the truth. */
+static bool leaves_id_unused(const json_t *result) {
+    static const char *const statuses[] = {"rejected", "expired", "unavailable", "session_lost"};
+    for (size_t i = 0; i < COUNT_OF(statuses); i++)
+        if (value_has_text(result, "status", statuses[i]))
+            return true;
+    return false;
 }
 
 static void on_record(void *arg, const rd_kafka_message_t *record) {
     struct client *client = arg;
-    uint64_t mark = 0;
+    struct mark mark = {0};
     if (read_mark(client, record, &mark))
         end_silence(client);
-    share_tool_call(client, record, mark);
-    struct client_call *call = call_marked(client, mark);
+    share_tool_call(client, record, mark.number);
+    struct client_call *call = find_call(client, mark.number);
     if (call && call->accepted) { /* A reply can overtake the broker's word that it has the job. */
         report_accepted(call);
-        call = call_marked(client, mark);
+        call = find_call(client, mark.number);
     }
     if (!call)
         return;
@@ -368,7 +391,7 @@ static void on_record(void *arg, const rd_kafka_message_t *record) {
         call->on_reply(call->arg, &reply, NULL);
         return;
     }
-    if (reword(call, body))
+    if ((mark.copy != call->copy && leaves_id_unused(body)) || reword(call, body))
         return;
     if (!client->options.forgetful && call->envelope.session && !call->envelope.control &&
         value_get(body, "session_state"))
@@ -392,7 +415,6 @@ static void probe(struct client *client, const char *reply_topic) {
     codec_encode(ENCODING_JSON, job, &value);
     struct message message = {.topic = client->queues[QUEUE_CONTROL].topic, .value = value.data, .value_len = value.len};
     send_marked(client, message, NULL, on_probe_delivered, client);
-    inbox_refresh(client->inbox);
     client->probed = true;
 }
 
@@ -406,6 +428,11 @@ static void watch_silence(struct client *client, int64_t elapsed_ms) {
     }
     client->silent_ms += elapsed_ms;
     int64_t wait_ms = client->options.wait_ms, probe_ms = wait_ms / 4 < PROBE_AFTER_MS ? wait_ms / 4 : PROBE_AFTER_MS;
+    client->unchecked_ms += elapsed_ms;
+    if (client->unchecked_ms >= probe_ms) { /* Other calls' replies end a silence, so this does not wait for one. */
+        client->unchecked_ms = 0;
+        inbox_refresh(client->inbox);
+    }
     if (client->silent_ms >= probe_ms && !client->probed) {
         probe(client, sent->envelope.reply_topic);
     } else if (client->silent_ms >= wait_ms || client->silent_ms >= probe_ms + NOTICE_AFTER_MS) {
@@ -422,6 +449,22 @@ static void watch_silence(struct client *client, int64_t elapsed_ms) {
     }
 }
 
+static const struct inbox_hooks inbox_hooks = {on_record, on_looked_up, on_missed};
+
+/* A new Kafka client remembers no offset, partition or leader epoch of the old topics. */
+static void replace_inbox(struct client *client) {
+    struct error err;
+    struct inbox *fresh = inbox_open(client->tick.loop, client->settings, &inbox_hooks, client, &err);
+    if (!fresh) {
+        fail_all(client, BLAME_QUEUE, err.message);
+        return;
+    }
+    inbox_close(client->inbox);
+    client->inbox = fresh;
+    client->inbox_stale = false;
+    client->inbox_replaced = true;
+}
+
 static void on_tick(uv_timer_t *tick) {
     struct client *client = tick->data;
     /* Time in which the loop stood still says nothing about the fleet. */
@@ -432,6 +475,8 @@ static void on_tick(uv_timer_t *tick) {
         queue->blocked_ms += queue->calls ? elapsed_ms : 0;
         queue->paused = false;
     }
+    if (client->inbox_stale)
+        replace_inbox(client);
     send_queued(client);
     if (!client->closed)
         watch_silence(client, elapsed_ms);
@@ -450,11 +495,10 @@ static struct client_options complete_options(const struct settings *settings, s
 
 struct client *client_open(uv_loop_t *loop, const struct settings *settings, const struct client_options *options,
                            struct error *err) {
-    static const struct inbox_hooks hooks = {on_record, on_looked_up, on_overrun};
     struct client *client = memory_zeroed(sizeof *client);
     *client = (struct client){.settings = settings, .options = complete_options(settings, *options)};
     client->producer = producer_open(loop, settings, err);
-    client->inbox = client->producer ? inbox_open(loop, settings, &hooks, client, err) : NULL;
+    client->inbox = client->producer ? inbox_open(loop, settings, &inbox_hooks, client, err) : NULL;
     if (!client->inbox) {
         if (client->producer)
             producer_close(client->producer);

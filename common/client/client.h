@@ -3,6 +3,8 @@
  * Jobs are sent in the order of their calls, and control jobs likewise but ahead of them. Each carries a header that
  * is unique to its call, so a call gets its own result once, whatever ids other calls and clients use.
  *
+ * If Kafka may have lost a job or its reply, the job is sent again. That is safe, because an id takes effect once.
+ *
  * Events bear the headers of the copy of a job that runs, whose sender may be gone. So a job with tools also carries
  * its hash, by which its tool calls reach every call that waits with the same id and content. */
 #pragma once

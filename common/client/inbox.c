@@ -1,8 +1,10 @@
 #include "common/client/inbox.h"
 
+#include <assert.h>
 #include <string.h>
 #include <utlist.h>
 
+#include "common/base/clock.h"
 #include "common/base/memory.h"
 #include "common/net/kafka.h"
 #include "common/net/topics.h"
@@ -10,17 +12,25 @@
 #define OFFSETS_TIMEOUT_MS 5000
 #define RECORDS_PER_TURN 256
 
+struct partition {
+    int64_t next_offset; /* Kept up to date only on the embedded stack. */
+    /* A time later than that of the record at offset 0, or 0 if none is known. If a search by this time ever finds
+     * offset 0, the log is a new one. No fetch shows that once the new log has grown past the offset being read. */
+    int64_t began_before_ms;
+};
+
 struct topic {
     struct inbox *inbox;
     char *name;
     bool read, ready, busy;
     rd_kafka_topic_t *handle;
-    int partitions; /* How many are being read. */
-    int64_t *next_offsets;
-    /* The pool thread's, while busy. */
+    struct partition *partitions; /* Those that are being read. */
+    int count;
+    /* Only the pool thread uses these while busy is set. */
     uv_work_t work;
     int found;
-    rd_kafka_topic_partition_list_t *ends;
+    int64_t searched_ms;
+    rd_kafka_topic_partition_list_t *ends, *searches;
     struct error err;
     struct topic *prev, *next;
 };
@@ -40,18 +50,19 @@ struct inbox {
 };
 
 static void topic_free(struct topic *topic) {
-    for (int i = 0; i < topic->partitions; i++)
+    for (int i = 0; i < topic->count; i++)
         rd_kafka_consume_stop(topic->handle, i);
     if (topic->handle)
         rd_kafka_topic_destroy(topic->handle);
     DL_DELETE(topic->inbox->topics, topic);
     topic->inbox->topic_count--;
-    free(topic->next_offsets);
+    free(topic->partitions);
     free(topic->name);
     free(topic);
 }
 
 static void release(struct inbox *inbox) {
+    assert(inbox->holds > 0);
     if (--inbox->holds)
         return;
     struct topic *topic, *later;
@@ -69,14 +80,30 @@ static struct topic *find(const struct inbox *inbox, const char *name) {
     return topic;
 }
 
-/* Only that broker's offsets have no gaps of their own: it has no transactions and no compaction. */
-static bool follows_a_gap(struct inbox *inbox, const rd_kafka_message_t *record) {
-    struct topic *topic = inbox->embedded ? find(inbox, rd_kafka_topic_name(record->rkt)) : NULL;
-    if (!topic || record->partition >= topic->partitions)
+/* Returns whether the record follows a gap. That means a loss only on the in-process broker, which drops old records
+ * and has no transactions or compaction. */
+static bool note_record(struct inbox *inbox, const rd_kafka_message_t *record) {
+    struct topic *topic = inbox->embedded || !record->offset ? find(inbox, rd_kafka_topic_name(record->rkt)) : NULL;
+    if (!topic || record->partition >= topic->count)
         return false;
-    bool gap = record->offset > topic->next_offsets[record->partition];
-    topic->next_offsets[record->partition] = record->offset + 1;
+    struct partition *partition = &topic->partitions[record->partition];
+    if (!inbox->embedded) {
+        int64_t time_ms = rd_kafka_message_timestamp(record, NULL);
+        partition->began_before_ms = time_ms > 0 && time_ms < INT64_MAX ? time_ms + 1 : 0;
+        return false;
+    }
+    bool gap = record->offset > partition->next_offset;
+    partition->next_offset = record->offset + 1;
     return gap;
+}
+
+static bool means_log_changed(rd_kafka_resp_err_t code) {
+#if RD_KAFKA_VERSION >= 0x02010000
+    if (code == RD_KAFKA_RESP_ERR__LOG_TRUNCATION)
+        return true;
+#endif
+    return code == RD_KAFKA_RESP_ERR__AUTO_OFFSET_RESET || code == RD_KAFKA_RESP_ERR__UNKNOWN_PARTITION ||
+           code == RD_KAFKA_RESP_ERR__UNKNOWN_TOPIC || code == RD_KAFKA_RESP_ERR_UNKNOWN_TOPIC_OR_PART;
 }
 
 static bool serve(void *arg) {
@@ -86,12 +113,12 @@ static bool serve(void *arg) {
     int count = 0;
     for (rd_kafka_message_t *record;
          count < RECORDS_PER_TURN && !inbox->closed && (record = rd_kafka_consume_queue(inbox->queue, 0)); count++) {
-        bool gap = !record->err && follows_a_gap(inbox, record);
+        bool missed = record->err ? means_log_changed(record->err) : note_record(inbox, record);
         if (!record->err)
             inbox->hooks->record(inbox->arg, record);
         rd_kafka_message_destroy(record);
-        if (gap && !inbox->closed)
-            inbox->hooks->overrun(inbox->arg);
+        if (missed && !inbox->closed)
+            inbox->hooks->missed(inbox->arg);
     }
     release(inbox);
     return count == RECORDS_PER_TURN;
@@ -102,9 +129,9 @@ struct inbox *inbox_open(uv_loop_t *loop, const struct settings *settings, const
     rd_kafka_conf_t *conf = kafka_configure(settings, RD_KAFKA_CONSUMER, err);
     if (!conf)
         return NULL;
-    /* Whatever -X says: a group would need rights of its own, and "latest" would skip replies. */
+    /* Whatever -X says: a group would need rights of its own, and a silent reset of the offset would hide a loss. */
     (void)rd_kafka_conf_set(conf, "group.id", NULL, NULL, 0);
-    (void)rd_kafka_conf_set(conf, "auto.offset.reset", "earliest", NULL, 0);
+    (void)rd_kafka_conf_set(conf, "auto.offset.reset", settings->embedded ? "earliest" : "error", NULL, 0);
     if (settings->embedded) /* Fetching must not pause, and the jobs in flight bound what there is to fetch. */
         (void)rd_kafka_conf_set(conf, "queued.max.messages.kbytes", "262144", NULL, 0);
     rd_kafka_t *kafka = kafka_open(RD_KAFKA_CONSUMER, conf, err);
@@ -133,22 +160,63 @@ static int resolve_ends(struct topic *topic) {
     return 0;
 }
 
+static void add_search(struct topic *topic, int partition, int64_t time_ms) {
+    if (!topic->searches)
+        topic->searches = rd_kafka_topic_partition_list_new(1);
+    rd_kafka_topic_partition_list_add(topic->searches, topic->name, partition)->offset = time_ms;
+}
+
+static void drop_list(rd_kafka_topic_partition_list_t **list) {
+    if (*list)
+        rd_kafka_topic_partition_list_destroy(*list);
+    *list = NULL;
+}
+
 static void look_up(uv_work_t *work) {
     struct topic *topic = work->data;
-    topic->found = topics_count_partitions(topic->inbox->kafka, topic->name, &topic->inbox->closed, &topic->err);
-    if (topic->found > 0 && topic->read && !topic->ready && resolve_ends(topic) < 0)
-        topic->found = -1;
+    struct inbox *inbox = topic->inbox;
+    topic->found = topics_count_partitions(inbox->kafka, topic->name, &inbox->closed, &topic->err);
+    if (topic->found > 0 && topic->read && !topic->ready) {
+        if (resolve_ends(topic) < 0)
+            topic->found = -1;
+        topic->searched_ms = clock_wall_ms();
+        for (int i = 0; i < topic->found && !inbox->embedded; i++)
+            if (topic->ends->elems[i].offset > 0)
+                add_search(topic, topic->ends->elems[i].partition, topic->searched_ms);
+    }
+    if (topic->searches && (topic->found < 0 || topic->found < topic->count ||
+                            rd_kafka_offsets_for_times(inbox->kafka, topic->searches, OFFSETS_TIMEOUT_MS)))
+        drop_list(&topic->searches);
+}
+
+enum search_outcome { SEARCH_NOT_MADE, FIRST_RECORD_OLDER, FIRST_RECORD_NEWER };
+
+static enum search_outcome search_outcome(const struct topic *topic, int partition) {
+    const rd_kafka_topic_partition_t *search =
+        topic->searches ? rd_kafka_topic_partition_list_find(topic->searches, topic->name, partition) : NULL;
+    return !search || search->err ? SEARCH_NOT_MADE : search->offset == 0 ? FIRST_RECORD_NEWER : FIRST_RECORD_OLDER;
+}
+
+static bool was_replaced(const struct topic *topic) {
+    if (topic->found < 0)
+        return topic->err.kind == ERROR_GONE;
+    for (int i = 0; i < topic->count; i++)
+        if (i >= topic->found || search_outcome(topic, i) == FIRST_RECORD_NEWER)
+            return true;
+    return false;
 }
 
 static int start_reading(struct topic *topic) {
     if (!topic->handle)
         topic->handle = must(rd_kafka_topic_new(topic->inbox->kafka, topic->name, NULL));
-    if (topic->found > topic->partitions)
-        topic->next_offsets = must(realloc(topic->next_offsets, (size_t)topic->found * sizeof(int64_t)));
-    for (; topic->partitions < topic->found; topic->partitions++) {
-        int i = topic->partitions;
+    if (topic->found > topic->count)
+        topic->partitions = must(realloc(topic->partitions, (size_t)topic->found * sizeof *topic->partitions));
+    for (; topic->count < topic->found; topic->count++) {
+        int i = topic->count;
         int64_t offset = topic->ends ? rd_kafka_topic_partition_list_find(topic->ends, topic->name, i)->offset : 0;
-        topic->next_offsets[i] = offset;
+        /* The first record may be newer than our clock, if a worker's clock is ahead. */
+        bool began_before = search_outcome(topic, i) == FIRST_RECORD_OLDER;
+        topic->partitions[i] = (struct partition){offset, began_before ? topic->searched_ms : 0};
         if (rd_kafka_consume_start_queue(topic->handle, i, offset, topic->inbox->queue) < 0)
             return error_set(&topic->err, ERROR_INVALID, "read %s: %s", topic->name,
                              rd_kafka_err2str(rd_kafka_last_error()));
@@ -159,12 +227,14 @@ static int start_reading(struct topic *topic) {
 static void on_looked_up(uv_work_t *work, int status) {
     struct topic *topic = work->data;
     struct inbox *inbox = topic->inbox;
+    bool replaced = topic->ready && was_replaced(topic);
     bool failed = inbox->closed || topic->found < 0 || (topic->read && start_reading(topic) < 0);
-    if (topic->ends)
-        rd_kafka_topic_partition_list_destroy(topic->ends);
-    topic->ends = NULL;
+    drop_list(&topic->ends);
+    drop_list(&topic->searches);
     topic->busy = false;
-    if (!inbox->closed && !topic->ready) {
+    if (!inbox->closed && replaced) {
+        inbox->hooks->missed(inbox->arg);
+    } else if (!inbox->closed && !topic->ready) {
         scoped_text char *name = text_copy(topic->name);
         struct error err = topic->err;
         topic->ready = !failed;
@@ -176,6 +246,10 @@ static void on_looked_up(uv_work_t *work, int status) {
 }
 
 static void start_look_up(struct topic *topic) {
+    assert(!topic->busy);
+    for (int i = 0; i < topic->count; i++)
+        if (topic->partitions[i].began_before_ms)
+            add_search(topic, i, topic->partitions[i].began_before_ms);
     topic->busy = true;
     topic->work.data = topic;
     topic->inbox->holds++;

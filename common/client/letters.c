@@ -25,6 +25,7 @@ static int reader_open(struct dead_reader *reader, const struct settings *settin
     /* The end of a partition, rather than a count, since compaction and transactions leave gaps. */
     (void)rd_kafka_conf_set(conf, "enable.partition.eof", "true", NULL, 0);
     (void)rd_kafka_conf_set(conf, "enable.auto.commit", "false", NULL, 0);
+    (void)rd_kafka_conf_set(conf, "group.id", NULL, NULL, 0);
     reader->topic = text_format("%s.dead", settings->namespaces.items[0]);
     if ((reader->kafka = kafka_open(RD_KAFKA_CONSUMER, conf, err)))
         reader->spans = offsets_spans(reader->kafka, reader->topic, &reader->count, &never, err);

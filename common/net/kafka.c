@@ -1,8 +1,12 @@
 #include "common/net/kafka.h"
 
+#include <assert.h>
+#include <inttypes.h>
 #include <string.h>
 
+#include "common/base/buffer.h"
 #include "common/base/memory.h"
+#include "common/base/text.h"
 #include "common/net/kafka_log.h"
 
 /* A queue signals only when it stops being empty, and a group member must poll even when nothing comes. */
@@ -24,10 +28,10 @@ static const struct preset presets[] = {
     {BOTH, "reconnect.backoff.max.ms", "1000"},
     {BOTH, "log.connection.close", "false"},
     {BOTH, "allow.auto.create.topics", "false"},
-    {BOTH, "topic.metadata.propagation.max.ms", "3000"}, /* How long a missing topic takes to fail. */
     {BOTH, "topic.metadata.refresh.interval.ms", "30000"},
     {BOTH, "topic.metadata.refresh.fast.interval.ms", "100"},
 
+    {PRODUCERS, "topic.metadata.propagation.max.ms", "15000"}, /* Also the grace period of missing_topics.h. */
     {PRODUCERS, "linger.ms", "0"},
     {PRODUCERS, "enable.idempotence", "true"},
     {PRODUCERS, "partitioner", "murmur2_random"},
@@ -36,9 +40,10 @@ static const struct preset presets[] = {
     {PRODUCERS, "queue.buffering.max.kbytes", "131072"},
     {PRODUCERS, "queue.buffering.max.messages", "100000"},
 
+    {CONSUMERS, "topic.metadata.propagation.max.ms", "3000"},
     {CONSUMERS, "session.timeout.ms", "6000"}, /* The failover time, and the least that brokers allow. */
     {CONSUMERS, "heartbeat.interval.ms", "500"},
-    {CONSUMERS, "partition.assignment.strategy", "range,roundrobin"}, /* Cooperative has faults until 2.10. */
+    {CONSUMERS, "partition.assignment.strategy", "range,roundrobin"}, /* Cooperative has bugs until 2.10. */
     {CONSUMERS, "auto.offset.reset", "earliest"},
     {CONSUMERS, "enable.auto.offset.store", "false"},
     {CONSUMERS, "fetch.wait.max.ms", "100"}, /* A resumed partition waits for the fetch that is under way. */
@@ -56,6 +61,26 @@ static const struct preset embedded_presets[] = {
     {BOTH, "allow.auto.create.topics", "true"}, /* Nobody else could create a caller's own reply topic there. */
 };
 
+/* Pairs of options where `larger` must be at least factor * smaller + margin. If -X sets only one of a pair, the other
+ * moves to fit it. librdkafka would do much the same, but not to an option that a preset has set. */
+static const struct {
+    const char *smaller, *larger;
+    int64_t factor, margin;
+} ordered_pairs[] = {
+    {"message.max.bytes", "fetch.max.bytes", 1, 0},
+    {"fetch.max.bytes", "receive.message.max.bytes", 1, 512},
+    {"reconnect.backoff.ms", "reconnect.backoff.max.ms", 1, 0},
+    {"heartbeat.interval.ms", "session.timeout.ms", 3, 0},
+};
+
+/* Options that librdkafka may accept, but that cannot work here with any value other than `allowed`. */
+static const struct {
+    const char *name, *allowed, *reason;
+} unsupported[] = {
+    {"group.protocol", "classic", "workers use only the classic protocol, and clients join no group"},
+    {"transactional.id", "", "sandfleet does not send in transactions"},
+};
+
 static void apply_presets(rd_kafka_conf_t *conf, rd_kafka_type_t type, const struct preset *list, size_t count) {
     enum audience own = type == RD_KAFKA_PRODUCER ? PRODUCERS : CONSUMERS;
     for (size_t i = 0; i < count; i++)
@@ -70,6 +95,9 @@ static int apply_option(rd_kafka_conf_t *conf, const char *option, struct error 
         return error_set(err, ERROR_INVALID, "-X takes name=value");
     scoped_text char *name = memory_copy(option, (size_t)(equals - option));
     kafka_log_hide(name, equals + 1);
+    for (size_t i = 0; i < COUNT_OF(unsupported); i++)
+        if (strcmp(name, unsupported[i].name) == 0 && strcmp(equals + 1, unsupported[i].allowed) != 0)
+            return error_set(err, ERROR_INVALID, "-X %s: %s, so remove this option", name, unsupported[i].reason);
     rd_kafka_conf_res_t outcome = rd_kafka_conf_set(conf, name, equals + 1, NULL, 0);
     if (outcome == RD_KAFKA_CONF_UNKNOWN)
         return error_set(err, ERROR_INVALID, "-X %s: librdkafka %s has no such option", name, rd_kafka_version_str());
@@ -77,6 +105,40 @@ static int apply_option(rd_kafka_conf_t *conf, const char *option, struct error 
         return error_set(err, ERROR_INVALID, "-X %s: librdkafka %s does not accept that value", name,
                          rd_kafka_version_str());
     return 0;
+}
+
+static bool user_sets(const struct settings *settings, const char *name) {
+    for (size_t i = 0; i < settings->kafka_options.count; i++) {
+        const char *rest = text_after(settings->kafka_options.items[i], name);
+        if (rest && *rest == '=')
+            return true;
+    }
+    return false;
+}
+
+int64_t kafka_get_number(const rd_kafka_conf_t *conf, const char *name) {
+    char value[32] = "";
+    rd_kafka_conf_get(conf, name, value, &(size_t){sizeof value});
+    assert(*value);
+    return strtoll(value, NULL, 10);
+}
+
+/* A number that is out of range changes nothing, and kafka_open() then reports the clash. */
+static void set_number(rd_kafka_conf_t *conf, const char *name, int64_t number) {
+    scoped_text char *value = text_format("%" PRId64, number);
+    (void)rd_kafka_conf_set(conf, name, value, NULL, 0);
+}
+
+static void fit_presets(rd_kafka_conf_t *conf, const struct settings *settings) {
+    for (size_t i = 0; i < COUNT_OF(ordered_pairs); i++) {
+        const char *smaller = ordered_pairs[i].smaller, *larger = ordered_pairs[i].larger;
+        int64_t factor = ordered_pairs[i].factor, margin = ordered_pairs[i].margin;
+        int64_t least = kafka_get_number(conf, smaller) * factor + margin, actual = kafka_get_number(conf, larger);
+        if (actual < least && !user_sets(settings, larger))
+            set_number(conf, larger, least);
+        else if (actual < least && !user_sets(settings, smaller))
+            set_number(conf, smaller, (actual - margin) / factor);
+    }
 }
 
 rd_kafka_conf_t *kafka_configure(const struct settings *settings, rd_kafka_type_t type, struct error *err) {
@@ -93,24 +155,34 @@ rd_kafka_conf_t *kafka_configure(const struct settings *settings, rd_kafka_type_
             return NULL;
         }
     }
+    fit_presets(conf, settings);
     return conf;
 }
 
 void kafka_prefer(rd_kafka_conf_t *conf, const struct settings *settings, const char *name, const char *value) {
-    scoped_text char *prefix = text_format("%s=", name);
-    for (size_t i = 0; i < settings->kafka_options.count; i++)
-        if (strncmp(settings->kafka_options.items[i], prefix, strlen(prefix)) == 0)
-            return;
-    (void)rd_kafka_conf_set(conf, name, value, NULL, 0);
+    if (!user_sets(settings, name))
+        (void)rd_kafka_conf_set(conf, name, value, NULL, 0);
+}
+
+/* librdkafka's reason names both options of a clash, but the user may have set only one of them. */
+static void name_presets(const rd_kafka_conf_t *conf, const char *reason, struct buffer *out) {
+    for (size_t i = 0; i < COUNT_OF(presets); i++) {
+        char value[64] = "";
+        rd_kafka_conf_get(conf, presets[i].name, value, &(size_t){sizeof value});
+        if (strstr(reason, presets[i].name) && strcmp(value, presets[i].value) == 0)
+            buffer_printf(out, "; sandfleet sets %s=%s unless -X says otherwise", presets[i].name, value);
+    }
 }
 
 rd_kafka_t *kafka_open(rd_kafka_type_t type, rd_kafka_conf_t *conf, struct error *err) {
     char reason[400];
     rd_kafka_t *kafka = rd_kafka_new(type, conf, reason, sizeof reason);
     if (!kafka) {
-        rd_kafka_conf_destroy(conf);
         kafka_log_scrub(reason);
-        error_set(err, ERROR_INVALID, "Kafka options: %s", reason);
+        scoped_buffer struct buffer advice = {0};
+        name_presets(conf, reason, &advice);
+        rd_kafka_conf_destroy(conf);
+        error_set(err, ERROR_INVALID, "Kafka options: %s%s", reason, advice.len ? advice.data : "");
     }
     return kafka;
 }
@@ -121,6 +193,7 @@ rd_kafka_t *kafka_open_asker(const struct settings *settings, struct error *err)
         return NULL;
     rd_kafka_conf_set_error_cb(conf, NULL); /* Errors then go to the log, and not to a queue. */
     (void)rd_kafka_conf_set(conf, "enable.idempotence", "false", NULL, 0);
+    (void)rd_kafka_conf_set(conf, "enable.gapless.guarantee", "false", NULL, 0); /* It needs idempotence. */
     return kafka_open(RD_KAFKA_PRODUCER, conf, err);
 }
 

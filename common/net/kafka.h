@@ -14,6 +14,7 @@
 rd_kafka_conf_t *kafka_configure(const struct settings *settings, rd_kafka_type_t type, struct error *err);
 /* One more default for conf, which -X also wins over. */
 void kafka_prefer(rd_kafka_conf_t *conf, const struct settings *settings, const char *name, const char *value);
+int64_t kafka_get_number(const rd_kafka_conf_t *conf, const char *name); /* Reads a numeric option that exists. */
 /* rd_kafka_new(), but it takes conf even when it fails, with ERROR_INVALID. */
 rd_kafka_t *kafka_open(rd_kafka_type_t type, rd_kafka_conf_t *conf, struct error *err);
 /* A client for the blocking questions of topics.h and offsets.h, which need not be polled. */

@@ -1,11 +1,14 @@
 #include "common/net/producer.h"
 
+#include <assert.h>
 #include <string.h>
 #include <utlist.h>
 
+#include "common/base/clock.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/net/kafka.h"
+#include "common/net/missing_topics.h"
 #include "common/net/topics.h"
 
 /* librdkafka remembers every missing topic and asks after it each second, so start afresh after this many. */
@@ -44,12 +47,15 @@ struct producer {
     struct send *in_flight, *ended;
     struct ensure *ensures;
     size_t pending_bytes;
-    unsigned missing_topics;
+    struct missing_topics missing;
+    unsigned denied_topics; /* How many topics this Kafka client has been told do not exist. */
+    char *held_topic;       /* The topic of the last denied send in `ended`, or NULL. */
     bool batching, serving, closed;
 };
 
+/* A record that was already queued for a partition gets UNKNOWN_PARTITION when its topic is denied. */
 static bool is_missing_topic(rd_kafka_resp_err_t code) {
-    return code == RD_KAFKA_RESP_ERR__UNKNOWN_TOPIC || code == RD_KAFKA_RESP_ERR_UNKNOWN_TOPIC_OR_PART;
+    return code == RD_KAFKA_RESP_ERR__UNKNOWN_TOPIC || code == RD_KAFKA_RESP_ERR__UNKNOWN_PARTITION || code == RD_KAFKA_RESP_ERR_UNKNOWN_TOPIC_OR_PART;
 }
 
 static enum error_kind classify(rd_kafka_resp_err_t code) {
@@ -66,17 +72,29 @@ static enum error_kind classify(rd_kafka_resp_err_t code) {
     case RD_KAFKA_RESP_ERR__QUEUE_FULL:
         return ERROR_FULL;
     default:
-        return is_missing_topic(code) ? ERROR_INVALID : ERROR_TRANSIENT;
+        return ERROR_TRANSIENT;
     }
 }
 
+/* librdkafka keeps a denial for only about a second before it asks again, so each one is fresh from a broker. */
+static void explain_denial(struct producer *producer, const char *topic, struct error *err) {
+    enum topic_verdict verdict = missing_topics_denied(&producer->missing, topic, clock_steady_ms());
+    error_set(err, verdict == TOPIC_MISSING ? ERROR_INVALID : ERROR_TRANSIENT, "send to %s: the topic does not exist",
+              topic);
+    if (verdict == TOPIC_FIRST_DENIED)
+        log_warn("dependency_error", "{ssss}", "dependency", "kafka", "error", err->message);
+    producer->denied_topics += verdict != TOPIC_STILL_DENIED;
+    text_replace(&producer->held_topic, topic);
+}
+
 static void send_end(struct producer *producer, struct send *send, const char *topic, rd_kafka_resp_err_t code) {
-    if (code) {
-        send->failure = memory_zeroed(sizeof *send->failure);
-        error_set(send->failure, classify(code), "send to %s: %s", topic,
-                  is_missing_topic(code) ? "the topic does not exist" : rd_kafka_err2str(code));
-        producer->missing_topics += is_missing_topic(code);
-    }
+    send->failure = code ? memory_zeroed(sizeof *send->failure) : NULL;
+    if (is_missing_topic(code))
+        explain_denial(producer, topic, send->failure);
+    else if (code)
+        error_set(send->failure, classify(code), "send to %s: %s", topic, rd_kafka_err2str(code));
+    else
+        missing_topics_found(&producer->missing, topic);
     DL_DELETE(producer->in_flight, send);
     DL_APPEND(producer->ended, send);
 }
@@ -89,6 +107,9 @@ static void report_ended(struct producer *producer, size_t limit) {
     for (; producer->ended && limit; limit--) {
         struct send *send = producer->ended;
         DL_DELETE(producer->ended, send);
+        if (!producer->ended)
+            text_replace(&producer->held_topic, NULL);
+        assert(producer->pending_bytes >= send->bytes);
         producer->pending_bytes -= send->bytes;
         if (send->done)
             send->done(send->arg, send->failure);
@@ -104,6 +125,7 @@ static rd_kafka_t *make_client(struct producer *producer, struct error *err) {
     rd_kafka_conf_set_opaque(conf, producer);
     rd_kafka_conf_set_dr_msg_cb(conf, on_delivery);
     (void)rd_kafka_conf_set(conf, "delivery.report.only.error", "false", NULL, 0);
+    producer->missing.grace_ms = kafka_get_number(conf, "topic.metadata.propagation.max.ms");
     if (producer->batching)
         (void)rd_kafka_conf_set(conf, "linger.ms", "200", NULL, 0);
     return kafka_open(RD_KAFKA_PRODUCER, conf, err);
@@ -115,7 +137,7 @@ static void attach(struct producer *producer, rd_kafka_t *kafka) {
     producer->kafka = kafka;
     producer->queue = rd_kafka_queue_get_main(kafka);
     producer->watch = kafka_watch_open(producer->loop, producer->queue, serve, producer);
-    producer->missing_topics = 0;
+    producer->denied_topics = 0;
 }
 
 static void detach(struct producer *producer) {
@@ -131,7 +153,7 @@ static void detach(struct producer *producer) {
 static void renew_if_needed(struct producer *producer) {
     char reason[256];
     bool fatal = rd_kafka_fatal_error(producer->kafka, reason, sizeof reason) != RD_KAFKA_RESP_ERR_NO_ERROR;
-    if (!fatal && (producer->in_flight || producer->missing_topics < MISSING_TOPIC_LIMIT))
+    if (!fatal && (producer->in_flight || producer->denied_topics < MISSING_TOPIC_LIMIT))
         return;
     struct error err;
     rd_kafka_t *fresh = make_client(producer, &err);
@@ -141,6 +163,12 @@ static void renew_if_needed(struct producer *producer) {
         log_warn("producer_renewed", "{ssss}", "dependency", "kafka", "error", reason);
     detach(producer);
     attach(producer, fresh);
+}
+
+static void producer_free(struct producer *producer) {
+    assert(!producer->in_flight && !producer->ended && !producer->held_topic);
+    missing_topics_free(&producer->missing);
+    free(producer);
 }
 
 static bool serve(void *arg) {
@@ -155,7 +183,7 @@ static bool serve(void *arg) {
     report_ended(producer, count);
     producer->serving = false;
     if (producer->closed)
-        free(producer);
+        producer_free(producer);
     return false;
 }
 
@@ -181,6 +209,11 @@ struct producer *producer_open_batching(uv_loop_t *loop, const struct settings *
 }
 
 static rd_kafka_resp_err_t produce(struct producer *producer, const struct message *message, struct send *send) {
+    /* If the topic has just come back, this record must not overtake a denied one that its caller will send again. */
+    if (missing_topics_has(&producer->missing, message->topic) && rd_kafka_poll(producer->kafka, 0) > 0)
+        kafka_watch_wake(producer->watch);
+    if (producer->held_topic && strcmp(producer->held_topic, message->topic) == 0)
+        return RD_KAFKA_RESP_ERR__RETRY;
     /* Unlike a bare name, a new handle asks for the topic's leaders at once rather than within a second. */
     rd_kafka_topic_t *topic = rd_kafka_topic_new(producer->kafka, message->topic, NULL);
     if (!topic)
@@ -268,5 +301,5 @@ void producer_close(struct producer *producer) {
     }
     report_ended(producer, SIZE_MAX);
     if (!producer->serving)
-        free(producer);
+        producer_free(producer);
 }

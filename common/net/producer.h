@@ -1,4 +1,6 @@
-/* Sends records to Kafka. Loop thread only. */
+/* Sends records to Kafka, for the worker and for the clients. It wraps an idempotent librdkafka producer, replaces that
+ * after a fatal error, and sorts each failure into one that is final and one that may be sent again. Loop thread
+ * only. */
 #pragma once
 
 #include <uv.h>
@@ -27,7 +29,8 @@ struct producer *producer_open(uv_loop_t *loop, const struct settings *settings,
 /* The same, for records that nobody waits for: it holds each for up to 200 ms, so that many share a request. */
 struct producer *producer_open_batching(uv_loop_t *loop, const struct settings *settings, struct error *err);
 /* Copies the message, and keeps trying while the brokers are down; the caller bounds what is in flight. done may be
- * NULL. ERROR_INVALID means refused for good (no such topic, too large, not authorised); any other may be resent. */
+ * NULL. ERROR_INVALID means refused for good (no such topic, too large, not authorised); any other may be resent.
+ * An unknown topic is ERROR_TRANSIENT until resends have shown that it stays so: see missing_topics.h. */
 void producer_send(struct producer *producer, const struct message *message, done_fn *done, void *arg);
 size_t producer_pending_bytes(const struct producer *producer);
 /* Creates those that are missing, with the settings' partitions and replication. Succeeds once all exist, even if

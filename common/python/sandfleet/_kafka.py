@@ -2,10 +2,15 @@
 
 One thread reads the replies. Each job carries a header that is unique to its call, so the call gets its own replies
 whatever ids other callers use.
+
+If Kafka may have lost a job or a reply, the thread replaces its producer and consumer and sends every unanswered job
+again. That is safe, because an id takes effect once.
 """
 
 from __future__ import annotations
 
+import collections
+import contextlib
 import functools
 import itertools
 import json
@@ -16,7 +21,6 @@ import threading
 import time
 import urllib.request
 from collections.abc import Mapping
-from contextlib import AbstractContextManager
 from typing import IO, Any
 
 from confluent_kafka import OFFSET_BEGINNING, Consumer, KafkaError, KafkaException, Message, Producer, TopicPartition
@@ -31,14 +35,18 @@ JOB_HEADER = "sandfleet-job"  # By which a job's tool calls reach whoever has se
 TICK_S = 0.1
 LOOK_UP_S = 2.0
 PROBE_AFTER_S = 5.0
+RECONNECT_PAUSE_S = 0.25
+BACKOFF_MAX_MS = 1000
+
+_log = logging.getLogger("sandfleet.kafka")
 
 COMMON = {
     "client.id": "sandfleet-python",
     "socket.nagle.disable": True,
     "socket.keepalive.enable": True,
-    "reconnect.backoff.max.ms": 1000,
+    "reconnect.backoff.max.ms": BACKOFF_MAX_MS,
     "allow.auto.create.topics": False,
-    "logger": logging.getLogger("sandfleet.kafka"),
+    "logger": _log,
 }
 PRODUCER = {
     "enable.idempotence": True,
@@ -47,8 +55,24 @@ PRODUCER = {
     "sticky.partitioning.linger.ms": 0,  # Or a burst of sessionless jobs would all go to one worker.
     "message.timeout.ms": 0,
 }
-# The library demands a group's name, but it is never joined.
-CONSUMER = {"group.id": "sandfleet-python", "enable.auto.commit": False, "auto.offset.reset": "earliest"}
+# These win over the caller's options. The library demands a group's name, but the group is never joined. A silent
+# reset of the offset would hide a loss.
+CONSUMER = {"group.id": "sandfleet-python", "enable.auto.commit": False, "auto.offset.reset": "error"}
+
+# A restarting broker may deny a topic for some seconds, so none of these is final.
+UNKNOWN_TOPIC = {KafkaError._UNKNOWN_TOPIC, KafkaError._UNKNOWN_PARTITION, KafkaError.UNKNOWN_TOPIC_OR_PART}
+LOG_CHANGED = {*UNKNOWN_TOPIC, KafkaError._AUTO_OFFSET_RESET, KafkaError._LOG_TRUNCATION}
+# What a job gets when its producer has failed for good, through no fault of the job's.
+PRODUCER_FAILED = {
+    KafkaError._FATAL,
+    KafkaError._PURGE_QUEUE,
+    KafkaError._PURGE_INFLIGHT,
+    KafkaError.OUT_OF_ORDER_SEQUENCE_NUMBER,
+    KafkaError.UNKNOWN_PRODUCER_ID,
+    KafkaError.INVALID_PRODUCER_EPOCH,
+}
+# After a result with one of these, another copy of the job may still run.
+ID_UNUSED = ("rejected", "expired", "unavailable", "session_lost")
 
 logging.getLogger("sandfleet").addHandler(logging.NullHandler())
 
@@ -65,8 +89,26 @@ def _environment_options() -> dict[str, str]:
     return {name.strip(): value.strip() for name, _, value in pairs}
 
 
+def _fit_options(options: dict[str, Any]) -> dict[str, Any]:
+    """The caller's options, with the changes that keep them from clashing with ours."""
+    if options.get("transactional.id"):
+        raise ValueError("transactional.id: sandfleet does not send in transactions, so remove this option")
+    options.pop("group.protocol", None)  # No group is joined, and the new protocol forbids other common options.
+    if "reconnect.backoff.ms" in options:
+        options.setdefault("reconnect.backoff.max.ms", max(int(options["reconnect.backoff.ms"]), BACKOFF_MAX_MS))
+    elif "reconnect.backoff.max.ms" in options:
+        options["reconnect.backoff.ms"] = min(int(options["reconnect.backoff.max.ms"]), 100)
+    if "receive.message.max.bytes" in options:
+        options.setdefault("fetch.max.bytes", min(int(options["receive.message.max.bytes"]) - 512, 50 << 20))
+    return options
+
+
 class _Missing(Exception):
-    pass
+    """A topic does not exist, or is not ready."""
+
+
+class _Reconnect(Exception):
+    """Jobs or replies may have been lost, or the producer has failed for good."""
 
 
 class KafkaTransport:
@@ -86,7 +128,7 @@ class KafkaTransport:
         self.reply_to = reply_to
         self._replies = reply_to or f"{self._namespace}.replies"
         self._brokers, self._patience_s = brokers, patience_s
-        self._options = {"bootstrap.servers": brokers, **_environment_options(), **(kafka_options or {})}
+        self._options = _fit_options({"bootstrap.servers": brokers, **_environment_options(), **(kafka_options or {})})
         self._marks = (f"{token}-{number}".encode() for token in [new_name()] for number in itertools.count())
 
         self._lock = threading.Condition()
@@ -95,9 +137,16 @@ class KafkaTransport:
         self._thread: threading.Thread | None = None
         self._producer: Producer | None = None  # Set once replies are being read.
         self._closed = False
+        self._connection = 0  # Counts the producers so far. A job's header is its call's mark and then this number.
+        self._refusals: collections.deque[tuple[bytes, str, KafkaError]] = collections.deque()
+        self._fatal: str | None = None  # Why the producer has failed for good.
 
-        # The thread's own.
+        # Only the thread uses these.
         self._partitions = 0
+        # For each partition, a time later than that of its record at offset 0. If a search by that time ever finds
+        # offset 0, the log is a new one. No fetch shows that once the new log has grown past the offset being read.
+        self._began_before_ms: dict[int, int] = {}
+        self._unchecked_s = 0.0
         self._silent_s = 0.0
         self._probe: bytes | None = None
         self._trouble = ""
@@ -115,11 +164,15 @@ class KafkaTransport:
         call.fail("the client is closed")
 
     def _produce(self) -> None:
-        while self._unsent and self._producer is not None:
+        if self._unsent and self._producer is not None:
+            self._poll(self._producer)  # No job may overtake a refused one that will be sent again.
+        while self._unsent and self._producer is not None and not self._refusals and not self._fatal:
             mark, call = next(iter(self._unsent.items()))
             topic = f"{self._namespace}.{'control' if call.control else 'jobs'}"
-            delivered = functools.partial(self._on_delivery, mark)
-            headers: dict[str, Any] = {HEADER: mark, **({JOB_HEADER: call.tools_hash} if call.tools_hash else {})}
+            delivered = functools.partial(self._on_delivery, mark, topic)
+            headers: dict[str, Any] = {HEADER: b"%s.%d" % (mark, self._connection)}
+            if call.tools_hash:
+                headers[JOB_HEADER] = call.tools_hash
             try:
                 self._producer.produce(topic, call.record, call.session, headers=headers, on_delivery=delivered)
             except BufferError:
@@ -135,10 +188,36 @@ class KafkaTransport:
             self._lock.notify_all()
             return self._calls.pop(mark, None)
 
-    def _on_delivery(self, mark: bytes, error: KafkaError | None, _message: Message | None) -> None:
-        """librdkafka has retried all that can be retried."""
-        if error is not None and (call := self._end(mark)):
-            call.fail(f"Kafka refused the job: {error.str()}")
+    def _on_delivery(self, mark: bytes, topic: str, error: KafkaError | None, _message: Message | None) -> None:
+        """Runs on whichever thread polls the producer, so it leaves the work to _settle_refusals()."""
+        if error is not None:
+            self._refusals.append((mark, topic, error))
+
+    def _poll(self, producer: Producer, timeout_s: float = 0) -> None:
+        try:
+            producer.poll(timeout_s)
+        except KafkaException as error:  # The library raises a fatal error instead of passing it to error_cb.
+            self._fatal = error.args[0].str()
+
+    def _settle_refusals(self, producer: Producer) -> None:
+        """Fails the jobs that Kafka has refused for good. Any other refusal calls for a new producer."""
+        with self._lock:
+            self._poll(producer)
+        if reason := self._fatal:
+            self._poll(producer, TICK_S)  # The report on the job that caused the error comes after it.
+        with self._lock:
+            refusals = list(self._refusals)
+        for mark, topic, error in refusals:
+            if error.code() in UNKNOWN_TOPIC:
+                reason = f"send to {topic}: the topic does not exist"
+            elif error.code() in PRODUCER_FAILED:
+                reason = reason or f"send to {topic}: {error.str()}"
+            elif call := self._end(mark):
+                call.fail(f"Kafka refused the job: {error.str()}")
+        if reason:
+            raise _Reconnect(reason)
+        for _ in refusals:
+            self._refusals.popleft()
 
     def _on_error(self, error: KafkaError) -> None:
         if error.code() != KafkaError._ALL_BROKERS_DOWN:
@@ -172,13 +251,25 @@ class KafkaTransport:
         ends = consumer.offsets_for_times([TopicPartition(self._replies, n, -1) for n in range(count)], LOOK_UP_S)
         if any(end.error is not None or end.offset < 0 for end in ends):
             raise _Missing(f"the topic {self._replies} is not ready")
+        now_ms = dict.fromkeys((end.partition for end in ends if end.offset > 0), int(time.time() * 1000))
+        # The first record may be newer than our clock, if a worker's clock is ahead.
+        self._began_before_ms = {n: now_ms[n] for n, offset in self._search(consumer, now_ms).items() if offset != 0}
         consumer.incremental_assign(ends)
         self._partitions = count
 
-    def _read_new_partitions(self, consumer: Consumer) -> None:
+    def _search(self, consumer: Consumer, times_ms: dict[int, int]) -> dict[int, int]:
+        """For each partition, the offset of the first reply at or after its time, or -1."""
+        asked = [TopicPartition(self._replies, *search) for search in times_ms.items()]
+        found = consumer.offsets_for_times(asked, LOOK_UP_S) if asked else []
+        return {answer.partition: answer.offset for answer in found if answer.error is None}
+
+    def _check_replies_topic(self, consumer: Consumer) -> None:
+        """Starts to read any partitions that it has gained, and checks that it has not been made again."""
         try:
             count = self._count_partitions(consumer, self._replies)
-        except (KafkaException, _Missing):
+            if count < self._partitions or 0 in self._search(consumer, self._began_before_ms).values():
+                raise _Reconnect(f"the topic {self._replies} has been made again")
+        except (KafkaException, _Missing):  # A fetch reports a topic that is gone.
             return
         if added := [TopicPartition(self._replies, n, OFFSET_BEGINNING) for n in range(self._partitions, count)]:
             consumer.incremental_assign(added)
@@ -213,34 +304,46 @@ class KafkaTransport:
 
     def _take(self, record: Message) -> None:
         headers = dict(record.headers() or ())
-        mark = headers.get(HEADER)
-        if not isinstance(mark, bytes) or (mark not in self._calls and mark != self._probe):
+        if record.offset() == 0 and (time_ms := record.timestamp()[1]) > 0:
+            self._began_before_ms[record.partition() or 0] = time_ms + 1
+        header = headers.get(HEADER)
+        mark, _, connection = (header if isinstance(header, bytes) else b"").partition(b".")
+        if mark not in self._calls and mark != self._probe:
             if headers.get(JOB_HEADER):
                 self._adopt_tool_call(record, headers[JOB_HEADER])
             return
         self._silent_s, self._probe = 0, None
         reply = json.loads(record.value() or b"")
+        if connection != b"%d" % self._connection and reply.get("status") in ID_UNUSED:
+            return  # The result of the last copy sent is the one that counts.
         if call := self._end(mark) if reply["type"] == "result" else self._calls.get(mark):
             call.deliver(reply)
 
     def _watch(self, consumer: Consumer, producer: Producer, elapsed_s: float) -> None:
         """Silence may be a long job or a long queue. A live worker answers a cancel at once, and this stops nothing."""
-        self._silent_s += min(elapsed_s, LOOK_UP_S + 1)  # Time in which we stood still says nothing of the fleet.
+        elapsed_s = min(elapsed_s, LOOK_UP_S + 1)  # Time in which we stood still says nothing of the fleet.
+        self._silent_s += elapsed_s
+        self._unchecked_s += elapsed_s if self._calls else 0
+        probe_after_s = min(PROBE_AFTER_S, self._patience_s / 4)
+        if self._unchecked_s >= probe_after_s:  # Other calls' replies end a silence, so this does not wait for one.
+            self._unchecked_s = 0
+            self._check_replies_topic(consumer)
         if not self._calls:
             self._silent_s, self._probe = 0, None
-        elif not self._probe and self._silent_s >= min(PROBE_AFTER_S, self._patience_s / 4):
+        elif not self._probe and self._silent_s >= probe_after_s:
             self._probe = new_name().encode()
             job = {"id": f"probe-{new_name()}", "op": "cancel", "target": new_name(), "reply_to": self.reply_to}
-            producer.produce(f"{self._namespace}.control", json.dumps(job), headers={HEADER: self._probe})
-            self._read_new_partitions(consumer)
+            try:
+                producer.produce(f"{self._namespace}.control", json.dumps(job), headers={HEADER: self._probe})
+            except KafkaException as error:
+                raise _Reconnect(error.args[0].str()) from error
         elif self._silent_s >= self._patience_s:
             self._silent_s, self._probe = 0, None
             if len(producer):
-                producer.purge(blocking=False, in_flight=False)
                 self._fail_all(self._outage())
-            else:
-                reason = f"no worker of the namespace {self._namespace} has answered for {self._patience_s:g} s"
-                self._fail_all(reason, NoWorker)
+                raise _Reconnect(self._outage())  # The old producer's queue must not be sent later.
+            reason = f"no worker of the namespace {self._namespace} has answered for {self._patience_s:g} s"
+            self._fail_all(reason, NoWorker)
 
     def _serve(self, consumer: Consumer, producer: Producer) -> None:
         watched_at = time.monotonic()
@@ -249,41 +352,66 @@ class KafkaTransport:
             self._produce()
         while not self._closed:
             record = consumer.poll(TICK_S)
-            if record is not None and record.error() is None:
+            error = None if record is None else record.error()
+            if error is not None and error.code() in LOG_CHANGED:
+                raise _Reconnect(f"read {self._replies}: {error.str()}")
+            if record is not None and error is None:
                 self._take(record)
             now = time.monotonic()
             if now - watched_at >= TICK_S:
-                producer.poll(0)
+                self._settle_refusals(producer)
                 with self._lock:
                     self._produce()
                 self._watch(consumer, producer, now - watched_at)
                 watched_at = now
 
-    def _run(self) -> None:
-        """Ends on any failure. The next call starts afresh."""
-        consumer = producer = None
-        reason = "the client is closed"
-        try:
-            common = {**COMMON, "error_cb": self._on_error}
+    def _use_new_clients(self) -> None:
+        """Returns when the transport is closed, or cannot connect."""
+        common = {**COMMON, "error_cb": self._on_error}
+        with contextlib.ExitStack() as cleanup:
             producer = Producer({**common, **PRODUCER, **self._options})
-            consumer = Consumer({**common, "fetch.wait.max.ms": 100, **CONSUMER, **self._options})
+            cleanup.callback(self._retire, producer)
+            consumer = Consumer({**common, "fetch.wait.max.ms": 100, **self._options, **CONSUMER})
+            cleanup.callback(consumer.close)
             if self._connect(consumer, producer):
                 self._serve(consumer, producer)
-        except Exception as error:
-            reason = f"the Kafka client failed: {error}"
-        with self._lock:
-            calls = list(self._calls.values())
-            self._calls, self._unsent, self._producer, self._thread = {}, {}, None, None
-            self._lock.notify_all()
-        for call in calls:
-            call.fail(reason)
-        if producer is not None:
-            producer.purge(blocking=False)
-            producer.poll(0)
-        if consumer is not None:
-            consumer.close()
 
-    def open_artifact(self, artifact: Artifact) -> AbstractContextManager[IO[bytes]]:
+    def _retire(self, producer: Producer) -> None:
+        """Drops what the producer still holds, and queues every unanswered job for the next one."""
+        with self._lock:
+            self._producer = None
+            producer.purge(blocking=False)
+            self._poll(producer)
+            self._refusals.clear()
+            self._fatal = None
+            self._unsent = dict(self._calls)
+            self._connection += 1
+        self._probe = None
+
+    def _run(self) -> None:
+        """Ends when no call is left to serve after a failure. The next call starts a new thread."""
+        while True:
+            reason = None
+            try:
+                self._use_new_clients()
+            except _Reconnect as cause:
+                _log.warning("reconnecting: %s", cause)
+                time.sleep(RECONNECT_PAUSE_S)
+                self._silent_s += RECONNECT_PAUSE_S
+                reason = str(cause) if self._silent_s >= self._patience_s else None
+            except Exception as error:
+                reason = f"the Kafka client failed: {error}"
+                if "enable.idempotence" in reason and "enable.idempotence" not in self._options:
+                    reason += "; sandfleet sets enable.idempotence=true unless kafka_options says otherwise"
+            if reason or self._closed:
+                self._fail_all(reason or "the client is closed")
+                self._silent_s = 0
+            with self._lock:
+                if not self._calls:
+                    self._thread = None
+                    return
+
+    def open_artifact(self, artifact: Artifact) -> contextlib.AbstractContextManager[IO[bytes]]:
         place = artifact.url or artifact.uri or ""
         if not place.startswith(("https://", "http://", "file:///")):
             raise DownloadError(f"{artifact.path} has no signed url")
