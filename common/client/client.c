@@ -54,7 +54,7 @@ struct send_queue {
     char *topic;
     struct client_call *calls;
     int64_t blocked_ms; /* How long the first has been waiting for its topics. */
-    bool paused;       /* Until the next tick, after a failure. */
+    bool paused;        /* Until the next tick, after a failure. */
     bool noticed;
 };
 
@@ -74,7 +74,7 @@ struct client {
     struct known_sessions sessions;
     int64_t last_tick_ms, silent_ms;
     int64_t unchecked_ms; /* How long calls have waited since the reply topics were last checked. */
-    bool inbox_stale;    /* It may have missed replies. Nothing is sent until it has been replaced. */
+    bool inbox_stale;     /* It may have missed replies. Nothing is sent until it has been replaced. */
     bool inbox_replaced;
     bool probed, noticed, connected, closed;
     struct client_failure failure; /* Why the call that is now ending failed. */
@@ -132,7 +132,8 @@ static void fail_all(struct client *client, enum blame blame, const char *reason
 static void send_marked(struct client *client, struct message message, const struct client_call *call, done_fn *done,
                         void *arg) {
     char mark[CALL_TEXT_SIZE];
-    int len = snprintf(mark, sizeof mark, "%s-%" PRIu64 "-%u", client->token, call ? call->number : 0, call ? call->copy : 0);
+    int len =
+        snprintf(mark, sizeof mark, "%s-%" PRIu64 "-%u", client->token, call ? call->number : 0, call ? call->copy : 0);
     struct header headers[3] = {{CALL_HEADER, mark, (size_t)len}};
     size_t count = 1;
     if (call && *call->trace)
@@ -180,7 +181,8 @@ static void on_delivered(void *arg, const struct error *err) {
     call->sends--;
     if (call->ended && !call->sends)
         free(call);
-    else if (!call->ended && err && err->kind == ERROR_INVALID && call->copy > 0) /* An earlier copy may have arrived. */
+    else if (!call->ended && err && err->kind == ERROR_INVALID &&
+             call->copy > 0) /* An earlier copy may have arrived. */
         call_fail(call, BLAME_QUEUE, err->message);
     else if (!call->ended && err && err->kind == ERROR_INVALID)
         call_end(call, NULL, err);
@@ -413,7 +415,8 @@ static void probe(struct client *client, const char *reply_topic) {
         json_object_set_new(job, "reply_to", json_string(reply_topic));
     scoped_buffer struct buffer value = {0};
     codec_encode(ENCODING_JSON, job, &value);
-    struct message message = {.topic = client->queues[QUEUE_CONTROL].topic, .value = value.data, .value_len = value.len};
+    struct message message = {
+        .topic = client->queues[QUEUE_CONTROL].topic, .value = value.data, .value_len = value.len};
     send_marked(client, message, NULL, on_probe_delivered, client);
     client->probed = true;
 }

@@ -22,7 +22,7 @@ enum topic_verdict {
     TOPIC_MISSING, /* The grace period is over, or the table is full. */
 };
 
-enum topic_verdict missing_topics_denied(struct missing_topics *missing, const char *topic, int64_t now_ms);
-void missing_topics_found(struct missing_topics *missing, const char *topic); /* A record has reached it. */
-bool missing_topics_has(const struct missing_topics *missing, const char *topic);
+enum topic_verdict missing_topics_denied(struct missing_topics *missing, const char *name, int64_t now_ms);
+void missing_topics_found(struct missing_topics *missing, const char *name); /* A record has reached it. */
+bool missing_topics_has(const struct missing_topics *missing, const char *name);
 void missing_topics_free(struct missing_topics *missing);

@@ -36,8 +36,8 @@ struct ensure {
     struct ensure *prev, *next;
 };
 
-/* Delivery reports only move a send from `in_flight` to `ended`. Callers hear of it outside librdkafka's callback, where
- * they are free to send or to close. */
+/* Delivery reports only move a send from `in_flight` to `ended`. Callers hear of it outside librdkafka's callback,
+ * where they are free to send or to close. */
 struct producer {
     uv_loop_t *loop;
     const struct settings *settings;
@@ -49,13 +49,14 @@ struct producer {
     size_t pending_bytes;
     struct missing_topics missing;
     unsigned denied_topics; /* How many topics this Kafka client has been told do not exist. */
-    char *held_topic;       /* The topic of the last denied send in `ended`, or NULL. */
+    char *held_topic;       /* The topic of the last send in `ended` that was denied for now, or NULL. */
     bool batching, serving, closed;
 };
 
 /* A record that was already queued for a partition gets UNKNOWN_PARTITION when its topic is denied. */
 static bool is_missing_topic(rd_kafka_resp_err_t code) {
-    return code == RD_KAFKA_RESP_ERR__UNKNOWN_TOPIC || code == RD_KAFKA_RESP_ERR__UNKNOWN_PARTITION || code == RD_KAFKA_RESP_ERR_UNKNOWN_TOPIC_OR_PART;
+    return code == RD_KAFKA_RESP_ERR__UNKNOWN_TOPIC || code == RD_KAFKA_RESP_ERR__UNKNOWN_PARTITION ||
+           code == RD_KAFKA_RESP_ERR_UNKNOWN_TOPIC_OR_PART;
 }
 
 static enum error_kind classify(rd_kafka_resp_err_t code) {
@@ -84,7 +85,8 @@ static void explain_denial(struct producer *producer, const char *topic, struct 
     if (verdict == TOPIC_FIRST_DENIED)
         log_warn("dependency_error", "{ssss}", "dependency", "kafka", "error", err->message);
     producer->denied_topics += verdict != TOPIC_STILL_DENIED;
-    text_replace(&producer->held_topic, topic);
+    if (verdict != TOPIC_MISSING)
+        text_replace(&producer->held_topic, topic);
 }
 
 static void send_end(struct producer *producer, struct send *send, const char *topic, rd_kafka_resp_err_t code) {

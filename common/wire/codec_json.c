@@ -84,7 +84,8 @@ json_t *codec_json_decode(const char *bytes, size_t len, struct error *err) {
     json_error_t problem;
     json_t *value = json_loadb(bytes + mark, len - mark, JSON_DECODE_ANY | JSON_ALLOW_NUL, &problem);
     if (!value)
-        error_set(err, ERROR_INVALID, "invalid JSON at line %d, column %d: %s", problem.line, problem.column, problem.text);
+        error_set(err, ERROR_INVALID, "invalid JSON at line %d, column %d: %s", problem.line, problem.column,
+                  problem.text);
     return value;
 }
 

@@ -117,7 +117,7 @@ static void lend(const struct json_stream *stream, struct json_item *item) {
 
 /* Goes back, because whole lines may have been taken for the rest of a line that was cut short. */
 static enum json_stream_step syntax_error(struct json_stream *stream, struct json_item *item, struct error *err,
-                                   const char *message) {
+                                          const char *message) {
     lend(stream, item);
     error_set(err, ERROR_INVALID, "%s", message);
     stream->now = stream->start;

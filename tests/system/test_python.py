@@ -161,7 +161,9 @@ def test_nobody_is_left_waiting(served, new_fleet):
         (sandfleet.NoWorker, {"brokers": empty.kafka.brokers, "namespace": empty.namespace, "patience_s": 10}),
         (sandfleet.Unreachable, {"url": f"http://127.0.0.1:{free_port()}"}),
     ]:
-        client = sandfleet.Client(**{"patience_s": 1, **options})  # A broker must have time to say that it lacks a topic.
+        client = sandfleet.Client(
+            **{"patience_s": 1, **options}
+        )  # A broker must have time to say that it lacks a topic.
         with client, pytest.raises(kind, match="j was not sent") as raised:
             client.execute("1", id="j")
         assert (raised.value.job_id, raised.value.sent) == ("j", False)

@@ -37,7 +37,7 @@ struct demand {
     const struct requirement *requirement;
     struct project *project;
     const struct project *required_by; /* NULL for the job. */
-    bool chosen;                 /* The job asked for it, itself or by an extra. */
+    bool chosen;                       /* The job asked for it, itself or by an extra. */
     struct levels causes;
     size_t settled_at; /* The depth at which it was checked against the pin. */
 };
@@ -50,8 +50,8 @@ struct search {
     struct demand *demands;
     size_t count, steps, examined;
     struct error *err;
-    bool keep_installed_working;   /* No version may break the needs of a package that stays installed. */
-    bool explained; /* err holds a dead end. The first is kept, since it is about the newest versions. */
+    bool keep_installed_working; /* No version may break the needs of a package that stays installed. */
+    bool explained;              /* err holds a dead end. The first is kept, since it is about the newest versions. */
 };
 
 enum outcome { SOLVED, DEAD_END, START_OVER, FAILED };
@@ -428,7 +428,8 @@ static void warn_of_breakage(const struct search *search, const struct project *
 int resolve(struct resolution *resolution, const struct requirements *wanted, const struct target *target,
             const struct allowlist *allowlist, const struct provider *provider, struct error *err) {
     *resolution = (struct resolution){0};
-    struct search search = {resolution, target, allowlist, provider, .err = err, .keep_installed_working = target->needs.count > 0};
+    struct search search = {resolution, target,     allowlist,
+                            provider,   .err = err, .keep_installed_working = target->needs.count > 0};
     enum outcome outcome = search_for(search, wanted);
     if (outcome != SOLVED && search.keep_installed_working && resolution->refusal) {
         search.keep_installed_working = false;
