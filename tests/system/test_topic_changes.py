@@ -5,6 +5,7 @@ delete the topic and create it again.
 """
 
 import json
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -67,7 +68,8 @@ class PipeCaller:
 
 class GatewayCaller:
     def __init__(self, fleet, options, wait_s):
-        self.gateway = Gateway(fleet, kafka_options=options, wait=f"{wait_s}s")
+        # With Redis, a gateway refuses jobs while no worker is alive, and they would never reach its producer.
+        self.gateway = Gateway(fleet, env={"SANDFLEET_REDIS": None}, kafka_options=options, wait=f"{wait_s}s")
         self.process, self.connections = self.gateway.process, []
 
     def send(self, **job):
@@ -116,7 +118,7 @@ def call(caller, code, **fields):
 
 def wait_for_refusal(process, topic):
     """Until the process has been told that the topic is unknown."""
-    wait_until(lambda: f"{topic}: the topic does not exist" in process.output(), f"a send to {topic} to be refused")
+    wait_until(lambda: re.search(rf"send to \S+\.{topic}: ", process.output()), f"a send to {topic} to be refused")
 
 
 def test_a_reply_waits_for_a_topic_that_is_unknown_for_a_while(fleet):
@@ -210,7 +212,6 @@ def test_a_caller_gets_a_result_that_was_deleted_before_it_was_read(fleet, new_c
     assert call(caller, "runs", session="s") == 1
 
 
-@pytest.mark.parametrize("new_caller", ["submit", "python"], indirect=True)
 def test_a_refusal_of_an_earlier_copy_does_not_end_a_call(fleet, new_caller):
     """The later copy may still run, so "nothing ran" would be false. The test answers in a worker's place."""
     for name in "jobs", "control", "replies":

@@ -62,14 +62,16 @@ CONSUMER = {"group.id": "sandfleet-python", "enable.auto.commit": False, "auto.o
 # A restarting broker may deny a topic for some seconds, so none of these is final.
 UNKNOWN_TOPIC = {KafkaError._UNKNOWN_TOPIC, KafkaError._UNKNOWN_PARTITION, KafkaError.UNKNOWN_TOPIC_OR_PART}
 LOG_CHANGED = {*UNKNOWN_TOPIC, KafkaError._AUTO_OFFSET_RESET, KafkaError._LOG_TRUNCATION}
-# What a job gets when its producer has failed for good, through no fault of the job's.
-PRODUCER_FAILED = {
-    KafkaError._FATAL,
-    KafkaError._PURGE_QUEUE,
-    KafkaError._PURGE_INFLIGHT,
-    KafkaError.OUT_OF_ORDER_SEQUENCE_NUMBER,
-    KafkaError.UNKNOWN_PRODUCER_ID,
-    KafkaError.INVALID_PRODUCER_EPOCH,
+# The job would be refused again. After any other failure to deliver it, it is sent again.
+REFUSED_FOR_GOOD = {
+    KafkaError._INVALID_ARG,
+    KafkaError.TOPIC_EXCEPTION,
+    KafkaError.MSG_SIZE_TOO_LARGE,
+    KafkaError.RECORD_LIST_TOO_LARGE,
+    KafkaError.INVALID_RECORD,
+    KafkaError.POLICY_VIOLATION,
+    KafkaError.TOPIC_AUTHORIZATION_FAILED,
+    KafkaError.CLUSTER_AUTHORIZATION_FAILED,
 }
 # After a result with one of these, another copy of the job may still run.
 ID_UNUSED = ("rejected", "expired", "unavailable", "session_lost")
@@ -210,7 +212,7 @@ class KafkaTransport:
         for mark, topic, error in refusals:
             if error.code() in UNKNOWN_TOPIC:
                 reason = f"send to {topic}: the topic does not exist"
-            elif error.code() in PRODUCER_FAILED:
+            elif error.code() not in REFUSED_FOR_GOOD:
                 reason = reason or f"send to {topic}: {error.str()}"
             elif call := self._end(mark):
                 call.fail(f"Kafka refused the job: {error.str()}")
