@@ -23,7 +23,9 @@ def eventually(worker, name, value, **labels):
 
 
 def start(session, code=FOREVER, headers=None):
-    job = session.client.send({"session": session.name, "code": code, "stream": True}, headers=headers)
+    job = session.client.send(
+        {"session": session.name, "code": code, "stream": True, **session.defaults}, headers=headers
+    )
     session.client.event(job, "started")
     return job
 
@@ -57,7 +59,7 @@ def test_metrics_follow_what_the_fleet_does(new_fleet):
     eventually(worker, "sandfleet_fleet_lag_records", 0)
     session = client.session(sandbox={"idle_timeout_s": 2})
     running = start(session)
-    waiting = [client.send({"op": "open", "session": session.name}), client.send({"code": "1"})]
+    waiting = [session.send(op="open"), client.send({"code": "1"})]
     for name, value in {"running_jobs": 1, "waiting_jobs": 2, "fleet_lag_records": 3, "fleet_sessions": 1}.items():
         eventually(worker, f"sandfleet_{name}", value)
     assert metric(worker, "sandfleet_longest_wait_seconds") > 0

@@ -285,6 +285,6 @@ def test_a_workers_lag_metric_follows_a_topic_that_is_made_again(new_fleet):
     worker, client = fleet.start_worker(listen="127.0.0.1:0"), fleet.client()
     wait_until(lambda: metric(worker, "sandfleet_fleet_lag_records") == 0, "no lag", interval=0.5)
     fleet.recreate_topic("jobs", 1)
-    client.send({"code": "import time; time.sleep(600)", "id": "long"})
+    client.send({"code": "import time; time.sleep(600)"})
     wait_until(lambda: metric(worker, "sandfleet_fleet_lag_records") == 1, "a lag of one", interval=0.5)
-    client.call({"op": "cancel", "target": "long"})
+    worker.kill()
