@@ -139,7 +139,7 @@ def test_it_stops_when_nobody_reads(fleet):
 def test_an_outage_is_reported_once_and_no_more_is_sent(fleet):
     jobs = lines([{"code": "1"}] * 3000)
     done = fleet.command("submit", "-", "--namespace", unique("absent"), f"--wait={SHORT_WAIT_S}", stdin=jobs)
-    first, second = done.stderr.splitlines()
+    first, second = (line for line in done.stderr.splitlines() if not line.startswith("sandfleet: waiting: "))
     assert (done.returncode, done.stdout) == (1, "")
     assert "lines 1 to 1024: the topic" in first and "line 1025: this job and all after it were not sent" in second
 
