@@ -69,7 +69,7 @@ static void release(struct inbox *inbox) {
     DL_FOREACH_SAFE (inbox->topics, topic, later)
         topic_free(topic);
     rd_kafka_queue_destroy(inbox->queue);
-    rd_kafka_destroy(inbox->kafka);
+    kafka_close(inbox->kafka);
     free(inbox);
 }
 

@@ -34,7 +34,7 @@ static int reader_open(struct dead_reader *reader, const struct settings *settin
 
 static void reader_close(struct dead_reader *reader) {
     if (reader->kafka)
-        rd_kafka_destroy(reader->kafka);
+        kafka_close(reader->kafka);
     free(reader->spans);
     free(reader->topic);
 }

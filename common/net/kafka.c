@@ -2,6 +2,7 @@
 
 #include <assert.h>
 #include <inttypes.h>
+#include <pthread.h>
 #include <string.h>
 
 #include "common/base/buffer.h"
@@ -11,6 +12,7 @@
 
 /* A queue signals only when it stops being empty, and a group member must poll even when nothing comes. */
 #define WATCH_INTERVAL_MS 500
+#define CLOSE_MAX_S 5
 
 enum audience { BOTH, PRODUCERS, CONSUMERS };
 
@@ -185,6 +187,22 @@ rd_kafka_t *kafka_open(rd_kafka_type_t type, rd_kafka_conf_t *conf, struct error
         error_set(err, ERROR_INVALID, "Kafka options: %s%s", reason, advice.len ? advice.data : "");
     }
     return kafka;
+}
+
+static void *destroy(void *kafka) {
+    rd_kafka_destroy_flags(kafka, RD_KAFKA_DESTROY_F_NO_CONSUMER_CLOSE);
+    return NULL;
+}
+
+void kafka_close(rd_kafka_t *kafka) {
+    pthread_t thread;
+    struct timespec deadline;
+    clock_gettime(CLOCK_REALTIME, &deadline);
+    deadline.tv_sec += CLOSE_MAX_S;
+    if (pthread_create(&thread, NULL, destroy, kafka) != 0)
+        destroy(kafka);
+    else if (pthread_timedjoin_np(thread, NULL, &deadline) != 0)
+        pthread_detach(thread);
 }
 
 rd_kafka_t *kafka_open_asker(const struct settings *settings, struct error *err) {

@@ -17,6 +17,9 @@ void kafka_prefer(rd_kafka_conf_t *conf, const struct settings *settings, const 
 int64_t kafka_get_number(const rd_kafka_conf_t *conf, const char *name); /* Reads a numeric option that exists. */
 /* rd_kafka_new(), but it takes conf even when it fails, with ERROR_INVALID. */
 rd_kafka_t *kafka_open(rd_kafka_type_t type, rd_kafka_conf_t *conf, struct error *err);
+/* rd_kafka_destroy(), but it waits a few seconds at most. librdkafka 2.0 never ends a client whose topic has been
+ * created again with fewer partitions; such a one is left behind, idle. A group's consumer does not leave its group. */
+void kafka_close(rd_kafka_t *kafka);
 /* A client for the blocking questions of topics.h and offsets.h, which need not be polled. */
 rd_kafka_t *kafka_open_asker(const struct settings *settings, struct error *err);
 

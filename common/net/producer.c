@@ -146,7 +146,7 @@ static void detach(struct producer *producer) {
     kafka_watch_close(producer->watch);
     rd_kafka_poll(producer->kafka, 0);
     rd_kafka_queue_destroy(producer->queue);
-    rd_kafka_destroy(producer->kafka);
+    kafka_close(producer->kafka);
     while (producer->in_flight)
         send_end(producer, producer->in_flight, "Kafka", RD_KAFKA_RESP_ERR__PURGE_QUEUE);
 }
@@ -258,7 +258,7 @@ static void ensure_work(uv_work_t *work) {
     rd_kafka_t *kafka = ensure->conf ? kafka_open(RD_KAFKA_PRODUCER, ensure->conf, &ensure->err) : NULL;
     ensure->outcome = kafka ? topics_ensure(kafka, &ensure->plan, &ensure->abandoned, &ensure->err) : -1;
     if (kafka)
-        rd_kafka_destroy(kafka);
+        kafka_close(kafka);
 }
 
 static void ensure_nothing(uv_work_t *work) {}

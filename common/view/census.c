@@ -95,7 +95,7 @@ static void free_if_unused(struct census *census) {
     if (census->measuring || !census->timer_closed)
         return;
     if (census->kafka)
-        rd_kafka_destroy(census->kafka);
+        kafka_close(census->kafka);
     free(census->questions);
     free(census);
 }

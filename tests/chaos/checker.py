@@ -31,7 +31,8 @@ class History:
     @classmethod
     def read(cls, client):
         def entries(name):
-            records = sorted(client.reader(name).read_all(), key=lambda record: (record.partition, record.offset))
+            # One producer sends them all, so this is each partition's order, in an earlier topic too.
+            records = sorted(client.reader(name).read_all(), key=lambda record: int(record.headers["serial"]))
             return [(record.headers["serial"], record.body) for record in records]
 
         return cls(entries("jobs"), entries("replies"), len(client.dead.read_all()))

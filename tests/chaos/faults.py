@@ -21,6 +21,7 @@ class Member:
 class Cluster:
     def __init__(self, fleet, engines, dice, private, wipes):
         self.wipes = wipes
+        self.work = None  # The Workload, for the faults that are in how jobs are sent.
         self.fleet, self.engines, self.dice = fleet, engines, dice
         self.redis_proxies = [private(Proxy(fleet.redis.port)) for _ in range(ROUTES)]
         self.members = []
@@ -166,6 +167,31 @@ def destroy_host(cluster, busy):
     engine.start()
 
 
+@contextlib.contextmanager
+def leave_offset_gaps(cluster, busy):
+    busy()
+    cluster.work.send_in_transactions(20)
+    yield
+
+
+@contextlib.contextmanager
+def recreate_topic(cluster, busy):
+    """The workers see nothing of it, and find the new topic filled already."""
+    busy()
+    cluster.work.wait()  # A job that is deleted before it is read rightly gets no result.
+    cluster.work.client.reader("jobs").read_all()
+    count = min(sum(cluster.fleet.offsets("jobs").values()), 100)
+    for member in cluster.members:
+        member.process.freeze()
+    cluster.fleet.recreate_topic("jobs")
+    cluster.work.send_in_transactions(count)
+    for member in cluster.members:
+        member.process.thaw()
+    cluster.work.wait()  # A single later job could overtake these.
+    yield
+
+
 OF_WORKERS = [kill_worker, freeze_worker, drain_worker]
 OF_SERVICES = [add_worker, cut_from_kafka, cut_from_redis, restart_kafka, restart_redis]
+OF_SERVICES += [leave_offset_gaps, recreate_topic]
 OF_SANDBOXES = [destroy_containers, restart_engine, destroy_host]

@@ -46,7 +46,7 @@ def test_the_promises_hold(new_fleet, private, durable):
         "docker", kafka=kafka, redis=redis, docker=engines[0], partitions=12, sweep_interval="5s", **patience
     )
     cluster = faults.Cluster(fleet, engines, dice, private, wipes=SIZE == "full")
-    work = Workload(fleet.client(), dice, SESSIONS, durable)
+    work = cluster.work = Workload(fleet.client(), dice, SESSIONS, durable)
     began = time.monotonic()
     work.visit_all()
     work.wait()

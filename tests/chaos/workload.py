@@ -35,6 +35,18 @@ class Workload:
             if self.dice.random() < REPEAT_CHANCE:
                 self.produce(self.dice.choice(self.jobs[-200:]))
 
+    def send_in_transactions(self, count):
+        """Between two that commit, one is aborted. Its jobs must not run, and have no serial of a record."""
+        self.client.flush()
+        with self.client.transaction():
+            self.send(count // 2)
+        with self.client.transaction(commit=False):
+            for session in self.sessions:
+                job = {"session": session, "code": CELL.format(id="aborted", pause_s=0)} | self.fields
+                self.client.send(job, headers={"serial": "0"}, flush=False)
+        with self.client.transaction():
+            self.send(count - count // 2)
+
     def visit_all(self):
         for session in self.sessions:
             self.add(session)

@@ -115,6 +115,10 @@ class Process:
     def thaw(self):
         self.popen.send_signal(signal.SIGCONT)
 
+    def expect_exit(self):
+        """For a process that is about to exit unasked."""
+        self._exit_expected = True
+
     def terminate(self):
         """Sends SIGTERM and does not wait."""
         self._exit_expected = True

@@ -7,6 +7,7 @@ target_link_options(simulation PRIVATE
 add_test(NAME simulation_a COMMAND simulation 1 1000)
 add_test(NAME simulation_b COMMAND simulation 1001 1000)
 add_test(NAME simulation_host_drain COMMAND simulation 1 300 host_drain) # Most other traits exclude it.
+add_test(NAME simulation_replaced COMMAND simulation 1 300 recreation truncation gaps crashes rebalances)
 # Recording a stack for each allocation would take most of the time. Replay a failing seed by hand to get them.
-set_tests_properties(simulation_a simulation_b simulation_host_drain PROPERTIES ENVIRONMENT
+set_tests_properties(simulation_a simulation_b simulation_host_drain simulation_replaced PROPERTIES ENVIRONMENT
                      ASAN_OPTIONS=malloc_context_size=0:quarantine_size_mb=16)

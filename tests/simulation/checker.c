@@ -79,6 +79,8 @@ static bool is_excused(const struct entry *entry) {
         return has(SANDBOX_DEATHS) && (!job->session || job->session->harmed);
     if (is_named(entry, "SandboxUnreachable") || is_named(entry, "BackendUnavailable"))
         return has(HOST_LOSS) || (has(SANDBOX_DEATHS) && is(entry, "unavailable"));
+    if (is_named(entry, "StateMismatch")) /* Its session waited in vain for a job whose record was deleted. */
+        return job->session && job->session->disordered;
     if (is_named(entry, "StoreUnavailable") || is_named(entry, "CheckpointFailed"))
         return has(STORE_OUTAGE);
     return is_named(entry, "TooManyAttempts") || (is_named(entry, "NoSandboxSlot") && has(TIGHT)) ||
@@ -94,7 +96,8 @@ static void check_status(const struct entry *entry) {
                                                        : "ok";
     if (!is(entry, expected) && !is_excused(entry) && !(job->kind == KIND_POISON && is(entry, "ok") && job->kills))
         sim_violation("j%d is %s (%s) for no reason", job->number, value_get_text(entry->reply, "status"),
-                      value_get_text(value_get(entry->reply, "error"), "name"));
+                      value_get(entry->reply, "error") ? value_get_text(value_get(entry->reply, "error"), "name")
+                                                       : "no error");
 }
 
 static void check_state(const struct entry *entry, struct belief *belief) {
@@ -139,8 +142,8 @@ static void check_executions(const struct planned *job) {
     if (job->kind == KIND_FORK || job->kind == KIND_HISTORY) /* Neither changes its session. */
         return;
     bool invisible = job->kind != KIND_TOOL && (!job->session || job->session->durable);
-    int most = invisible ? MAX_ATTEMPTS : job->first_result ? 1 : 0;
-    if (job->executions > most || job->kills > MAX_ATTEMPTS + sim.other_deaths + sim.drains)
+    int most = invisible ? MAX_ATTEMPTS : job->first_result || job->unaccounted ? 1 : 0;
+    if (job->executions > most || job->kills > MAX_ATTEMPTS + sim.other_deaths + sim.drains + has(HOST_LOSS))
         sim_violation("j%d ran %d times and killed %d workers", job->number, job->executions, job->kills);
     else if (job->executions > 1 && !has(SANDBOX_DEATHS) && !has(HOST_LOSS))
         sim_violation("j%d ran again, though its sandbox was there", job->number);
@@ -155,6 +158,8 @@ void check_replies(void) {
         beliefs[i].state = sim.sessions[i].forked_state;
     for (const struct entry *entry = sim.entries; entry < sim.entries + sim.entry_count; entry++) {
         struct planned *job = entry->job;
+        if (!entry->reply && entry->deleted)
+            continue;
         if (!entry->reply) {
             sim_violation("j%d got no result", job->number);
             return;
@@ -164,7 +169,7 @@ void check_replies(void) {
         check_status(entry);
         if (job->first_result && uses_id(entry) && !json_equal(job->first_result, entry->reply))
             sim_violation("a repeat of j%d got another result", job->number);
-        if (job->session && !job->first_result && !has(SCATTERED))
+        if (job->session && !job->first_result && !has(SCATTERED) && !job->session->disordered)
             follow(entry, &beliefs[job->session - sim.sessions]);
         if (uses_id(entry))
             job->first_result = entry->reply;
@@ -181,12 +186,15 @@ static const char *leftover(void) {
         if (guest->alive && guest->creator && !pooled && !(has(NO_SWEEP) && needs_sweep) && !has(DATA_LOSS))
             return guest->ref.id;
     }
+    for (int partition = 0; partition < PARTITIONS; partition++)
+        if (sim.logs[0][partition].losses) /* The pins of deleted records stay for days. */
+            redis_model_command("DEL " NAMESPACE ":pins:jobs:%d", partition);
     const redisReply *keys = redis_model_command(
         "EVAL %s 0", "for _, key in ipairs(redis.call('KEYS', '*')) do "
                      "local kind = key:match(':([%a-]+)') "
                      "if kind == 'sessions' then for _, name in ipairs(redis.call('ZRANGE', key, 0, -1)) do "
                      "if redis.call('EXISTS', '" NAMESPACE ":' .. name) == 0 then return name end end "
-                     "elseif redis.call('PTTL', key) < 0 and not ('fleet leases members spares "
+                     "elseif redis.call('PTTL', key) < 0 and not ('fleet leases members spares progress "
                      "answered answered-until'):find(kind, 1, true) then return key end end");
     return keys->type == REDIS_REPLY_STRING && !has(DATA_LOSS) ? keys->str : NULL;
 }

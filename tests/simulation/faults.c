@@ -169,6 +169,10 @@ static void strike(void *arg) {
         harm(guest);
     else if (trait == STORE_OUTAGE)
         sim.store_down_until_ms = until_ms;
+    else if (trait == RECREATION)
+        kafka_recreate();
+    else if (trait == TRUNCATION)
+        kafka_truncate();
 }
 
 static void fill_redis(void *unused) {
@@ -189,7 +193,7 @@ void faults_plan(void) {
     for (int i = 0; i < 3; i++)
         node_start(on[one_engine ? 0 : i % SITES]);
     guest_create(0, "sandfleet-foreign", "00000000000000000000000000000000");
-    for (enum trait trait = 0; trait <= STORE_OUTAGE; trait++) {
+    for (enum trait trait = 0; trait <= TRUNCATION; trait++) {
         enum trait *which = sim_allocate(sizeof *which);
         *which = trait;
         for (int64_t i = has(trait) ? sim_between(1, trait == EXPIRY ? 12 : 3) : 0; i > 0; i--)

@@ -44,8 +44,9 @@ static void end_job(struct guest *guest, const char *status) {
     guest->running = false;
     guest->job->ended_at_ms = sim.now_ms;
     memset(filler, 'x', sizeof filler);
-    guest->result = sim_keep(value_pack("{sss{sOsO}ss%}", "status", status, "value", "before", guest->before, "after",
-                                        guest->state, "stdout", filler, guest->job->big ? sizeof filler : 0));
+    guest->result = sim_keep(value_pack("{sss{sisOsO}ss%}", "status", status, "value", "job", guest->job->number,
+                                        "before", guest->before, "after", guest->state, "stdout", filler,
+                                        guest->job->big ? sizeof filler : 0));
     send_result(guest);
 }
 

@@ -11,6 +11,16 @@ struct sending {
     void *arg;
 };
 
+struct probing {
+    struct node *node;
+    const struct log *log;
+    size_t offset;
+    char fingerprint[FINGERPRINT_SIZE];
+    bool failed;
+    probed_fn *done;
+    void *arg;
+};
+
 struct commit {
     struct log *log;
     size_t offset;
@@ -29,16 +39,53 @@ static int64_t silence_ms(const struct node *node) {
 
 static void wake(struct node *node);
 
+static bool can_lose_records(void) {
+    return has(RECREATION) || has(TRUNCATION);
+}
+
+static void disorder(struct planned *job) {
+    job->unaccounted = true;
+    if (job->session)
+        job->session->disordered = true;
+    if (job->into)
+        job->into->disordered = true;
+}
+
+/* As librdkafka: it starts over if its position is past the end, and otherwise notices nothing of a changed log. */
+static void fetch(struct node *node, bool control, int partition) {
+    struct reading *reading = &node->readings[control][partition];
+    const struct log *log = &sim.logs[control][partition];
+    struct backlog *backlog = fleet_backlog(node->fleet, 0);
+    if (reading->position > log->length)
+        reading->position = 0;
+    while (reading->position < log->length && !log->entries[reading->position])
+        reading->position++;
+    reading->told_end = reading->position == log->length;
+    if (reading->told_end) {
+        backlog_reach_end(backlog, control, partition, (int64_t)reading->position);
+        return;
+    }
+    struct entry *entry = log->entries[reading->position++];
+    bool unchecked = reading->position == log->length || sim.now_ms - reading->fetched_at_ms < 100 || reading->misled;
+    reading->misled = reading->losses != log->losses && unchecked;
+    reading->fetched_at_ms = sim.now_ms;
+    if (reading->misled) { /* The limit that docs/reliability.md states. */
+        entry->forgettable = true;
+        disorder(entry->job);
+    }
+    backlog_receive(backlog, &entry->record);
+}
+
 static void pump(void *arg) {
     struct node *node = arg;
     node->pumping = false;
     FOR_LOGS (topic, partition) {
-        struct reading *reading = &node->readings[topic][partition];
-        const struct log *log = &sim.logs[topic][partition];
-        if (node->dead || !reading->assigned || reading->paused || reading->position >= log->length)
+        const struct reading *reading = &node->readings[topic][partition];
+        bool at_end = reading->position == sim.logs[topic][partition].length && reading->told_end;
+        if (node->dead || !reading->assigned || reading->paused || at_end)
             continue;
-        if (!silence_ms(node))
-            backlog_receive(fleet_backlog(node->fleet, 0), &log->entries[reading->position++]->record);
+        if (!silence_ms(node) && sim.now_ms >= sim.logs[topic][partition].unreadable_until_ms)
+            fetch(node, topic, partition);
         wake(node);
     }
 }
@@ -49,15 +96,68 @@ static void wake(struct node *node) {
     node->pumping = true;
 }
 
+static void wake_all(void) {
+    for (size_t i = 0; i < sim.node_count; i++)
+        wake(&sim.nodes[i]);
+}
+
+static void cut(struct log *log, size_t length) {
+    log->losses++;
+    log->unreadable_until_ms = sim.now_ms + sim_between(0, 1500);
+    for (size_t i = 0; i < log->length; i++) {
+        struct entry *entry = log->entries[i];
+        if (!entry)
+            continue;
+        entry->deleted = i >= length;
+        entry->forgettable = true;
+        if (!entry->reply || !entry->deleted)
+            disorder(entry->job);
+    }
+    log->length = length;
+    wake_all();
+}
+
+void kafka_recreate(void) {
+    sim_trace("the jobs topic is created again");
+    for (int partition = 0; partition < PARTITIONS; partition++) {
+        cut(&sim.logs[0][partition], 0);
+        sim.logs[0][partition].committed = 0;
+    }
+}
+
+void kafka_truncate(void) {
+    struct log *log = &sim.logs[0][sim_between(0, PARTITIONS - 1)];
+    size_t length = (size_t)sim_between(0, (int64_t)log->length);
+    while (length < log->length && !log->entries[length]) /* A loss of gaps alone is a stated limit. */
+        length++;
+    sim_trace("0:%d is cut to %zu", (int)(log - sim.logs[0]), length);
+    if (length < log->length)
+        cut(log, length);
+}
+
+/* Never before the first record: a partition with no anchor is a stated limit. */
+static void add_gaps(struct log *log) {
+    for (int64_t i = has(GAPS) && log->length ? sim_between(0, 2) : 0; i > 0; i--)
+        log->entries[log->length++] = NULL;
+}
+
+/* Where a topic can be replaced, a timestamp must say nothing: some seeds give all records one, and some run ahead. */
+static int64_t timestamp_ms(void) {
+    if (!can_lose_records())
+        return sim.now_ms;
+    return sim.seed % 2 ? sim.began_at_ms : sim.now_ms + sim_chance(20) * 3000000;
+}
+
 void kafka_append(struct planned *job, int partition) {
     bool control = job->kind == KIND_CONTROL;
     struct log *log = &sim.logs[control][partition];
     struct entry *entry = &sim.entries[sim.entry_count];
+    add_gaps(log);
     const char *key = job->session ? job->session->name : NULL;
     *entry = (struct entry){.job = job,
                             .index = sim.entry_count++,
                             .header = {"entry", &entry->index, sizeof entry->index},
-                            .record = {.place = {control, partition, (int64_t)log->length, sim.now_ms},
+                            .record = {.place = {control, partition, (int64_t)log->length, timestamp_ms()},
                                        .message = {.key = key,
                                                    .key_len = key ? strlen(key) : 0,
                                                    .value = job->text,
@@ -66,8 +166,8 @@ void kafka_append(struct planned *job, int partition) {
                                                    .header_count = 1}}};
     sim_trace("record %d:%d:%zu %s", control, partition, log->length, job->text);
     log->entries[log->length++] = entry;
-    for (size_t i = 0; i < sim.node_count; i++)
-        wake(&sim.nodes[i]);
+    add_gaps(log);
+    wake_all();
 }
 
 static void revoke_all(void *arg) {
@@ -85,6 +185,13 @@ static void rejoin(void *arg) {
         return;
     node->in_group = true;
     kafka_rebalance(NULL);
+}
+
+static void set_position(struct node *node, bool control, int partition, size_t position) {
+    struct reading *reading = &node->readings[control][partition];
+    reading->position = position;
+    reading->losses = sim.logs[control][partition].losses;
+    reading->told_end = reading->misled = false;
 }
 
 static void assign(void *generation) {
@@ -107,7 +214,7 @@ static void assign(void *generation) {
         sim_trace("%s reads %d:%d from %zu", node->id, topic, partition, sim.logs[topic][partition].committed);
         node->generation = sim.generation;
         reading->assigned = true;
-        reading->position = sim.logs[topic][partition].committed;
+        set_position(node, topic, partition, sim.logs[topic][partition].committed);
         backlog_assign(fleet_backlog(node->fleet, 0), topic, partition);
         wake(node);
     }
@@ -158,29 +265,78 @@ static void apply_commit(void *arg) {
 void intake_commit(struct intake *intake, bool control, int32_t partition, int64_t offset) {
     struct commit *commit = sim_allocate(sizeof *commit);
     *commit = (struct commit){&sim.logs[control][partition], (size_t)offset, ((struct node *)intake)->generation};
-    for (size_t i = 0; i < commit->offset; i++)
-        if (!commit->log->entries[i]->reply)
+    /* A late commit for a log that has been replaced cannot be prevented. The replies show that it did no harm. */
+    for (size_t i = 0; i < commit->offset && !commit->log->losses; i++)
+        if (commit->log->entries[i] && !commit->log->entries[i]->reply)
             sim_violation("the offset of j%d was committed before its reply", commit->log->entries[i]->job->number);
     sim_after(200, NULL, apply_commit, commit);
+}
+
+void intake_restart(struct intake *intake, bool control, int32_t partition, int64_t offset) {
+    struct node *node = (struct node *)intake;
+    if (!can_lose_records() && !has(DATA_LOSS))
+        sim_violation("%s read a partition again that had not changed", node->id);
+    sim_trace("%s reads %d:%d again from %lld", node->id, control, partition, (long long)offset);
+    set_position(node, control, partition, (size_t)offset);
+    intake_commit(intake, control, partition, offset);
+    wake(node);
+}
+
+bool intake_has_more(struct intake *intake, const struct record_place *place) {
+    return (size_t)place->offset + 1 < sim.logs[place->control][place->partition].length;
+}
+
+static void answer_probe(void *arg) {
+    const struct probing *probing = arg;
+    bool failed = probing->node->dead || probing->failed;
+    probing->done(probing->arg, probing->fingerprint, failed ? sim_error(ERROR_TRANSIENT) : NULL);
+}
+
+static void take_probe(void *arg) {
+    struct probing *probing = arg;
+    const struct log *log = probing->log;
+    probing->failed = probing->node->kafka_cut_until_ms > sim.now_ms;
+    if (probing->offset < log->length && log->entries[probing->offset])
+        record_fingerprint(probing->fingerprint, &log->entries[probing->offset]->record);
+    sim_after(sim_latency_ms(), probing->node, answer_probe, probing);
+}
+
+void intake_probe(struct intake *intake, bool control, int32_t partition, int64_t offset, probed_fn *done, void *arg) {
+    struct probing *probing = sim_allocate(sizeof *probing);
+    *probing = (struct probing){.node = (struct node *)intake,
+                                .log = &sim.logs[control][partition],
+                                .offset = (size_t)offset,
+                                .done = done,
+                                .arg = arg};
+    sim_after(sim_latency_ms(), NULL, take_probe, probing);
 }
 
 bool kafka_is_settled(void) {
     FOR_LOGS (topic, partition)
         if (sim.logs[topic][partition].committed < sim.logs[topic][partition].length)
             return false;
+    for (size_t i = 0; i < sim.entry_count; i++)
+        if (!sim.entries[i].reply && !sim.entries[i].deleted)
+            return false;
     return !sim.unsent;
+}
+
+static bool belongs_to(const json_t *result, const struct planned *job) {
+    return value_get_int(value_get(result, "value"), "job", job->number) == job->number;
 }
 
 static void take_reply(struct entry *entry, json_t *body) {
     if (value_has_text(body, "type", "tool_call")) {
         workload_saw_call(entry->job);
+    } else if (value_get(body, "value") && !belongs_to(body, entry->job)) {
+        sim_violation("j%d got the result of another job", entry->job->number);
     } else if (!entry->reply) {
         scoped_text char *text = sim_verbose ? json_dumps(body, JSON_COMPACT) : NULL;
         sim_trace("reply to %zu: %.600s", entry->index, text);
         entry->reply = body;
         entry->replied_at_ms = sim.now_ms;
         workload_replied(entry);
-    } else if (!json_equal(entry->reply, body) && !has(DATA_LOSS)) {
+    } else if (!json_equal(entry->reply, body) && !has(DATA_LOSS) && !entry->forgettable) {
         sim_violation("two replies to one record of j%d differ: %s, then %s", entry->job->number,
                       value_get_text(entry->reply, "status"), value_get_text(body, "status"));
     }

@@ -13,10 +13,10 @@
 #define SCHEDULE_LIMIT_S 60 /* Of real time: a loop in which simulated time stands still would never end. */
 
 static const char *const trait_names[TRAIT_COUNT] = {
-    "crashes",    "freezes",    "cuts",         "drains",    "rebalances",    "redis_outage",
-    "redis_full", "data_loss",  "expiry",       "lost_mail", "engine_outage", "sandbox_deaths",
-    "host_loss",  "host_drain", "store_outage", "no_sweep",  "pool",          "tight",
-    "short_idle", "repeats",    "signals",      "poison",    "durable",       "scattered"};
+    "crashes",      "freezes",    "cuts",       "drains",        "rebalances",     "redis_outage", "redis_full",
+    "data_loss",    "expiry",     "lost_mail",  "engine_outage", "sandbox_deaths", "host_loss",    "host_drain",
+    "store_outage", "recreation", "truncation", "gaps",          "no_sweep",       "pool",         "tight",
+    "short_idle",   "repeats",    "signals",    "poison",        "durable",        "scattered"};
 
 static void drop(enum trait trait) {
     sim.traits &= ~((uint64_t)1 << trait);
@@ -29,6 +29,11 @@ static void pick_traits(void) {
     }
     if (has(EXPIRY)) /* A repeat may then run again. */
         drop(REPEATS);
+    /* A lost record's job can neither unblock nor answer another, and one that is read again needs its result. */
+    if (has(SIGNALS) || has(EXPIRY) || has(DATA_LOSS)) {
+        drop(RECREATION);
+        drop(TRUNCATION);
+    }
     if (has(DATA_LOSS))
         drop(REDIS_FULL);
     /* A host's sessions are saved only if its last worker gets to the end of its drain. */

@@ -13,6 +13,7 @@
 #define SITES 2
 #define MAX_NODES 32
 #define MAX_JOBS 96
+#define MAX_OFFSETS 512
 #define MAX_SESSIONS 8
 #define MAX_GUESTS 512
 #define LEASE_MS 1000
@@ -35,6 +36,9 @@ enum trait {
     HOST_LOSS,
     HOST_DRAIN, /* A host's workers drain, and then it goes. */
     STORE_OUTAGE,
+    RECREATION, /* The jobs topic is deleted and created again. */
+    TRUNCATION, /* A partition loses its newest records. */
+    GAPS,       /* Some offsets have no record, as with transactions. */
     NO_SWEEP,
     POOL,
     TIGHT, /* Too few slots and sandboxes. */
@@ -64,6 +68,7 @@ enum kind {
 struct session {
     char name[8];
     bool durable, harmed; /* A fault has taken a sandbox of its. */
+    bool disordered;      /* Kafka lost a job of its, or gave one out of order. */
     struct planned *fork; /* What made it, if a fork did. */
     json_t *forked_state;
 };
@@ -76,6 +81,7 @@ struct planned {
     char *text;
     int64_t duration_ms, ended_at_ms;
     bool big, restart, signalled;
+    bool unaccounted;         /* It may have run with no reply that says so. */
     struct planned *unblocks; /* Is cancelled only once this one has its reply. */
     json_t *first_result;
 };
@@ -87,6 +93,8 @@ struct entry {
     size_t index;
     json_t *reply;
     int64_t replied_at_ms;
+    bool deleted;     /* From its partition. */
+    bool forgettable; /* It may be read again after Redis has forgotten its reply. */
 };
 
 /* A worker, which is also each of its ports. */
@@ -101,8 +109,11 @@ struct node {
     bool in_group, left_group, pumping;
     int generation;
     struct reading {
-        bool assigned, paused;
+        bool assigned, paused, told_end;
+        bool misled; /* It has been given a record of a changed log that the worker does not check first. */
+        int64_t fetched_at_ms;
         size_t position;
+        size_t losses; /* The log's, when the position was last set. */
     } readings[2][PARTITIONS];
 };
 
@@ -146,8 +157,10 @@ struct sim {
     size_t session_count, job_count, entry_count, unsent;
 
     struct log {
-        struct entry *entries[MAX_JOBS];
+        struct entry *entries[MAX_OFFSETS]; /* NULL for a gap. */
         size_t length, committed;
+        size_t losses;               /* How often it has lost records. */
+        int64_t unreadable_until_ms; /* Readers take a while to find it again after that. */
     } logs[2][PARTITIONS];
     int generation;
 
@@ -193,6 +206,8 @@ void redis_model_set_full(bool full);
 /* kafka_model.c */
 void kafka_append(struct planned *job, int partition);
 void kafka_rebalance(void *unused);
+void kafka_recreate(void);
+void kafka_truncate(void);
 void kafka_leave(struct node *node);
 bool kafka_is_settled(void); /* Every record has its reply, and is committed. */
 

@@ -78,7 +78,7 @@ static void plan_blocker(struct session *session, int64_t at_ms) {
     struct planned *blocker = plan_cell(KIND_BLOCKER, session);
     int partition = partition_for(session);
     send_later(blocker, at_ms, partition);
-    if (has(TIGHT) || has(POISON) || sim_chance(50)) {
+    if (has(TIGHT) || sim_chance(50)) {
         send_signal(blocker, at_ms + sim_between(-300, 1000));
         return;
     }

@@ -1,9 +1,12 @@
 """Workers die, freeze, come and go, and sessions carry on."""
 
+import shutil
+
 import pytest
 
 from harness.gate import Gate
 from harness.machine import wait_until
+from harness.monitoring import probe
 
 LEASE = "2s"
 on_bwrap = pytest.mark.parametrize("backend", ["bwrap"])
@@ -125,6 +128,7 @@ def test_a_job_that_outlasts_every_drain_is_adopted_each_time(new_fleet, backend
     gate = Gate(fleet.client().session(), "n = 1", "n + 1")
     for _ in range(4):  # More than a job may kill.
         worker.stop()
+        assert worker.logs("drain_incomplete", unfinished_jobs=1)
         worker = fleet.start_worker()
         worker.wait_for("adopted", id=gate.id)
     assert gate.finish()["value"] == 2
@@ -147,6 +151,62 @@ def test_a_job_that_seems_to_kill_its_workers_is_given_up(new_fleet, backend):
     result = client.result(gate.id)
     assert (result["status"], result["error"]["name"]) == ("interrupted", "TooManyAttempts")
     assert session.run("1")["status"] == "session_lost"
+
+
+@on_bwrap
+def test_jobs_on_their_last_attempt_hold_up_no_other(new_fleet, backend):
+    fleet = new_fleet(backend, lease=LEASE, kafka_options="group.instance.id=only")
+    worker = fleet.start_worker()
+    client = fleet.client()
+    gates = [Gate(client.session(), f"n = {number}", "n") for number in range(3)]
+    for death in range(2):
+        for gate in gates if death else []:
+            worker.wait_for("adopted", id=gate.id)
+        worker.kill()
+        worker = fleet.start_worker()
+    first = worker.wait_for("adopted")["id"]
+    assert all(worker.wait_for("last_attempt", id=gate.id) for gate in gates)
+
+    assert client.session().ok("1 + 1")["value"] == 2
+    for gate in sorted(gates, key=lambda gate: gate.id == first):  # The one that had the first turn ends last.
+        result = gate.finish()
+        assert (result["value"], result["ran_on"]["attempt"]) == (gates.index(gate), 1)
+
+
+@on_bwrap
+def test_a_worker_whose_consumer_has_failed_for_good_says_so_and_exits(new_fleet, backend):
+    fleet = new_fleet(backend, kafka_options="group.instance.id=only", drain_timeout="3m")
+    first = fleet.start_worker(listen="127.0.0.1:0")
+    gate = Gate(fleet.client().session(), after="6 * 7")  # It keeps the worker from exiting at once.
+    assert probe(first, "/health")[0] == 200
+    first.expect_exit()
+    fleet.start_worker(run_dir=fleet.directory / "far")  # The broker fences the first.
+    first.wait_for("draining")
+    assert probe(first, "/health")[0] == 503
+    assert gate.finish()["value"] == 42
+    assert first.wait() == 1
+    assert "has failed for good" in first.output()
+
+
+@on_bwrap
+@pytest.mark.parametrize("cause", ["time", "store"])
+def test_a_drain_that_leaves_sessions_unsaved_says_how_many_and_fails(new_fleet, backend, cause):
+    fleet = new_fleet(backend)
+    worker = fleet.start_worker(drain_timeout="8s" if cause == "time" else "2m")
+    client = fleet.client()
+    saved, stuck = client.session(), client.session()
+    saved.ok("x = 1")
+    if cause == "time":
+        stuck.ok("import time\nclass Slow:\n    def __reduce__(self): time.sleep(100)\nslow = Slow()")
+    else:
+        stuck.ok("x = 2")
+        shutil.rmtree(fleet.store)
+        fleet.store.touch()
+    worker.terminate()
+    assert worker.wait() == 1
+    left = worker.wait_for("drain_incomplete")["unsaved_sessions"]
+    assert left == 2 - len(worker.logs("rescued")) > 0
+    assert f"left {left} of the sessions" in worker.output()
 
 
 @on_this_machine

@@ -281,10 +281,10 @@ def test_the_lag_counts_what_a_worker_would_read(fleet):
 
 
 def test_a_workers_lag_metric_follows_a_topic_that_is_made_again(new_fleet):
-    fleet = new_fleet("bwrap", partitions=3)
+    fleet = new_fleet("bwrap", partitions=3, drain_timeout="1s")
     worker, client = fleet.start_worker(listen="127.0.0.1:0"), fleet.client()
     wait_until(lambda: metric(worker, "sandfleet_fleet_lag_records") == 0, "no lag", interval=0.5)
     fleet.recreate_topic("jobs", 1)
     client.send({"code": "import time; time.sleep(600)"})
     wait_until(lambda: metric(worker, "sandfleet_fleet_lag_records") == 1, "a lag of one", interval=0.5)
-    worker.kill()
+    worker.stop()  # librdkafka may never finish closing a consumer that has lost partitions.

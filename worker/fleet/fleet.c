@@ -4,6 +4,7 @@
 #include <stdio.h>
 
 #include "common/base/clock.h"
+#include "common/base/log.h"
 #include "common/wire/policy.h"
 #include "worker/fleet/redis/mail.h"
 #include "worker/fleet/redis/stored.h"
@@ -97,8 +98,7 @@ static void part_open(struct part *part, struct fleet *fleet, struct tenant *ten
                                                   .scheduler = fleet->scheduler,
                                                   .pool = part->pool,
                                                   .reaper = part->reaper,
-                                                  .lease = part->lease,
-                                                  .backlog = part->backlog};
+                                                  .lease = part->lease};
 }
 
 struct fleet *fleet_open(const struct fleet_io *io, const char *worker_id) {
@@ -208,6 +208,7 @@ void fleet_leave(struct fleet *fleet) {
     fleet->context.draining = fleet->context.leaving = true;
     FOR_PARTS (fleet, part) {
         backlog_tick(part->backlog);
+        drain_saves_finish(part->saves); /* While it still has its lease. */
         lease_renew_now(part->lease);
     }
 }
@@ -217,6 +218,28 @@ bool fleet_has_left(const struct fleet *fleet) {
         if (!lease_has_ended(part->lease) && script_can_call(part->tenant))
             return false;
     return true;
+}
+
+int fleet_report_drain(const struct fleet *fleet, struct error *err) {
+    int outcome = 0;
+    FOR_PARTS (fleet, part) {
+        const char *namespace = part->tenant->namespace;
+        int64_t jobs = (int64_t)tasks_count(&part->tasks), unsaved = drain_saves_unsaved(part->saves);
+        bool unknown = unsaved < 0 && scheduler_used(fleet->scheduler, part->tenant, USAGE_SANDBOXES);
+        if (jobs || unsaved > 0 || unknown)
+            log_warn("drain_incomplete", "{sssIso?}", "namespace", namespace, "unfinished_jobs", (json_int_t)jobs,
+                     "unsaved_sessions", unsaved < 0 ? NULL : json_integer(unsaved));
+        if (unknown)
+            outcome =
+                error_set(err, ERROR_TRANSIENT,
+                          "the drain may have left sessions of %s unsaved, because Redis did not answer", namespace);
+        else if (unsaved > 0)
+            outcome = error_set(err, ERROR_TRANSIENT,
+                                "the drain left %lld of the sessions of %s unsaved, and they last only as long as "
+                                "their sandboxes: see --drain-timeout and the log",
+                                (long long)unsaved, namespace);
+    }
+    return outcome;
 }
 
 void fleet_stop(struct fleet *fleet) {

@@ -32,5 +32,7 @@ void fleet_drain(struct fleet *fleet); /* Starts no more jobs. Those that run en
 bool fleet_is_drained(const struct fleet *fleet);
 void fleet_leave(struct fleet *fleet); /* Gives up the lease and the jobs that still run. */
 bool fleet_has_left(const struct fleet *fleet);
+/* Logs what the drain left undone. Fails if that includes idle sessions that would be lost with this machine. */
+int fleet_report_drain(const struct fleet *fleet, struct error *err);
 void fleet_stop(struct fleet *fleet);  /* Closes its links and runs, and starts no more I/O. */
 void fleet_close(struct fleet *fleet); /* Takes fleet, once the modules in fleet_io have been closed. */

@@ -164,6 +164,11 @@ static const char *why_not_ready(void *arg) {
     return all_intakes(worker, intake_is_in_group) ? NULL : "waiting for Kafka's consumer group";
 }
 
+static bool has_failed(void *arg) {
+    const struct worker *worker = arg;
+    return worker->fault.kind;
+}
+
 static void write_metrics(void *arg, struct buffer *out) {
     const struct worker *worker = arg;
     if (worker->fleet)
@@ -219,6 +224,9 @@ static void wind_down(struct worker *worker) {
         if (left)
             intake_leave(worker->intakes[i]);
     if (left_ms <= 0 || (left && all_intakes(worker, intake_has_left))) {
+        struct error err;
+        if (worker->fleet && fleet_report_drain(worker->fleet, &err) < 0)
+            fail(worker, &err);
         uv_close((uv_handle_t *)&worker->timer, on_timer_closed);
         close_io(worker);
     }
@@ -231,7 +239,10 @@ static void on_tick(uv_timer_t *timer) {
         if (fleet_fault(worker->fleet))
             fail(worker, fleet_fault(worker->fleet));
     }
-    if (worker->fault.kind && worker->phase < PHASE_LEAVING)
+    FOR_INTAKES (worker, i)
+        if (intake_fault(worker->intakes[i]))
+            fail(worker, intake_fault(worker->intakes[i]));
+    if (worker->fault.kind && worker->phase < PHASE_DRAINING)
         worker_drain(worker);
     if (worker->phase < PHASE_DRAINING)
         start_up(worker);
@@ -288,7 +299,7 @@ static int open_io(struct worker *worker, uv_loop_t *loop, struct error *err) {
     FOR_INTAKES (worker, i)
         if (!(worker->intakes[i] = intake_open(loop, settings, settings->namespaces.items[i], err)))
             return -1;
-    static const struct monitor_hooks watched = {why_not_ready, write_metrics};
+    static const struct monitor_hooks watched = {has_failed, why_not_ready, write_metrics};
     if (settings->listen && !settings->embedded &&
         !(worker->monitor = monitor_open(loop, settings, &watched, worker, err)))
         return -1;

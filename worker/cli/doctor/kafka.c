@@ -141,5 +141,5 @@ void doctor_check_kafka(struct doctor *doctor) {
         for (size_t i = 0; i < doctor->settings->namespaces.count; i++)
             check_topics(doctor, kafka, doctor->settings->namespaces.items[i]);
     }
-    rd_kafka_destroy(kafka);
+    kafka_close(kafka);
 }

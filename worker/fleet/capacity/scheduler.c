@@ -7,6 +7,10 @@
 #include "worker/fleet/redis/call.h"
 
 #define MAX_OFFERS 32 /* Each may bring a whole result back. */
+/* A ticket's turns with NEED_EXCLUSIVE double, so that a job which needs long to hand over its output gets that long.
+ */
+#define FIRST_TURN_MS 1000
+#define MAX_TURN_DOUBLINGS 10
 #define REPLIES_MAX_BYTES (8 * (int64_t)MIB)
 
 /* One namespace's part. */
@@ -25,6 +29,7 @@ struct ticket {
     bool waiting, has_slot;
     enum need need;
     int64_t waiting_since_ms;
+    unsigned exclusive_turns;
     struct ticket *prev, *next;
 };
 
@@ -33,7 +38,8 @@ struct scheduler {
     void (*evict_spare)(void *arg);
     void *arg;
     int64_t used[USAGE_COUNT];
-    struct ticket *exclusive; /* It has NEED_EXCLUSIVE, or waits for it. */
+    struct ticket *exclusive; /* It has NEED_EXCLUSIVE. */
+    int64_t turn_ends_at_ms;
     size_t share_count, next_share;
     struct share shares[];
 };
@@ -75,8 +81,6 @@ static enum usage usage_of(enum need need) {
 
 /* Half of each limit is reserved for the namespaces in equal parts, so that one's batch cannot starve another. */
 static bool may_take(const struct scheduler *scheduler, const struct share *share, enum need need) {
-    if (need == NEED_SLOT && scheduler->exclusive)
-        return false;
     const struct settings *settings = scheduler->context->settings;
     enum usage usage = usage_of(need);
     int64_t limit = need == NEED_SLOT ? settings->concurrency : settings->max_sandboxes;
@@ -90,10 +94,6 @@ static bool may_take(const struct scheduler *scheduler, const struct share *shar
 bool scheduler_has_free(const struct scheduler *scheduler, const struct tenant *tenant, enum need need) {
     const struct share *share = &scheduler->shares[tenant->index];
     return !share->waiting[need] && may_take(scheduler, share, need);
-}
-
-bool scheduler_has_exclusive(const struct scheduler *scheduler) {
-    return scheduler->exclusive;
 }
 
 static bool can_offer(const struct share *share) {
@@ -142,6 +142,24 @@ static void grant_room(struct scheduler *scheduler) {
     }
 }
 
+/* The one that has waited longest. */
+static struct ticket *next_exclusive(const struct scheduler *scheduler) {
+    struct ticket *next = NULL;
+    FOR_SHARES (scheduler, share) {
+        struct ticket *first = share->waiting[NEED_EXCLUSIVE];
+        if (first && can_offer(share) && (!next || first->waiting_since_ms < next->waiting_since_ms))
+            next = first;
+    }
+    return next;
+}
+
+static void grant_exclusive(struct scheduler *scheduler, struct ticket *ticket) {
+    scheduler->exclusive = ticket;
+    scheduler->turn_ends_at_ms = clock_steady_ms() + ((int64_t)FIRST_TURN_MS << ticket->exclusive_turns);
+    ticket->exclusive_turns += ticket->exclusive_turns < MAX_TURN_DOUBLINGS;
+    grant(ticket);
+}
+
 static bool has_memory_for_replies(const struct scheduler *scheduler) {
     return scheduler->used[USAGE_REPLY_BYTES] < REPLIES_MAX_BYTES;
 }
@@ -150,9 +168,9 @@ void scheduler_run(struct scheduler *scheduler) {
     if (scheduler->context->stopped || scheduler->context->leaving)
         return;
     grant_room(scheduler);
-    struct ticket *ticket = scheduler->exclusive;
-    if (ticket && ticket->waiting && ticket->need == NEED_EXCLUSIVE && !scheduler->used[USAGE_SLOTS])
-        grant(ticket);
+    struct ticket *ticket = scheduler->exclusive ? NULL : next_exclusive(scheduler);
+    if (ticket)
+        grant_exclusive(scheduler, ticket);
     while (has_memory_for_replies(scheduler) && (ticket = next_in_line(scheduler, NEED_SLOT)))
         grant(ticket);
     while (scheduler->used[USAGE_OFFERS] < MAX_OFFERS && has_memory_for_replies(scheduler) &&
@@ -172,6 +190,9 @@ void scheduler_tick(struct scheduler *scheduler, const struct tenant *tenant) {
     struct share *share = &scheduler->shares[tenant->index];
     if (scheduler->used[USAGE_SESSIONLESS_SANDBOXES] || !can_offer(share))
         share->room_granted_at_ms = clock_steady_ms();
+    struct ticket *exclusive = scheduler->exclusive;
+    if (exclusive && clock_steady_ms() >= scheduler->turn_ends_at_ms && next_exclusive(scheduler))
+        exclusive->hooks->turn_over(exclusive->owner);
     static const enum need watched[] = {NEED_SLOT, NEED_ROOM};
     for (size_t i = 0; i < COUNT_OF(watched); i++) {
         struct ticket *ticket, *next;
@@ -194,10 +215,6 @@ void ticket_wait(struct ticket *ticket, enum need need) {
     ticket->need = need;
     ticket->waiting_since_ms = clock_steady_ms();
     DL_APPEND(ticket->share->waiting[need], ticket);
-    if (need == NEED_EXCLUSIVE) {
-        assert(!ticket->scheduler->exclusive);
-        ticket->scheduler->exclusive = ticket;
-    }
 }
 
 void ticket_stop_waiting(struct ticket *ticket) {
@@ -225,7 +242,7 @@ bool ticket_has_slot(const struct ticket *ticket) {
 }
 
 bool ticket_is_exclusive(const struct ticket *ticket) {
-    return ticket->has_slot && ticket->scheduler->exclusive == ticket;
+    return ticket->scheduler->exclusive == ticket;
 }
 
 void ticket_close(struct ticket *ticket) {

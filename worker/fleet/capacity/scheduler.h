@@ -14,7 +14,7 @@ enum need {
     NEED_OFFER,     /* Permission to call the offer script. */
     NEED_ROOM,      /* Room for one more sandbox. */
     NEED_SLOT,      /* The ticket holds the slot once it is granted. */
-    NEED_EXCLUSIVE, /* A slot, with no other job running on this worker. */
+    NEED_EXCLUSIVE, /* A slot that only one ticket has at a time, for a job's last attempt. Other jobs run beside it. */
     NEED_COUNT,
 };
 
@@ -34,6 +34,8 @@ struct ticket_hooks {
     bool (*take_spare)(void *owner);              /* True if it took a sandbox from the pool, and so needs no room. */
     /* On each tick, for a ticket that waits for room or a slot. `starved`: no room came free for --slot-timeout. */
     void (*still_waiting)(void *owner, bool starved);
+    /* On each tick, once it has had NEED_EXCLUSIVE for its turn and another ticket waits for that. */
+    void (*turn_over)(void *owner);
 };
 
 /* Borrows all. There is a tenant for each namespace. evict_spare should close one of the pool's sandboxes. */
@@ -47,7 +49,6 @@ void scheduler_count(struct scheduler *scheduler, const struct tenant *tenant, e
 int64_t scheduler_used(const struct scheduler *scheduler, const struct tenant *tenant, enum usage usage);
 /* Whether the tenant could have a slot, or room, now and without overtaking a job that waits for it. */
 bool scheduler_has_free(const struct scheduler *scheduler, const struct tenant *tenant, enum need need);
-bool scheduler_has_exclusive(const struct scheduler *scheduler); /* A ticket has NEED_EXCLUSIVE, or waits for it. */
 
 struct ticket *ticket_open(struct scheduler *scheduler, const struct tenant *tenant, const struct ticket_hooks *hooks,
                            void *owner);

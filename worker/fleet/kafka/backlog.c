@@ -4,18 +4,20 @@
 #include <uthash.h>
 #include <utlist.h>
 
+#include "common/base/clock.h"
 #include "worker/fleet/kafka/intake.h"
-#include "worker/fleet/redis/call.h"
+#include "worker/fleet/kafka/progress.h"
 
 /* Control records wait for no job, so they pile up only while Redis or the brokers are down. */
 #define CONTROL_MAX_BYTES (4 * MIB)
-#define NOTES_PER_CALL 2000
-#define TICKS_PER_NOTE 4 /* Partitions take turns, so that no job waits behind a script for each of them. */
+#define TICKS_PER_UPDATE 4 /* Partitions take turns, so that no job waits behind a script for each of them. */
+#define SILENCE_MS 100     /* No topic is deleted, created and filled again in less. */
 
 struct backlog_entry {
     struct partition *partition;
     int64_t offset;
     size_t bytes;
+    struct record *held; /* Until the partition is trusted. It then has an owner instead. */
     void *owner;
     struct backlog_entry *prev, *next;
 };
@@ -37,31 +39,16 @@ struct partition {
         int32_t control, number;
     } name;
     struct backlog *backlog;
+    struct progress *progress;
     bool assigned, paused;
     struct backlog_entry *entries; /* By offset. */
+    struct backlog_entry *first_held;
     size_t bytes;
-    int64_t next_offset;
-    struct buffer unnoted; /* The record_place of each reply that Redis has yet to hear of. */
-    bool noting;
-    size_t noting_count;
-    int64_t noting_floor, noted_floor;
+    int64_t next_offset;      /* Of the intake's next record, or 0 if it has given none. */
+    int64_t abandoned_offset; /* The lowest that is left for the next reader. */
+    int64_t received_at_ms;
     UT_hash_handle hh;
 };
-
-static struct partition *partition_of(struct backlog *backlog, bool control, int32_t number) {
-    struct partition_name name;
-    memset(&name, 0, sizeof name); /* It is hashed as bytes. */
-    name.control = control;
-    name.number = number;
-    struct partition *partition;
-    HASH_FIND(hh, backlog->partitions, &name, sizeof name, partition);
-    if (!partition) {
-        partition = memory_zeroed(sizeof *partition);
-        *partition = (struct partition){.name = name, .backlog = backlog};
-        HASH_ADD(hh, backlog->partitions, name, sizeof name, partition);
-    }
-    return partition;
-}
 
 struct backlog *backlog_open(const struct tenant *tenant, struct scheduler *scheduler,
                              const struct backlog_hooks *hooks, void *arg) {
@@ -72,12 +59,16 @@ struct backlog *backlog_open(const struct tenant *tenant, struct scheduler *sche
 }
 
 static int64_t floor_of(const struct partition *partition) {
-    int64_t first = partition->entries ? partition->entries->offset : INT64_MAX;
-    return first < partition->next_offset ? first : partition->next_offset;
+    int64_t first = partition->entries ? partition->entries->offset : partition->next_offset;
+    return first < partition->abandoned_offset ? first : partition->abandoned_offset;
+}
+
+bool backlog_is_reader(const struct backlog_entry *entry) {
+    return entry && entry->partition->assigned;
 }
 
 int64_t backlog_floor(const struct backlog_entry *entry) {
-    return entry ? floor_of(entry->partition) : 0;
+    return backlog_is_reader(entry) ? floor_of(entry->partition) : 0;
 }
 
 /* Half the budget goes to whoever needs it, and the other half in equal shares, so that one slow session can queue
@@ -101,27 +92,89 @@ static void regulate(struct partition *partition) {
 
 static void entry_close(struct backlog_entry *entry) {
     struct partition *partition = entry->partition;
+    if (partition->first_held == entry)
+        partition->first_held = entry->next;
     DL_DELETE(partition->entries, entry);
     partition->bytes -= entry->bytes;
     partition->backlog->held_bytes -= entry->bytes;
+    free(entry->held);
     free(entry);
 }
 
 void backlog_abandon(struct backlog_entry *entry) {
     if (!entry)
         return;
-    if (entry->offset < entry->partition->next_offset)
-        entry->partition->next_offset = entry->offset;
+    if (entry->offset < entry->partition->abandoned_offset)
+        entry->partition->abandoned_offset = entry->offset;
     entry_close(entry);
 }
 
-/* Lets go of the records from offset on. Last first: a job must never move up because the one before it was dropped. */
-static void rewind_to(struct partition *partition, int64_t offset) {
-    while (partition->entries && partition->entries->prev->offset >= offset) {
-        void *owner = partition->entries->prev->owner;
-        backlog_abandon(partition->entries->prev);
-        partition->backlog->hooks->revoked(owner);
+void backlog_answered(struct backlog_entry *entry, const struct record_place *place) {
+    if (!entry)
+        return;
+    struct partition *partition = entry->partition;
+    progress_answered(partition->progress, place);
+    entry_close(entry);
+    regulate(partition);
+}
+
+static bool takes_records(const struct partition *partition) {
+    const struct context *context = partition->backlog->context;
+    return partition->assigned && (!context->draining || partition->name.control) && !context->leaving;
+}
+
+static void give_to_owner(struct backlog_entry *entry, const struct record *record) {
+    const struct backlog *backlog = entry->partition->backlog;
+    progress_read(entry->partition->progress, record);
+    entry->owner = backlog->hooks->received(backlog->arg, entry, record);
+}
+
+static void on_trusted(void *arg) {
+    struct partition *partition = arg;
+    for (struct backlog_entry *entry; (entry = partition->first_held);) {
+        if (!takes_records(partition)) {
+            backlog_abandon(entry);
+            continue;
+        }
+        partition->first_held = entry->next;
+        give_to_owner(entry, entry->held);
+        free(entry->held);
+        entry->held = NULL;
     }
+}
+
+/* Forgets all that was read, and tells each owner. */
+static void start_over(struct partition *partition, bool replaced) {
+    while (partition->entries) {
+        void *owner = partition->entries->owner;
+        entry_close(partition->entries);
+        if (owner)
+            partition->backlog->hooks->forgotten(owner, replaced);
+    }
+    partition->next_offset = 0;
+    partition->abandoned_offset = INT64_MAX;
+    regulate(partition);
+}
+
+static void on_restarted(void *partition) {
+    start_over(partition, true);
+}
+
+static struct partition *partition_of(struct backlog *backlog, bool control, int32_t number) {
+    static const struct progress_hooks hooks = {.trusted = on_trusted, .restarted = on_restarted};
+    struct partition_name name;
+    memset(&name, 0, sizeof name); /* It is hashed as bytes. */
+    name.control = control;
+    name.number = number;
+    struct partition *partition;
+    HASH_FIND(hh, backlog->partitions, &name, sizeof name, partition);
+    if (!partition) {
+        partition = memory_zeroed(sizeof *partition);
+        *partition = (struct partition){.name = name, .backlog = backlog};
+        partition->progress = progress_open(backlog->tenant, backlog->intake, control, number, &hooks, partition);
+        HASH_ADD(hh, backlog->partitions, name, sizeof name, partition);
+    }
+    return partition;
 }
 
 void backlog_leave_group(struct backlog *backlog) {
@@ -137,9 +190,21 @@ void backlog_assign(struct backlog *backlog, bool control, int32_t number) {
     struct partition *partition = partition_of(backlog, control, number);
     backlog->assigned += !control && !partition->assigned;
     partition->assigned = true;
-    /* Others may have committed more since, and this worker's own last commit may have been refused. */
-    partition->next_offset = partition->noting_floor = partition->noted_floor = 0;
-    regulate(partition);
+    progress_assign(partition->progress);
+    start_over(partition, false); /* Others may have read it since. */
+}
+
+/* Last first: a job must never get its turn because the one before it was dropped. */
+static void revoke_entries(struct partition *partition) {
+    struct backlog_entry *entry = partition->entries ? partition->entries->prev : NULL;
+    while (entry) {
+        struct backlog_entry *before = entry == partition->entries ? NULL : entry->prev;
+        if (entry->owner)
+            partition->backlog->hooks->revoked(entry->owner);
+        else
+            backlog_abandon(entry);
+        entry = before;
+    }
 }
 
 void backlog_revoke_all(struct backlog *backlog) {
@@ -147,19 +212,34 @@ void backlog_revoke_all(struct backlog *backlog) {
         if (partition->paused) /* A pause would outlast the assignment. */
             intake_pause(backlog->intake, partition->name.control, partition->name.number, partition->paused = false);
         partition->assigned = false;
-        rewind_to(partition, 0);
+        progress_revoke(partition->progress);
+        revoke_entries(partition);
     }
     backlog->assigned = 0;
     backlog_tick(backlog);
     scheduler_run(backlog->scheduler);
 }
 
+/* Every record is checked soon after it is read, so none is lost if the partition was replaced. But a session's jobs
+ * would have started out of order by then, so a burst that follows a silence is checked first. A single record is not,
+ * since that would slow every interactive cell. */
+static bool is_burst_after_silence(const struct partition *partition, const struct record_place *place) {
+    return partition->next_offset && clock_steady_ms() - partition->received_at_ms >= SILENCE_MS &&
+           intake_has_more(partition->backlog->intake, place);
+}
+
 void backlog_receive(struct backlog *backlog, const struct record *record) {
     const struct record_place *place = &record->place;
     struct partition *partition = partition_of(backlog, place->control, place->partition);
-    if (!partition->assigned || (backlog->context->draining && !place->control) || backlog->context->leaving)
+    if (!takes_records(partition))
         return;
-    rewind_to(partition, place->offset);
+    if (place->offset < partition->next_offset) { /* It has been read already, unless the partition was replaced. */
+        progress_went_back(partition->progress);
+        return;
+    }
+    if (is_burst_after_silence(partition, place))
+        progress_doubt(partition->progress);
+    partition->received_at_ms = clock_steady_ms();
     partition->next_offset = place->offset + 1;
 
     struct backlog_entry *entry = memory_zeroed(sizeof *entry);
@@ -169,70 +249,38 @@ void backlog_receive(struct backlog *backlog, const struct record *record) {
     partition->bytes += entry->bytes;
     backlog->held_bytes += entry->bytes;
     regulate(partition);
-    entry->owner = backlog->hooks->received(backlog->arg, entry, record);
-}
-
-void backlog_answered(struct backlog *backlog, struct backlog_entry *entry, const struct record_place *place,
-                      bool pinned) {
-    struct partition *partition = partition_of(backlog, place->control, place->partition);
-    if (pinned)
-        buffer_append(&partition->unnoted, place, sizeof *place);
-    if (entry)
-        entry_close(entry);
-    regulate(partition);
-}
-
-static void note(struct partition *partition);
-
-static void on_noted(void *arg, const struct script_reply *reply, const struct error *err) {
-    struct partition *partition = arg;
-    partition->noting = false;
-    if (err || partition->backlog->context->stopped)
+    if (progress_is_trusted(partition->progress)) {
+        assert(!partition->first_held);
+        give_to_owner(entry, record);
         return;
-    buffer_consume(&partition->unnoted, partition->noting_count * sizeof(struct record_place));
-    if (partition->noting_floor && partition->assigned)
-        intake_commit(partition->backlog->intake, partition->name.control, partition->name.number,
-                      partition->noting_floor);
-    partition->noted_floor = partition->noting_floor;
-    if (partition->noting_count == NOTES_PER_CALL)
-        note(partition);
-    else if (!partition->unnoted.len)
-        buffer_free(&partition->unnoted);
+    }
+    entry->held = record_copy(record);
+    if (!partition->first_held)
+        partition->first_held = entry;
 }
 
-static bool has_news(const struct partition *partition) {
-    return partition->unnoted.len || floor_of(partition) != partition->noted_floor;
-}
-
-static void note(struct partition *partition) {
-    if (partition->noting || !has_news(partition) || !script_can_call(partition->backlog->tenant))
+void backlog_reach_end(struct backlog *backlog, bool control, int32_t number, int64_t offset) {
+    struct partition *partition = partition_of(backlog, control, number);
+    if (!takes_records(partition))
         return;
-    size_t waiting = partition->unnoted.len / sizeof(struct record_place);
-    partition->noting = true;
-    partition->noting_count = waiting < NOTES_PER_CALL ? waiting : NOTES_PER_CALL;
-    /* The floor never passes a record that is not in this call, whose pin a crash would then leave for ever. */
-    partition->noting_floor = waiting > NOTES_PER_CALL ? 0 : floor_of(partition);
-    json_t *records = must(json_array());
-    const struct record_place *places = (const void *)partition->unnoted.data;
-    for (size_t i = 0; i < partition->noting_count; i++)
-        json_array_append_new(records, value_pack("[II]", (json_int_t)places[i].offset, (json_int_t)places[i].time_ms));
-    json_t *args = value_pack("{sososI}", "log", record_log_name(partition->name.control, partition->name.number),
-                              "records", records, "floor", (json_int_t)partition->noting_floor);
-    script_call(partition->backlog->tenant, SCRIPT_ANSWERED, args, NULL, 0, on_noted, partition);
+    if (offset < partition->next_offset)
+        progress_went_back(partition->progress);
+    else
+        partition->next_offset = offset;
 }
 
 void backlog_tick(struct backlog *backlog) {
     unsigned turn = backlog->ticks++;
     for (struct partition *partition = backlog->partitions; partition; partition = partition->hh.next) {
-        if (turn++ % TICKS_PER_NOTE == 0 || !partition->assigned || backlog->context->draining)
-            note(partition);
+        if (turn++ % TICKS_PER_UPDATE == 0 || !progress_is_trusted(partition->progress) || backlog->context->draining)
+            progress_update(partition->progress, floor_of(partition));
         regulate(partition);
     }
 }
 
 bool backlog_is_noted(const struct backlog *backlog) {
     for (const struct partition *partition = backlog->partitions; partition; partition = partition->hh.next)
-        if (has_news(partition))
+        if (!progress_is_noted(partition->progress, floor_of(partition)))
             return false;
     return true;
 }
@@ -250,8 +298,10 @@ void backlog_close(struct backlog *backlog) {
     HASH_CLEAR(hh, backlog->partitions);
     while (partition) {
         struct partition *next = partition->hh.next;
+        while (partition->first_held)
+            entry_close(partition->first_held);
         assert(!partition->entries);
-        buffer_free(&partition->unnoted);
+        progress_close(partition->progress);
         free(partition);
         partition = next;
     }

@@ -1,6 +1,6 @@
-/* The records that this worker has read from one namespace's partitions and not yet answered. It pauses a partition
- * that holds too many bytes, and decides what may be committed: an offset is committed only after its reply has been
- * delivered and Redis has noted that. */
+/* The records that this worker has read from one namespace's partitions and not yet answered. It gives each to an
+ * owner, once progress.c trusts the partition, and tells progress.c which are answered. It pauses a partition that
+ * holds too many bytes. */
 #pragma once
 
 #include "worker/fleet/capacity/scheduler.h"
@@ -13,7 +13,10 @@ struct intake;
 struct backlog_hooks {
     /* Returns the entry's owner, who must in the end answer or abandon it. The record is lent. */
     void *(*received)(void *arg, struct backlog_entry *entry, const struct record *record);
-    void (*revoked)(void *owner); /* The entry is gone: its record is for the partition's next reader. */
+    /* The partition is another reader's. The owner should abandon the entry, unless its job has started. */
+    void (*revoked)(void *owner);
+    /* The entry is gone, because the partition is being read afresh. If `replaced`, the record may not come again. */
+    void (*forgotten)(void *owner, bool replaced);
 };
 
 /* Borrows all. */
@@ -28,12 +31,13 @@ void backlog_set_intake(struct backlog *backlog, struct intake *intake);
 void backlog_assign(struct backlog *backlog, bool control, int32_t number);
 void backlog_revoke_all(struct backlog *backlog);
 void backlog_receive(struct backlog *backlog, const struct record *record);
+/* It has given every record below offset. Those that it left out are aborted, or the markers of transactions. */
+void backlog_reach_end(struct backlog *backlog, bool control, int32_t number, int64_t offset);
 
 /* From an entry's owner. Each takes NULL for the entry. */
-int64_t backlog_floor(const struct backlog_entry *entry); /* All of its partition below this is answered, or 0. */
-/* Takes entry. The broker has the reply. `pinned` says that Redis may hold a pin for the record. */
-void backlog_answered(struct backlog *backlog, struct backlog_entry *entry, const struct record_place *place,
-                      bool pinned);
+bool backlog_is_reader(const struct backlog_entry *entry); /* Whether its partition is still assigned. */
+int64_t backlog_floor(const struct backlog_entry *entry);  /* All of its partition below this is answered, or 0. */
+void backlog_answered(struct backlog_entry *entry, const struct record_place *place); /* Takes entry. */
 void backlog_abandon(struct backlog_entry *entry); /* Takes entry, and leaves its record for the next reader. */
 
 bool backlog_is_noted(const struct backlog *backlog); /* Redis knows of every reply. */

@@ -1,5 +1,6 @@
 #include "worker/fleet/kafka/intake.h"
 
+#include <assert.h>
 #include <string.h>
 
 #include "common/base/clock.h"
@@ -7,6 +8,7 @@
 #include "common/base/memory.h"
 #include "common/base/outages.h"
 #include "common/net/kafka.h"
+#include "common/net/kafka_log.h"
 #include "common/net/topics.h"
 
 #define EVENTS_PER_TURN 256
@@ -21,7 +23,11 @@ struct intake {
     rd_kafka_t *kafka;
     rd_kafka_queue_t *queue;
     struct kafka_watch *watch;
+    struct probe *probe;
+    rd_kafka_topic_partition_list_t *assignment; /* With the next offset of each that has given a record. */
     bool joined, leaving;
+    bool restarted; /* A partition has gone back to a lower offset. */
+    struct error fault;
     int64_t revoked_at_ms; /* 0 while it has an assignment. */
 };
 
@@ -29,8 +35,22 @@ static bool is_control(const struct intake *intake, const char *topic) {
     return strcmp(topic, intake->topics[1]) == 0;
 }
 
+static void forget_assignment(struct intake *intake) {
+    if (intake->assignment)
+        rd_kafka_topic_partition_list_destroy(intake->assignment);
+    intake->assignment = NULL;
+}
+
+static void set_next_offset(struct intake *intake, const char *topic, int32_t partition, int64_t offset) {
+    rd_kafka_topic_partition_t *found =
+        intake->assignment ? rd_kafka_topic_partition_list_find(intake->assignment, topic, partition) : NULL;
+    if (found)
+        found->offset = offset;
+}
+
 static void assign(struct intake *intake, rd_kafka_topic_partition_list_t *partitions) {
     rd_kafka_assign(intake->kafka, partitions);
+    intake->assignment = rd_kafka_topic_partition_list_copy(partitions);
     intake->joined = true;
     intake->revoked_at_ms = 0;
     for (int i = 0; i < partitions->cnt; i++)
@@ -41,6 +61,7 @@ static void assign(struct intake *intake, rd_kafka_topic_partition_list_t *parti
 static void on_rebalance(rd_kafka_t *kafka, rd_kafka_resp_err_t kind, rd_kafka_topic_partition_list_t *partitions,
                          void *opaque) {
     struct intake *intake = opaque;
+    forget_assignment(intake);
     if (kind == RD_KAFKA_RESP_ERR__ASSIGN_PARTITIONS && intake->backlog) {
         assign(intake, partitions);
         return;
@@ -56,9 +77,16 @@ static void receive(struct intake *intake, const rd_kafka_message_t *message) {
                                       .partition = message->partition,
                                       .offset = message->offset,
                                       .time_ms = rd_kafka_message_timestamp(message, NULL)}};
+    set_next_offset(intake, intake->topics[record.place.control], message->partition, message->offset + 1);
     struct header *headers = kafka_read_message(message, &record.message);
     backlog_receive(intake->backlog, &record);
     free(headers);
+}
+
+static void log_failure(const rd_kafka_message_t *message) {
+    const char *text = rd_kafka_message_errstr(message);
+    outages_count("kafka");
+    log_warn("dependency_error", "{ssso}", "dependency", "kafka", "error", value_text(text, strlen(text)));
 }
 
 static bool serve(void *arg) {
@@ -67,13 +95,13 @@ static bool serve(void *arg) {
         rd_kafka_message_t *message = rd_kafka_consumer_poll(intake->kafka, 0);
         if (!message) /* Which is also what it returns after serving a callback. */
             return rd_kafka_queue_length(intake->queue) > 0;
-        if (message->err) {
-            outages_count("kafka");
-            log_warn("dependency_error", "{ssso}", "dependency", "kafka", "error",
-                     value_text(rd_kafka_message_errstr(message), strlen(rd_kafka_message_errstr(message))));
-        } else {
+        if (message->err == RD_KAFKA_RESP_ERR__PARTITION_EOF)
+            backlog_reach_end(intake->backlog, is_control(intake, rd_kafka_topic_name(message->rkt)),
+                              message->partition, message->offset);
+        else if (message->err)
+            log_failure(message);
+        else
             receive(intake, message);
-        }
         rd_kafka_message_destroy(message);
     }
     return true;
@@ -85,6 +113,8 @@ static int configure(rd_kafka_conf_t *conf, struct intake *intake, struct error 
     rd_kafka_conf_set(conf, "group.id", group, NULL, 0);
     rd_kafka_conf_set(conf, "enable.auto.offset.store", "false", NULL, 0);
     rd_kafka_conf_set(conf, "enable.auto.commit", intake->settings->embedded ? "false" : "true", NULL, 0);
+    rd_kafka_conf_set(conf, "auto.offset.reset", "earliest", NULL, 0);
+    rd_kafka_conf_set(conf, "enable.partition.eof", "true", NULL, 0);
     rd_kafka_conf_set(conf, "auto.commit.interval.ms", "500", NULL, 0);
     rd_kafka_conf_set_rebalance_cb(conf, on_rebalance);
     rd_kafka_conf_set_opaque(conf, intake);
@@ -111,6 +141,7 @@ struct intake *intake_open(uv_loop_t *loop, const struct settings *settings, con
     }
     intake->topics[0] = text_format("%s.jobs", namespace);
     intake->topics[1] = text_format("%s.control", namespace);
+    intake->probe = probe_open(loop, settings);
     rd_kafka_poll_set_consumer(intake->kafka);
     intake->queue = rd_kafka_queue_get_consumer(intake->kafka);
     intake->watch = kafka_watch_open(loop, intake->queue, serve, intake);
@@ -162,7 +193,39 @@ void intake_commit(struct intake *intake, bool control, int32_t partition, int64
     rd_kafka_topic_partition_list_t *list = only(intake, control, partition);
     list->elems[0].offset = offset;
     rd_kafka_offsets_store(intake->kafka, list); /* Sent within the commit interval, and on revoke. */
+    if (intake->restarted) /* librdkafka never sends a stored offset that is below the last one that it committed. */
+        rd_kafka_commit(intake->kafka, list, true);
     rd_kafka_topic_partition_list_destroy(list);
+}
+
+/* By a new assignment, since a seek fails until the partition's first fetch, and a pause would undo it. */
+void intake_restart(struct intake *intake, bool control, int32_t partition, int64_t offset) {
+    assert(intake->assignment);
+    set_next_offset(intake, intake->topics[control], partition, offset);
+    rd_kafka_assign(intake->kafka, intake->assignment);
+    intake->restarted = true;
+    intake_commit(intake, control, partition, offset);
+}
+
+void intake_probe(struct intake *intake, bool control, int32_t partition, int64_t offset, probed_fn *done, void *arg) {
+    probe_fetch(intake->probe, intake->topics[control], partition, offset, done, arg);
+}
+
+bool intake_has_more(struct intake *intake, const struct record_place *place) {
+    int64_t low, high; /* As the last fetch gave them. */
+    return !rd_kafka_get_watermark_offsets(intake->kafka, intake->topics[place->control], place->partition, &low,
+                                           &high) &&
+           high > place->offset + 1;
+}
+
+const struct error *intake_fault(struct intake *intake) {
+    char reason[400];
+    if (!intake->fault.kind && rd_kafka_fatal_error(intake->kafka, reason, sizeof reason)) {
+        kafka_log_scrub(reason);
+        error_set(&intake->fault, ERROR_SYSTEM, "the Kafka consumer of %s has failed for good: %s", intake->namespace,
+                  reason);
+    }
+    return intake->fault.kind ? &intake->fault : NULL;
 }
 
 void intake_leave(struct intake *intake) {
@@ -173,14 +236,16 @@ void intake_leave(struct intake *intake) {
 }
 
 bool intake_has_left(const struct intake *intake) {
-    return !intake->leaving || rd_kafka_consumer_closed(intake->kafka);
+    return !intake->leaving || intake->fault.kind || rd_kafka_consumer_closed(intake->kafka);
 }
 
 void intake_close(struct intake *intake) {
     intake->backlog = NULL;
+    forget_assignment(intake);
+    probe_close(intake->probe);
     kafka_watch_close(intake->watch);
     rd_kafka_queue_destroy(intake->queue);
-    rd_kafka_destroy_flags(intake->kafka, RD_KAFKA_DESTROY_F_NO_CONSUMER_CLOSE);
+    kafka_close(intake->kafka);
     free(intake->topics[0]);
     free(intake->topics[1]);
     free(intake);

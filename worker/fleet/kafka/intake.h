@@ -1,9 +1,11 @@
 /* One namespace's member of the Kafka consumer group. It reads the jobs and control topics into a backlog, and does
- * what the backlog asks: pause, resume and commit. It makes no decisions, so the simulation puts a model in its place.
+ * what the backlog asks: pause, commit, probe and restart. It makes no decisions, so the simulation puts a model in its
+ * place.
  */
 #pragma once
 
 #include "worker/fleet/kafka/backlog.h"
+#include "worker/fleet/kafka/probe.h"
 
 /* Borrows all. Reads nothing yet. ERROR_INVALID for a bad Kafka option. */
 struct intake *intake_open(uv_loop_t *loop, const struct settings *settings, const char *namespace, struct error *err);
@@ -14,7 +16,13 @@ bool intake_is_in_group(const struct intake *intake); /* Whether it has one stil
 /* None of these calls the backlog before it returns. */
 void intake_pause(struct intake *intake, bool control, int32_t partition, bool paused);     /* Only on a change. */
 void intake_commit(struct intake *intake, bool control, int32_t partition, int64_t offset); /* The next to read. */
+/* Drops what it has fetched of the partition, and goes on from offset, which it also commits. */
+void intake_restart(struct intake *intake, bool control, int32_t partition, int64_t offset);
+/* Fetches the record at offset again, as probe_fetch() does. */
+void intake_probe(struct intake *intake, bool control, int32_t partition, int64_t offset, probed_fn *done, void *arg);
+bool intake_has_more(struct intake *intake, const struct record_place *place); /* Whether later ones came with it. */
 void intake_leave(struct intake *intake); /* Commits, and lets the group reassign its partitions. Idempotent. */
 
+const struct error *intake_fault(struct intake *intake); /* Why it will never read again, or NULL. */
 bool intake_has_left(const struct intake *intake);
 void intake_close(struct intake *intake); /* Takes intake, and waits for no broker. */

@@ -1,8 +1,12 @@
 #include "worker/fleet/kafka/record.h"
 
+#include <inttypes.h>
+#include <stdio.h>
 #include <string.h>
 
+#include "common/base/buffer.h"
 #include "common/base/memory.h"
+#include "common/wire/digest.h"
 
 #define TASK_OVERHEAD_BYTES KIB
 
@@ -16,6 +20,21 @@ size_t record_envelope_bytes(const struct record *record) {
 
 size_t record_cost_bytes(const struct record *record) {
     return TASK_OVERHEAD_BYTES + record_envelope_bytes(record) + record->message.value_len;
+}
+
+void record_fingerprint(char out[FINGERPRINT_SIZE], const struct record *record) {
+    const struct message *message = &record->message;
+    char digest[65];
+    digest_sha256_hex(digest, message->value ? message->value : "", message->value_len);
+    scoped_buffer struct buffer all = {0};
+    buffer_printf(&all, "%s %" PRId64 " %zu ", digest, record->place.time_ms, message->key_len);
+    buffer_append(&all, message->key, message->key_len);
+    for (size_t i = 0; i < message->header_count; i++) {
+        buffer_printf(&all, " %s %zu ", message->headers[i].name, message->headers[i].len);
+        buffer_append(&all, message->headers[i].value, message->headers[i].len);
+    }
+    digest_sha256_hex(digest, all.data, all.len);
+    (void)snprintf(out, FINGERPRINT_SIZE, "%.*s", FINGERPRINT_SIZE - 1, digest);
 }
 
 const char *record_topic_suffix(const struct record_place *place) {
@@ -75,13 +94,15 @@ json_t *record_to_value(const struct record *record) {
         json_array_append_new(headers, value_pack("[oo]", value_binary(header->name, strlen(header->name)),
                                                   binary_or_null(header->value, header->len)));
     }
-    return value_pack("{sosososo}", "place", record_place_to_value(&record->place), "key",
+    return value_pack("{sososososo*}", "place", record_place_to_value(&record->place), "key",
                       binary_or_null(message->key, message->key_len), "value",
-                      binary_or_null(message->value, message->value_len), "headers", headers);
+                      binary_or_null(message->value, message->value_len), "headers", headers, "replaced",
+                      record->replaced ? json_true() : NULL);
 }
 
 struct record *record_from_value(const json_t *value) {
-    struct record record = {.place = record_place_from_value(value_get(value, "place"))};
+    struct record record = {.place = record_place_from_value(value_get(value, "place")),
+                            .replaced = value_get_flag(value, "replaced")};
     struct message *message = &record.message;
     message->key = value_bytes(value_get(value, "key"), &message->key_len);
     message->value = value_bytes(value_get(value, "value"), &message->value_len);

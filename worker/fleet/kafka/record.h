@@ -4,7 +4,9 @@
 #include "common/base/value.h"
 #include "common/net/producer.h"
 
-/* Compared as bytes. The time tells a record from one at the same offset of a topic that has been made anew. */
+#define FINGERPRINT_SIZE 33
+
+/* Compared as bytes. The timestamp tells most records from one at the same offset of a replaced partition. */
 struct record_place {
     int32_t control; /* 1 on the control topic. */
     int32_t partition;
@@ -14,11 +16,14 @@ struct record_place {
 struct record {
     struct record_place place;
     struct message message; /* Without a topic. */
+    bool replaced;          /* Its partition has been replaced since it was read, so its offset means nothing. */
 };
 
 size_t record_envelope_bytes(const struct record *record); /* Of the key and the headers. */
 size_t record_cost_bytes(const struct record *record);     /* What it takes to hold it, with its task. */
 struct record *record_copy(const struct record *record);   /* One block, for free(). */
+/* Of its timestamp, key, headers and value. Redis stores these, so the form must not change. */
+void record_fingerprint(char out[FINGERPRINT_SIZE], const struct record *record);
 
 const char *record_topic_suffix(const struct record_place *place); /* "jobs" or "control" */
 json_t *record_log_name(bool control, int32_t partition);          /* A partition's name in Redis, as in "jobs:3". */

@@ -88,6 +88,8 @@ static void on_request(void *arg, struct exchange *exchange) {
     if (strcmp(method, "GET") != 0 && strcmp(method, "HEAD") != 0) {
         exchange_add_header(exchange, "Allow", "GET, HEAD");
         exchange_fail(exchange, 405, "MethodNotAllowed", "a worker takes only GET; jobs go to Kafka or to a gateway");
+    } else if (strcmp(path, "/health") == 0 && monitor->hooks->has_failed(monitor->arg)) {
+        exchange_fail(exchange, 503, "Failed", "the worker cannot go on; its log says why");
     } else if (strcmp(path, "/health") == 0) {
         send_json(exchange, "{\"status\":\"ok\",\"version\":\"" SANDFLEET_VERSION "\"}");
     } else if (strcmp(path, "/metrics") == 0) {

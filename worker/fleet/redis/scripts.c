@@ -14,7 +14,7 @@ EMBEDDED(lua_offer);
 EMBEDDED(lua_finish);
 EMBEDDED(lua_control);
 EMBEDDED(lua_signals);
-EMBEDDED(lua_answered);
+EMBEDDED(lua_progress);
 EMBEDDED(lua_register);
 EMBEDDED(lua_reap);
 EMBEDDED(lua_sweep);
@@ -22,7 +22,7 @@ EMBEDDED(lua_drain);
 
 static const char *const scripts[SCRIPT_COUNT] = {
     [SCRIPT_HEARTBEAT] = lua_heartbeat, [SCRIPT_OFFER] = lua_offer,     [SCRIPT_FINISH] = lua_finish,
-    [SCRIPT_CONTROL] = lua_control,     [SCRIPT_SIGNALS] = lua_signals, [SCRIPT_ANSWERED] = lua_answered,
+    [SCRIPT_CONTROL] = lua_control,     [SCRIPT_SIGNALS] = lua_signals, [SCRIPT_PROGRESS] = lua_progress,
     [SCRIPT_REGISTER] = lua_register,   [SCRIPT_REAP] = lua_reap,       [SCRIPT_SWEEP] = lua_sweep,
     [SCRIPT_DRAIN] = lua_drain,
 };

@@ -83,6 +83,10 @@ static void on_still_waiting(void *task, bool starved) {
     task_advance(task, offer_judge_wait(task, starved));
 }
 
+static void on_turn_over(void *task) {
+    task_advance(task, EVENT_PREEMPTED);
+}
+
 static void on_sandbox_ready(void *task) {
     task_advance(task, EVENT_SANDBOX_READY);
 }
@@ -101,7 +105,7 @@ static bool take_spare(void *owner) {
 }
 
 static const struct run_hooks run_hooks = {.event = signals_send_event, .finished = on_ran, .failed = on_run_failed};
-static const struct ticket_hooks ticket_hooks = {on_granted, take_spare, on_still_waiting};
+static const struct ticket_hooks ticket_hooks = {on_granted, take_spare, on_still_waiting, on_turn_over};
 static const struct borrower_hooks borrower_hooks = {on_sandbox_ready, on_sandbox_failed, on_restore_failed};
 
 void task_connect(struct task *task) {
@@ -143,7 +147,7 @@ static enum task_event back_off(struct task *task) {
 /* The result is safe in Redis. The record's reader publishes it, but in a drain there may be no reader for long. */
 static enum task_event deliver(const struct task *task) {
     task_wake_reader(task);
-    return task->entry || (task->tenant->context->draining && !task->reader) ? EVENT_REPLY : EVENT_END;
+    return task_is_read_here(task) || (task->tenant->context->draining && !task->reader) ? EVENT_REPLY : EVENT_END;
 }
 
 /* Gives back what it holds, and lets its session's next job go ahead. */
@@ -226,6 +230,10 @@ static enum task_event perform(struct task *task, enum task_action action, const
         return claim_judge_broken_link(task, input->err);
     case DO_JUDGE_FAILED_RUN:
         return claim_judge_failed_run(task, input->err);
+    case DO_DETACH:
+        claim_detach(task);
+        claim_finish(task, on_finish_verdict);
+        return EVENT_NONE;
     case DO_CLOSE_RUN:
         claim_close_run(task);
         return EVENT_NONE;
@@ -256,7 +264,7 @@ static enum task_event perform(struct task *task, enum task_action action, const
         task->hinted = true;
         return EVENT_NONE;
     case DO_END_ANSWERED:
-        backlog_answered(services->backlog, task->entry, &task->record->place, task->id);
+        backlog_answered(task->entry, &task->record->place);
         task->entry = NULL;
         return end(task);
     case DO_END:

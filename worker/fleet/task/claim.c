@@ -188,6 +188,12 @@ void claim_conclude(struct task *task, const char *checkpoint, const struct erro
                    history, "checkpoint", checkpoint, "into", checkpoint ? value_get(job->body, "into") : NULL);
 }
 
+void claim_detach(struct task *task) {
+    claim_close_run(task);
+    pool_disconnect(&task->borrower);
+    task->claim->ending = value_pack("{sb}", "detach", true);
+}
+
 void claim_finish(struct task *task, script_fn *done) {
     const struct claim *claim = task->claim;
     assert(claim->ending);
@@ -203,6 +209,8 @@ enum task_event claim_read_finish(struct task *task, const struct script_reply *
     const struct claim *claim = task->claim;
     reaper_carry_out(task->tasks->services.reaper, reply, NULL, NULL);
     if (!script_says(reply, "result")) {
+        if (value_get_flag(claim->ending, "detach"))
+            ticket_release_slot(task->ticket);
         claim_close(task);
         pool_return(&task->borrower);
         return EVENT_OFFER_AGAIN;

@@ -37,6 +37,7 @@ const struct task_move task_moves[] = {
     {IN(LOADING_HISTORY), EVENT_DONE, TASK_LINKING, DO_LINK},
     {IN(LINKING), EVENT_SANDBOX_READY, TASK_RUNNING, DO_RUN},
     {IN(RUNNING), EVENT_HINT, TASK_SAME, DO_POLL_SIGNALS},
+    {IN(RUNNING), EVENT_PREEMPTED, TASK_FINISHING, DO_DETACH},
     {IN(RUNNING), EVENT_RAN, TASK_SAVING, DO_SAVE},
     {IN(SAVING), EVENT_DONE, TASK_STORING, DO_STORE},
     {IN(STORING), EVENT_DONE, TASK_FINISHING, DO_FINISH},
@@ -65,6 +66,7 @@ const struct task_move task_moves[] = {
     /* Events that can come at any time. These rows are for the states that those above leave out. */
     {IN_ANY, EVENT_END, TASK_ENDED, DO_END},
     {IN_ANY, EVENT_HINT, TASK_SAME, DO_REMEMBER_HINT},
+    {IN_ANY, EVENT_PREEMPTED, TASK_SAME, DO_NOTHING},
     {IN_ANY, EVENT_DROP, TASK_SAME, DO_NOTHING},           /* The job is, or may be, this worker's to finish. */
     {IN_ANY, EVENT_EARLY_VERDICT, TASK_SAME, DO_NOTHING},  /* Its turn has come, and its own offer gets the same. */
     {IN_ANY, EVENT_SANDBOX_FAILED, TASK_SAME, DO_NOTHING}, /* It had a spare. The next verdict asks for another. */

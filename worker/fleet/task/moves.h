@@ -13,7 +13,7 @@ enum task_state {
     TASK_BACKING_OFF,     /* Waits a moment before it is offered again. */
     TASK_NEEDS_ROOM,      /* Waits for a spare sandbox, or for room to create one. */
     TASK_NEEDS_SLOT,      /* Waits for a slot to run in. */
-    TASK_NEEDS_EXCLUSIVE, /* Is on its last attempt, and waits to be the only job that runs. */
+    TASK_NEEDS_EXCLUSIVE, /* Is on its last attempt, and waits for its turn among those that are. */
     TASK_PROVISIONING,    /* Its new sandbox is being created and restored. */
     TASK_LOADING_HISTORY, /* From here to TASK_FINISHING it holds a claim. */
     TASK_LINKING,         /* Waits for the link to its guest. */
@@ -46,6 +46,7 @@ enum task_event {
     EVENT_RESTORE_FAILED,
     EVENT_RAN,        /* The guest has given a result. */
     EVENT_RUN_FAILED, /* The guest will give none. */
+    EVENT_PREEMPTED,  /* Another job's last attempt must have its turn. */
     EVENT_DONE,       /* What the state waits for has ended, well or badly. */
     EVENT_DROP,       /* The worker gives up its unstarted jobs: it drains, or has lost the partition. */
     EVENT_END,        /* The worker has no more to do for it. */
@@ -90,6 +91,7 @@ enum task_action {
     DO_POLL_SIGNALS,
     DO_JUDGE_BROKEN_LINK,
     DO_JUDGE_FAILED_RUN,
+    DO_DETACH,
     DO_CLOSE_RUN,
     DO_SAVE,
     DO_STORE,

@@ -46,8 +46,7 @@ static void add_job(json_t *args, struct task *task) {
     set_flag(args, "tools", json_array_size(value_get(job->body, "tools")));
     set_flag(args, "slot", has_slot);
     set_flag(args, "exclusive", ticket_is_exclusive(task->ticket));
-    set_flag(args, "may_adopt",
-             !context->draining && (has_slot || !scheduler_has_exclusive(task->tasks->services.scheduler)));
+    set_flag(args, "may_adopt", !context->draining);
     set_flag(args, "renew_epoch", task->renew_epoch);
     if (task->unusable)
         json_object_set_new(args, "unusable", json_string(task->unusable));
@@ -146,7 +145,7 @@ static enum task_event read_outcome(struct task *task, const struct script_reply
     if (!script_says(reply, "answered"))
         return EVENT_NONE;
     task_wake_reader(task);
-    return task->entry ? EVENT_ANSWERED : EVENT_END;
+    return EVENT_ANSWERED;
 }
 
 static enum task_event wait_for_others(struct task *task, const json_t *answer) {
@@ -172,8 +171,6 @@ static enum task_event want_sandbox(struct task *task, const json_t *answer) {
 }
 
 static enum task_event want_exclusive(struct task *task) {
-    if (scheduler_has_exclusive(task->tasks->services.scheduler))
-        return try_again(task, NULL);
     log_warn("last_attempt", "{ssssss*}", "namespace", task->tenant->namespace, "id", task->id, TRACE_HEADER,
              task_trace(task));
     return EVENT_WANTS_EXCLUSIVE;
@@ -185,7 +182,7 @@ static enum task_event read_postponement(struct task *task, const struct script_
     bool provision = script_says(reply, "provision");
     bool runs_here = script_says(reply, "slot") || script_says(reply, "exclusive");
     /* A handed-over job is kept only while it is to run in this worker's sandbox. All else is for its reader. */
-    if (!task_is_wanted(task) || (!task->entry && !runs_here)) {
+    if (!task_is_wanted(task) || (!task_is_read_here(task) && !runs_here)) {
         if (provision)
             task_wake_reader(task);
         return EVENT_END;

@@ -129,6 +129,16 @@ struct task *task_at(const struct tasks *tasks, const struct record_place *place
     return task;
 }
 
+struct task *task_of(const struct tasks *tasks, const struct record *record) {
+    struct task *task = task_at(tasks, &record->place);
+    if (!task)
+        return NULL;
+    char held[FINGERPRINT_SIZE], given[FINGERPRINT_SIZE];
+    record_fingerprint(held, task->record);
+    record_fingerprint(given, record);
+    return strcmp(held, given) == 0 ? task : NULL;
+}
+
 struct task *task_with_id(const struct tasks *tasks, const char *id) {
     struct task *task;
     HASH_FIND(by_id, tasks->by_id, id, strlen(id), task);
@@ -147,14 +157,19 @@ static json_t *caption(const struct job *job) {
 json_t *task_script_args(struct task *task) {
     const struct job *job = task_job(task);
     const struct record_place *place = &task->record->place;
-    return value_pack("{ssssssssss*sos{sosIsIsI}}", "id", task->id, "session", task->session, "hash", job->hash, "op",
-                      op_name(job->op), "user", job->user, "caption", caption(job), "record", "log",
+    return value_pack("{ssssssssss*sos{sosIsIsIso*}}", "id", task->id, "session", task->session, "hash", job->hash,
+                      "op", op_name(job->op), "user", job->user, "caption", caption(job), "record", "log",
                       record_log_name(place->control, place->partition), "offset", (json_int_t)place->offset, "time",
-                      (json_int_t)place->time_ms, "floor", (json_int_t)backlog_floor(task->entry));
+                      (json_int_t)place->time_ms, "floor", (json_int_t)backlog_floor(task->entry), "replaced",
+                      task->record->replaced ? json_true() : NULL);
+}
+
+bool task_is_read_here(const struct task *task) {
+    return backlog_is_reader(task->entry) || task->orphaned;
 }
 
 bool task_is_wanted(const struct task *task) {
-    return !task->tenant->context->draining && (task->entry || task->reader);
+    return !task->tenant->context->draining && (task_is_read_here(task) || task->reader);
 }
 
 int64_t task_failing_for_ms(struct task *task) {

@@ -18,7 +18,6 @@ struct task_services {
     struct pool *pool;
     struct reaper *reaper;
     struct lease *lease;
-    struct backlog *backlog;
 };
 
 struct tasks {
@@ -49,7 +48,8 @@ struct task {
     int64_t received_at_ms, expires_at_ms; /* On the wall clock. */
 
     /* Who waits for it. */
-    struct backlog_entry *entry; /* NULL unless this worker is the record's reader. */
+    struct backlog_entry *entry; /* NULL unless this worker has read the record, in its latest assignment. */
+    bool orphaned;               /* This worker read it from a partition that has been replaced, so no other will. */
     char *reader;                /* The worker that handed it over, or NULL. */
 
     /* What it holds. */
@@ -88,7 +88,8 @@ struct task *task_retain(struct task *task);
 bool task_release(struct task *task); /* Balances task_retain(). False if the task has ended, and so may be gone. */
 
 struct task *task_at(const struct tasks *tasks, const struct record_place *place);
-struct task *task_with_id(const struct tasks *tasks, const char *id); /* Any one, if the id was sent twice. */
+struct task *task_of(const struct tasks *tasks, const struct record *record); /* With that place and content. */
+struct task *task_with_id(const struct tasks *tasks, const char *id);         /* Any one, if the id was sent twice. */
 
 /* The decoded job, lent until task_forget_job(). A backlog is held undecoded, which takes a fraction of the memory. */
 const struct job *task_job(struct task *task);
@@ -96,6 +97,7 @@ void task_forget_job(struct task *task); /* Unless it has a claim, whose run bor
 int64_t task_timeout_ms(struct task *task);
 const char *task_trace(const struct task *task); /* Its record's traceparent, for the log, or NULL. */
 json_t *task_script_args(struct task *task);     /* The fields that tell a script which job and record it is. */
+bool task_is_read_here(const struct task *task); /* Whether this worker is the one to reply. */
 bool task_is_wanted(const struct task *task);    /* Whether this worker should still try to start it. */
 int64_t task_failing_for_ms(struct task *task);  /* Counts from the first call since failing_since_ms was cleared. */
 

@@ -1,5 +1,7 @@
 #include "worker/fleet/task/tasks.h"
 
+#include <assert.h>
+
 #include "common/base/clock.h"
 #include "common/base/log.h"
 #include "worker/fleet/task/advance.h"
@@ -23,9 +25,11 @@ static void begin(struct task *task) {
 
 static void *on_received(void *arg, struct backlog_entry *entry, const struct record *record) {
     struct tasks *tasks = arg;
-    struct task *known = task_at(tasks, &record->place); /* Still running from before a rebalance, or handed over. */
+    struct task *known = task_of(tasks, record); /* Still running from before a rebalance, or handed over. */
     struct task *task = known ? known : open_connected(tasks, record_copy(record));
+    assert(!task->entry);
     task->entry = entry;
+    task->orphaned = task->record->replaced = false;
     if (known)
         return task;
     begin(task);
@@ -35,13 +39,18 @@ static void *on_received(void *arg, struct backlog_entry *entry, const struct re
     return task;
 }
 
-static void on_revoked(void *owner) {
-    struct task *task = owner;
-    task->entry = NULL;
+static void on_revoked(void *task) {
     task_advance(task, EVENT_DROP);
 }
 
-const struct backlog_hooks tasks_backlog_hooks = {.received = on_received, .revoked = on_revoked};
+/* A job that was read before its partition was replaced still runs, and gets its reply. */
+static void on_forgotten(void *owner, bool replaced) {
+    struct task *task = owner;
+    task->entry = NULL;
+    task->orphaned = task->record->replaced = replaced;
+}
+
+const struct backlog_hooks tasks_backlog_hooks = {on_received, on_revoked, on_forgotten};
 
 static void take_handed_job(struct tasks *tasks, const json_t *message) {
     const struct tenant *tenant = tasks->services.tenant;
@@ -49,11 +58,13 @@ static void take_handed_job(struct tasks *tasks, const json_t *message) {
     struct record *record = reader ? record_from_value(value_get(message, "record")) : NULL;
     if (!record)
         return;
-    struct task *task = task_at(tasks, &record->place);
+    struct task *task = task_of(tasks, record);
     if (task || tenant->context->draining || tasks->handed_bytes > HANDED_MAX_BYTES) {
-        free(record);
-        if (task)
+        if (task) {
             task_set_reader(task, reader);
+            task->record->replaced = record->replaced;
+        }
+        free(record);
         return;
     }
     task = open_connected(tasks, record);

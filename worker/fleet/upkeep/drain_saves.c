@@ -27,7 +27,8 @@ struct drain_saves {
     void *arg;
     struct save *running;
     json_t *saved; /* Not yet reported to Redis. */
-    int64_t ask_at_ms;
+    int64_t ask_at_ms, unsaved;
+    int64_t gone; /* Sessions whose sandbox had gone before the drain, which it therefore does not lose. */
     bool asking, done;
 
     /* Of the call that is under way. */
@@ -38,8 +39,12 @@ struct drain_saves {
 struct drain_saves *drain_saves_open(struct tenant *tenant, struct reaper *reaper, bool (*has_tasks)(void *arg),
                                      void *arg) {
     struct drain_saves *saves = memory_zeroed(sizeof *saves);
-    *saves = (struct drain_saves){
-        .tenant = tenant, .reaper = reaper, .has_tasks = has_tasks, .arg = arg, .saved = must(json_array())};
+    *saves = (struct drain_saves){.tenant = tenant,
+                                  .reaper = reaper,
+                                  .has_tasks = has_tasks,
+                                  .arg = arg,
+                                  .saved = must(json_array()),
+                                  .unsaved = -1};
     return saves;
 }
 
@@ -84,6 +89,7 @@ static void on_ready(void *arg) {
 }
 
 static void on_broken(void *save, const struct error *err) {
+    ((struct save *)save)->saves->gone += err->kind == ERROR_GONE;
     save_end(save, NULL, err);
 }
 
@@ -101,7 +107,7 @@ static void save_start(struct drain_saves *saves, json_t *session) {
 static void on_answer(void *arg, const struct script_reply *reply, const struct error *err) {
     struct drain_saves *saves = arg;
     saves->asking = false;
-    if (!script_says(reply, "save") || saves->tenant->context->stopped)
+    if (!script_says(reply, "save") || saves->tenant->context->leaving || saves->tenant->context->stopped)
         return;
     while (saves->reported--)
         json_array_remove(saves->saved, 0);
@@ -134,6 +140,31 @@ void drain_saves_tick(struct drain_saves *saves) {
     json_t *args = value_pack("{sOsIsIsb}", "saved", saves->saved, "limit", (json_int_t)(MAX_SAVES - running),
                               "draining_ms", (json_int_t)draining_ms, "may_wait", may_wait);
     script_call(saves->tenant, SCRIPT_DRAIN, args, NULL, 0, on_answer, saves);
+}
+
+static void on_counted(void *arg, const struct script_reply *reply, const struct error *err) {
+    struct drain_saves *saves = arg;
+    if (!script_says(reply, "counted") || saves->tenant->context->stopped)
+        return;
+    reaper_carry_out(saves->reaper, reply, NULL, NULL);
+    int64_t unsaved = value_get_int(reply->answer, "unsaved", 0);
+    saves->unsaved = unsaved > saves->gone ? unsaved - saves->gone : 0;
+}
+
+void drain_saves_finish(struct drain_saves *saves) {
+    const struct context *context = saves->tenant->context;
+    drain_saves_abandon(saves);
+    if (context->settings->embedded) {
+        saves->unsaved = 0;
+    } else if (script_can_call(saves->tenant)) {
+        json_t *args = value_pack("{sOsIsb}", "saved", saves->saved, "draining_ms",
+                                  (json_int_t)(clock_steady_ms() - context->drain_began_ms), "last", true);
+        script_call(saves->tenant, SCRIPT_DRAIN, args, NULL, 0, on_counted, saves);
+    }
+}
+
+int64_t drain_saves_unsaved(const struct drain_saves *saves) {
+    return saves->unsaved;
 }
 
 bool drain_saves_are_done(const struct drain_saves *saves) {

@@ -11,5 +11,9 @@ struct drain_saves *drain_saves_open(struct tenant *tenant, struct reaper *reape
                                      void *arg);
 void drain_saves_tick(struct drain_saves *saves);
 bool drain_saves_are_done(const struct drain_saves *saves);
+/* The drain is over. Reports the last saves, and asks how many idle sessions are left that no other worker could adopt.
+ */
+void drain_saves_finish(struct drain_saves *saves);
+int64_t drain_saves_unsaved(const struct drain_saves *saves); /* That number, or -1 unless Redis has given it. */
 void drain_saves_abandon(struct drain_saves *saves);
 void drain_saves_close(struct drain_saves *saves);

@@ -3,6 +3,7 @@
 --   args.limit        how many more sessions it can take. It gets each once, and only if nobody else could adopt it
 --   args.draining_ms  how long it has been draining
 --   args.may_wait     it can still wait to hear from another worker. If it should, the answer has `waiting`
+--   args.last         the drain is over. The answer is `unsaved`, the number of idle sessions that it left
 --
 -- From prelude.lua: allow_when_full, args, contains, is_alive, key, now, read, reply, retire, workers_on
 -- From state.lua: state_of
@@ -33,10 +34,39 @@ local function has_heard_from(workers)
     return false
 end
 
-local function needs_saving(session)
+local function is_unsaved(session)
     -- A session with `found` is new or restarted and has run nothing, so there is nothing to save.
     return state_of(session) == 'idle' and not session.checkpoint and not session.found
-        and not has_heard_from({ session.rescuer }) and cjson.decode(session.ref).address == ''
+        and cjson.decode(session.ref).address == ''
+end
+
+local function needs_saving(session)
+    return is_unsaved(session) and not has_heard_from({ session.rescuer })
+end
+
+local function count_unsaved(site)
+    for _, peer in ipairs(workers_on(site)) do
+        if peer ~= args.worker then
+            return 0
+        end
+    end
+    local count = 0
+    for _, name in ipairs(redis.call('SMEMBERS', key('site', site))) do
+        local session = read(key(name))
+        local left_to_another = session.rescuer ~= args.worker and has_heard_from({ session.rescuer })
+        if is_unsaved(session) and not left_to_another then
+            count = count + 1
+        end
+    end
+    return count
+end
+
+if args.last then
+    local unsaved = 0
+    for _, site in ipairs(args.sites) do
+        unsaved = unsaved + count_unsaved(site)
+    end
+    return reply({ verdict = 'counted', unsaved = unsaved })
 end
 
 local sessions = {}

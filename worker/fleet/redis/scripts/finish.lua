@@ -2,13 +2,14 @@
 --   ARGV[2]       the result; ARGV[3], if there, points to a copy in the store and is what Redis keeps for long
 --   args.refusal  the guest never saw the job, and the sandbox may be fine
 --   args.cause    the sandbox is lost
+--   args.detach   the job goes on in the guest with no owner, so this worker's death will not count against it
 -- With a result, args.checkpoint is the state that the job left, and args.into names the forks to make of it. Without
 -- one, the session's checkpoint is out of date, unless args.unchanged. args.history is `add`, `clear` or absent.
 -- Any verdict but `result` means: offer the job again.
 --
--- From prelude.lua: allow_when_full, args, is_alive, key, now, read, reply, retire
+-- From prelude.lua: allow_when_full, args, is_alive, is_sessionless, key, now, read, reply, retire
 -- From records.lua: failure, FIRST, note_refusal, pin, pin_name, remember, REPEAT
--- From sessions.lua: is_sessionless, keep_until, lose, release_job, remove_session, suspend
+-- From sessions.lua: keep_until, lose, release_job, remove_session, suspend
 
 local HISTORY_LENGTH = 50
 
@@ -23,6 +24,9 @@ allow_when_full()
 if args.cause then
     lose(name, session, args.cause, args.unstarted)
     return reply({ verdict = 'lost' })
+elseif args.detach then
+    redis.call('HSET', key(name), 'owner', '')
+    return reply({ verdict = 'detached' })
 end
 
 local function fork()
@@ -77,8 +81,8 @@ end
 -- The caller's record is not the claim's if it repeats the id.
 local claimed, own = pin_name(session.offset, session.time), pin_name(args.record.offset, args.record.time)
 local repeated = session.log ~= args.record.log or claimed ~= own
-pin(session.log, claimed, FIRST, result)
+pin(session.log, claimed, args.id, FIRST, result)
 if repeated then
-    pin(args.record.log, own, REPEAT, result)
+    pin(args.record.log, own, args.id, REPEAT, result)
 end
 return reply({ verdict = conflict and 'refused' or 'result', repeated = repeated })

@@ -6,13 +6,14 @@
 --              sandbox that the caller cannot reach
 --   provision  come back with a sandbox that has these options, restored from `checkpoint` if there is one
 --   slot       come back with a slot to run it in
---   exclusive  come back when nothing else runs
+--   exclusive  this is the job's last attempt; come back when the caller runs no other job's
 --   run        the job is the caller's
 --
--- From prelude.lua: allow_when_full, args, contains, is_alive, is_steady, key, now, read, reply, workers_on
+-- From prelude.lua: allow_when_full, args, contains, is_alive, is_sessionless, is_steady, key, now, read, reply
+-- From prelude.lua: workers_on
 -- From state.lua: has_sandbox, state_of
 -- From records.lua: conclude, earlier_use, failure, outcome, settle, signal
--- From sessions.lua: CAUSES, is_sessionless, keep_until, lose, mark_lost, MAX_ATTEMPTS, remove_session, rewrite
+-- From sessions.lua: CAUSES, keep_until, lose, mark_lost, MAX_ATTEMPTS, remove_session, rewrite
 
 local name = args.session
 local job, session
@@ -23,18 +24,23 @@ local function member(worker)
     return packed and cmsgpack.unpack(packed) or nil
 end
 
--- The session is not idle while a live worker holds one of its jobs.
+-- The session is not idle while a live worker holds one of its jobs. That ends when the partition is next opened for
+-- reading, since the job's record may be gone by then.
 local function keep_alive(answer)
-    if has_sandbox(session) and not is_current and (session.holder ~= args.worker or session.held ~= args.id) then
-        allow_when_full()
-        redis.call('HSET', key(name), 'holder', args.worker, 'held', args.id)
+    if has_sandbox(session) and not is_current then
+        local token = redis.call('HGET', key('progress', args.record.log), 'token') or ''
+        if session.holder ~= args.worker or session.held ~= args.id or session.held_token ~= token then
+            allow_when_full()
+            redis.call('HSET', key(name), 'holder', args.worker, 'held', args.id, 'held_log', args.record.log,
+                'held_token', token)
+        end
     end
     return reply(answer)
 end
 
 local function stop_keeping_alive()
     if session.held == args.id then
-        redis.call('HDEL', key(name), 'holder', 'held')
+        redis.call('HDEL', key(name), 'holder', 'held', 'held_log', 'held_token')
     end
 end
 
@@ -106,7 +112,7 @@ local function claim()
         'log', args.record.log, 'offset', args.record.offset, 'time', args.record.time, 'claimant', args.claimant,
         'may_rerun', may_rerun() and 1 or 0, 'patience_ms', args.patience_ms, 'claimed_at', now)
     if session.holder or session.stranded_at then
-        redis.call('HDEL', key(name), 'holder', 'held', 'stranded_at', 'stranded_seen')
+        redis.call('HDEL', key(name), 'holder', 'held', 'held_log', 'held_token', 'stranded_at', 'stranded_seen')
     end
     redis.call('HSET', key('job', args.id), 'hash', args.hash, 'session', name, 'user', args.user or '',
         'caption', args.caption or '')
@@ -239,11 +245,12 @@ local function dismiss()
     end
 end
 
--- Whether Redis has forgotten the end of the session's current job. The reader knows which replies it has delivered;
--- of a job from another partition, only time tells.
+-- Whether the session's current job will never end: Redis has forgotten its end, or its record is gone. The reader
+-- knows which replies it has delivered, unless the partition has ever been replaced. Otherwise only time tells.
 local function is_forgotten()
-    if session.log == args.record.log then
-        return tonumber(session.offset) < args.record.floor
+    if session.log == args.record.log and tonumber(session.offset) < args.record.floor
+        and redis.call('HEXISTS', key('progress', session.log), 'replaced_floor') == 0 then
+        return true
     end
     local since = math.max(session.claimed_at or now, redis.call('HGET', key('fleet'), 'answering_since'))
     return is_steady() and now - since > 2 * session.patience_ms

@@ -33,6 +33,11 @@ local function allow_when_full()
     redis.call('DEL', key('nothing'))
 end
 
+-- A job with no session is a session of one job, named `solo:ID`.
+local function is_sessionless(name)
+    return name:sub(1, 5) == 'solo:'
+end
+
 local function is_alive(worker)
     return worker and redis.call('ZSCORE', key('leases'), worker) ~= false
 end

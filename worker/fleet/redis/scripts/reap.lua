@@ -25,6 +25,12 @@ for _, spare in ipairs(args.discarded) do
     end
 end
 
+-- The worker that holds a waiting job of the session. See keep_alive() in offer.lua.
+local function holder_of(session)
+    local token = session.held_log and (redis.call('HGET', key('progress', session.held_log), 'token') or '')
+    return token == session.held_token and session.holder
+end
+
 local reaped = {}
 local due = is_steady() and redis.call('ZRANGEBYSCORE', key('idle'), '-inf', now, 'LIMIT', 0, args.limit) or {}
 for _, name in ipairs(due) do
@@ -32,7 +38,7 @@ for _, name in ipairs(due) do
     local state = state_of(session)
     if state == 'absent' or state == 'lost' then
         redis.call('ZREM', key('idle'), name)
-    elseif is_alive(state == 'busy' and session.owner or session.holder) then
+    elseif is_alive(state == 'busy' and session.owner or holder_of(session)) then
         keep_until(name, now + math.max(session.idle_ms, 1000))
     elseif state == 'busy' and not session.orphaned then
         -- The job's next reader will adopt it, if one comes while the guest still waits.

@@ -1,7 +1,7 @@
 -- What is known of Kafka records and job ids. A record's result is pinned, with no expiry, until the broker has the
 -- reply; from then on the record's offset lies in an answered range.
 --
--- From prelude.lua: allow_when_full, args, key, reply
+-- From prelude.lua: allow_when_full, args, key, now, reply
 
 local FIRST, REPEAT = 'F', 'R' -- A pin's first byte.
 
@@ -9,8 +9,23 @@ local function pin_name(offset, time)
     return string.format('%.0f:%.0f', offset, time)
 end
 
-local function pin(log, name, kind, result)
-    redis.call('HSETNX', key('pins', log), name, kind .. result)
+-- Beside each pin is the time when it was made and its job's id, since a replaced partition can have another record
+-- under the same name. Release 0.1 wrote the pin alone.
+local function pin_owner_field(name)
+    return name .. ':owner'
+end
+
+local function read_pin(log, name, id)
+    local found = redis.call('HMGET', key('pins', log), name, pin_owner_field(name))
+    return (not found[2] or found[2]:match('^%d+:(.*)$') == id) and found[1]
+end
+
+-- The first result wins.
+local function pin(log, name, id, kind, result)
+    if not read_pin(log, name, id) then
+        redis.call('HSET', key('pins', log), name, kind .. result, pin_owner_field(name),
+            string.format('%.0f:', now) .. id)
+    end
 end
 
 -- The range that starts at or before offset: its name, its start and its end, which it leaves out.
@@ -24,10 +39,10 @@ end
 
 local function is_answered(record)
     local _, _, to = range_from(record.log, record.offset)
-    if not to or record.offset >= to then
+    if record.replaced or not to or record.offset >= to then
         return false
     end
-    -- Newer than all that was answered: the topic was made anew, and its offsets started over.
+    -- Release 0.1 left no anchors. For its ranges, a record newer than all that was answered shows a new topic.
     if record.time > tonumber(redis.call('HGET', key('answered-until'), record.log) or record.time) then
         redis.call('DEL', key('answered', record.log))
         return false
@@ -38,7 +53,7 @@ end
 -- The reply for the caller's record if it has been dealt with, else nil.
 local function outcome()
     local record = args.record
-    local pinned = redis.call('HGET', key('pins', record.log), pin_name(record.offset, record.time))
+    local pinned = read_pin(record.log, pin_name(record.offset, record.time), args.id)
     if pinned then
         return reply({ verdict = 'result', repeated = pinned:sub(1, 1) == REPEAT }, { pinned:sub(2) })
     end
@@ -65,7 +80,7 @@ local function settle(result, kind)
         result = cmsgpack.pack(result)
         note_refusal(result)
     end
-    pin(args.record.log, pin_name(args.record.offset, args.record.time), kind or FIRST, result)
+    pin(args.record.log, pin_name(args.record.offset, args.record.time), args.id, kind or FIRST, result)
     return outcome()
 end
 

@@ -1,6 +1,6 @@
--- How a session and its current job end. A sessionless job is a session named `solo:ID`.
+-- How a session and its current job end.
 --
--- From prelude.lua: allow_when_full, args, key, LOST_TTL_MS, now, order_destruction, read, retire
+-- From prelude.lua: allow_when_full, args, is_sessionless, key, LOST_TTL_MS, now, order_destruction, read, retire
 -- From state.lua: has_sandbox, state_of
 -- From records.lua: failure, FIRST, pin, pin_name, remember
 
@@ -16,10 +16,6 @@ local CAUSES = {
     CheckpointUnusable = 'the checkpoint has expired, is damaged or could not be loaded',
     TooManyAttempts = 'three workers died while they held one job',
 }
-
-local function is_sessionless(name)
-    return name:sub(1, 5) == 'solo:'
-end
 
 local function keep_until(name, deadline)
     redis.call('ZADD', key('idle'), deadline, name)
@@ -124,7 +120,7 @@ local function lose(name, session, cause, unstarted)
             local result = interruption(session, job, cause)
             remember(session.job, job.hash or '', result)
             if session.log then
-                pin(session.log, pin_name(session.offset, session.time), FIRST, result)
+                pin(session.log, pin_name(session.offset, session.time), session.job, FIRST, result)
             end
         end
     end
