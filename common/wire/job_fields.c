@@ -4,6 +4,7 @@
 #include <string.h>
 #include <strings.h>
 
+#include "common/base/backend_table.h"
 #include "common/base/base64.h"
 #include "common/base/clock.h"
 #include "common/base/memory.h"
@@ -183,7 +184,7 @@ static const struct field file_fields[] = {
 static const struct field file = {.rule = rule_file, .inner = file_fields};
 
 static const struct field sandbox_fields[] = {
-    {"backend", rule_choice, .choices = "docker, bwrap, e2b"},
+    {"backend", rule_choice, .choices = BACKEND_NAMES_WITH_COMMAS},
     {"image", rule_printable, .least = 1, .most = 512},
     {"memory_mb", rule_integer, .least = SANDBOX_MIN_MEMORY_MB, .most = NUMBER_MAX},
     {"cpus", rule_real, .least = SANDBOX_MIN_CPUS, .most = NUMBER_MAX},

@@ -57,6 +57,7 @@ class Artifact:
     job_id: str
     url: str | None = field(repr=False)
     data: bytes | None = field(repr=False)
+    cut_from: int | None = None  # The size of the whole, if this is only its start.
 
 
 class Result:
@@ -98,6 +99,7 @@ class Result:
             job_id=self.id,
             url=raw.get("url"),
             data=None if raw.get("data") is None else base64.b64decode(raw["data"]),
+            cut_from=raw.get("cut_from"),
         )
 
     def ref(self, name: str) -> Artifact | None:

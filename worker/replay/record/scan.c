@@ -92,6 +92,6 @@ int scan_topic(struct scan *scan, const char *topic, int64_t since_ms, scanned_f
 
 void scan_close(struct scan *scan) {
     if (scan->kafka)
-        rd_kafka_destroy(scan->kafka);
+        kafka_close(scan->kafka);
     scan->kafka = NULL;
 }

@@ -6,8 +6,10 @@
 #include <math.h>
 #include <string.h>
 
+#include "common/base/backend_table.h"
 #include "common/base/memory.h"
 #include "common/wire/digest.h"
+#include "common/wire/policy.h"
 #include "worker/cli/caller.h"
 #include "worker/cli/command.h"
 #include "worker/cli/commands/replay/progress.h"
@@ -28,7 +30,8 @@ static struct replay_flags {
 
 /* --backend and --image hide the settings, whose variables are the workers' and must not move a replay. */
 static const struct setting own_flags[] = {
-    {"backend", SETTING_TEXT, AT(backend), .help = "Replay on this kind of sandbox", .choices = "docker|bwrap|e2b"},
+    {"backend", SETTING_TEXT, AT(backend), .help = "Replay on this kind of sandbox",
+     .choices = BACKEND_NAMES_WITH_BARS},
     {"image", SETTING_TEXT, AT(image), .help = "Replay on this image", .operand = "IMAGE"},
     {"parallel", SETTING_INTEGER, AT(parallel), .letter = 'j', .least = 1, .most = 1000,
      .help = "Runs at once. By default 16, or on the embedded stack one for each processor"},
@@ -77,6 +80,8 @@ static int read_flags(struct settings *settings, const struct text_list *argumen
         text_replace(&settings->image, flags.image);
     settings->backend_stated |= flags.backend != NULL;
     settings->image_stated |= flags.image != NULL;
+    if (flags.backend && policy_check_default_image(settings, err) < 0)
+        return -1;
     if (!flags.parallel)
         flags.parallel = settings->brokers ? FLEET_PARALLEL : sysconf(_SC_NPROCESSORS_ONLN);
     return 0;
