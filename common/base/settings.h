@@ -30,7 +30,7 @@ struct settings {
     struct text_list namespaces;    /* At least one. A client takes exactly one. */
     struct text_list kafka_options; /* name=value: the variable's, the file's, then the flags'. The last wins. */
     char *kafka_options_file;
-    int64_t partitions, replication;
+    int64_t partitions, replication, redis_min_replicas;
     int log_level;
     bool log_level_stated; /* By a flag or a variable. */
 
@@ -44,6 +44,7 @@ struct settings {
     struct text_list preload;
 
     int64_t concurrency, max_sandboxes, pool_size, pool_growth, backlog_mb;
+    int64_t memory_headroom_mb, total_memory_mb, user_concurrency, user_sandboxes; /* For the last three, 0 is no limit. */
     int64_t drain_timeout_ms, result_ttl_ms, lease_ms, slot_timeout_ms, unreachable_timeout_ms;
     int64_t guest_grace_ms, sweep_interval_ms;
     int64_t artifact_ttl_ms, checkpoint_ttl_ms;
