@@ -9,7 +9,6 @@ import time
 from pathlib import Path
 
 import confluent_kafka
-import redis
 from confluent_kafka.admin import AdminClient, NewTopic, OffsetSpec
 
 from .client import TIMEOUT_S, Client, unique
@@ -17,6 +16,7 @@ from .e2b.live import live_account
 from .machine import home, process_start, wait_until
 from .program import BINARY, Process, flags, sandfleet
 from .servers.docker import containers, docker
+from .servers.redis import Redis
 
 PARTITIONS = 4
 
@@ -175,12 +175,17 @@ class Fleet:
             deletion.result()
 
     def redis_client(self):
-        return redis.Redis.from_url(self.redis.url, socket_timeout=30)
+        """A connection to the server that holds the namespace now."""
+        return self.redis.primary(self.namespace).client()
+
+    def _keys_on(self, server):
+        pattern = self.redis.key_prefix(self.namespace).rstrip("}:") + "*"
+        with server.client() as connection:
+            return [key.decode() for key in connection.scan_iter(pattern, count=1000)]
 
     def redis_keys(self):
         """Also those of further namespaces, if their names begin with this one's."""
-        with self.redis_client() as connection:
-            return sorted(key.decode() for key in connection.scan_iter(f"{self.namespace}*", count=1000))
+        return sorted(key for server in self.redis.primaries() for key in self._keys_on(server))
 
     def containers(self, engine=None):
         return containers((engine or self.docker).host, f"sandfleet.namespace={self.namespace}")
@@ -253,7 +258,8 @@ class Fleet:
         self.e2b = None
 
     def _delete_keys(self):
-        if self.redis.pid and (keys := self.redis_keys()):
+        """A group of servers is never shared, so its keys end with it."""
+        if isinstance(self.redis, Redis) and self.redis.pid and (keys := self.redis_keys()):
             with self.redis_client() as connection:
                 connection.unlink(*keys)
 
