@@ -116,7 +116,7 @@ static bool is_connected(const struct node *node) {
     return sim.now_ms >= node->redis_cut_until_ms && sim.now_ms >= sim.redis_down_until_ms;
 }
 
-bool redis_is_up(const struct redis *redis) {
+bool redis_is_up(const struct redis *redis, size_t tenant) {
     const struct node *node = (const struct node *)redis;
     return !node->dead && is_connected(node);
 }
@@ -138,8 +138,8 @@ static void post(const char *channel, struct bytes message) {
     }
 }
 
-void redis_publish(struct redis *redis, const char *channel, struct bytes message) {
-    if (redis_is_up(redis))
+void redis_publish(struct redis *redis, size_t tenant, const char *channel, struct bytes message) {
+    if (redis_is_up(redis, tenant))
         post(channel, message);
 }
 
@@ -190,7 +190,7 @@ static void answer(void *arg) {
     struct request *request = arg;
     redisReply *reply = request->reply;
     request->reply = NULL;
-    if (!reply || !redis_is_up((struct redis *)request->node))
+    if (!reply || !redis_is_up((struct redis *)request->node, 0))
         request->done(request->arg, NULL, sim_error(ERROR_TRANSIENT));
     else if (reply->type == REDIS_REPLY_ERROR)
         request->done(request->arg, NULL, sim_error(ERROR_FULL));
@@ -222,8 +222,8 @@ static void arrive(void *arg) {
     sim_after(in_order(&node->reply_at_ms), node, answer, request);
 }
 
-void redis_eval(struct redis *redis, enum script script, const struct bytes *args, size_t count, redis_fn *done,
-                void *arg) {
+void redis_eval(struct redis *redis, size_t tenant, enum script script, const struct bytes *args, size_t count,
+                redis_fn *done, void *arg) {
     struct node *node = (struct node *)redis;
     struct request *request = sim_allocate(sizeof *request);
     *request = (struct request){.node = node, .script = script, .count = count, .done = done, .arg = arg};
@@ -233,7 +233,7 @@ void redis_eval(struct redis *redis, enum script script, const struct bytes *arg
         scoped_json json_t *offer = decode(args[0]);
         check_offer(node, offer);
     }
-    if (redis_is_up(redis))
+    if (redis_is_up(redis, tenant))
         sim_after(in_order(&node->request_at_ms), NULL, arrive, request);
     else
         sim_after(1, node, answer, request);

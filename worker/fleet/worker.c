@@ -155,7 +155,7 @@ static const char *why_not_ready(void *arg) {
     const struct worker *worker = arg;
     if (worker->phase >= PHASE_DRAINING)
         return "the worker is stopping";
-    if (!redis_is_up(worker->io.redis))
+    if (!redis_is_up(worker->io.redis, 0))
         return "waiting for Redis";
     if (!worker->fleet)
         return worker->brokers.met ? "waiting for the backend and its image" : "waiting for Kafka and the topics";

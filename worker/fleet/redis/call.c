@@ -7,6 +7,7 @@
 
 struct call {
     struct context *context;
+    size_t tenant;
     script_fn *done;
     void *arg;
 };
@@ -29,7 +30,7 @@ static void on_reply(void *arg, const redisReply *raw, const struct error *err) 
         error_set(&garbled, ERROR_TRANSIENT, "a script's reply is not in the expected form");
         err = &garbled;
     }
-    if (err && !call.context->stopped && redis_is_up(call.context->io.redis))
+    if (err && !call.context->stopped && redis_is_up(call.context->io.redis, call.tenant))
         fleet_log_outage(&call.context->redis_logged_at_ms, "redis", err);
     struct script_reply reply = {.answer = answer, .blob_count = err ? 0 : raw->elements - 1, .raw = raw};
     call.done(call.arg, err ? NULL : &reply, err);
@@ -52,12 +53,12 @@ void script_call(const struct tenant *tenant, enum script script, json_t *args, 
     for (size_t i = 0; i < count; i++)
         all[1 + i] = blobs[i];
     struct call *call = memory_zeroed(sizeof *call);
-    *call = (struct call){.context = context, .done = done, .arg = arg};
-    redis_eval(context->io.redis, script, all, 1 + count, on_reply, call);
+    *call = (struct call){.context = context, .tenant = tenant->index, .done = done, .arg = arg};
+    redis_eval(context->io.redis, tenant->index, script, all, 1 + count, on_reply, call);
 }
 
 bool script_can_call(const struct tenant *tenant) {
-    return !tenant->context->stopped && redis_is_up(tenant->context->io.redis);
+    return !tenant->context->stopped && redis_is_up(tenant->context->io.redis, tenant->index);
 }
 
 bool script_says(const struct script_reply *reply, const char *verdict) {

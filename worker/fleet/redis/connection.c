@@ -46,7 +46,7 @@ static bool begins(const redisReply *reply, const char *prefix) {
     return reply->type == REDIS_REPLY_ERROR && strncmp(reply->str, prefix, strlen(prefix)) == 0;
 }
 
-bool redis_is_up(const struct redis *redis) {
+bool redis_is_up(const struct redis *redis, size_t tenant) {
     return redis->scripts.connection && redis->loaded == SCRIPT_COUNT;
 }
 
@@ -70,7 +70,7 @@ static void on_loaded(void *arg, const redisReply *reply, const struct error *er
     if (err || reply->type != REDIS_REPLY_STRING)
         return;
     (void)snprintf(redis->digests[redis->loaded++], sizeof redis->digests[0], "%s", reply->str);
-    if (redis_is_up(redis))
+    if (redis_is_up(redis, 0))
         redis->hooks->up(redis->arg);
 }
 
@@ -187,11 +187,11 @@ static void on_refuse(uv_timer_t *timer) {
         on_evaluated(call, NULL, &err);
 }
 
-void redis_eval(struct redis *redis, enum script script, const struct bytes *args, size_t count, redis_fn *done,
-                void *arg) {
+void redis_eval(struct redis *redis, size_t tenant, enum script script, const struct bytes *args, size_t count,
+                redis_fn *done, void *arg) {
     struct call *call = memory_zeroed(sizeof *call);
     *call = (struct call){.redis = redis, .done = done, .arg = arg};
-    if (!redis_is_up(redis)) {
+    if (!redis_is_up(redis, 0)) {
         DL_APPEND(redis->refused, call);
         uv_timer_start(&redis->refuser, on_refuse, 1, 0);
         return;
@@ -203,9 +203,9 @@ void redis_eval(struct redis *redis, enum script script, const struct bytes *arg
     redis_connection_send(redis->scripts.connection, words, 3 + count, on_evaluated, call);
 }
 
-void redis_publish(struct redis *redis, const char *channel, struct bytes message) {
+void redis_publish(struct redis *redis, size_t tenant, const char *channel, struct bytes message) {
     struct bytes words[] = {redis_word("PUBLISH"), redis_word(channel), message};
-    if (redis_is_up(redis))
+    if (redis_is_up(redis, 0))
         redis_connection_send(redis->scripts.connection, words, COUNT_OF(words), NULL, NULL);
 }
 

@@ -21,11 +21,12 @@ struct redis_hooks {
 /* Borrows all but url. ERROR_INVALID for a bad URL, which is never quoted. */
 struct redis *redis_open(uv_loop_t *loop, const char *url, const struct text_list *channels,
                          const struct redis_hooks *hooks, void *arg, struct error *err);
-bool redis_is_up(const struct redis *redis);
+/* `tenant` is the index of a namespace in the settings. */
+bool redis_is_up(const struct redis *redis, size_t tenant);
 
 /* done runs exactly once, in bounded time, and never before the call returns. After an error the script may have run,
  * or may yet run, unless it is ERROR_FULL. */
-void redis_eval(struct redis *redis, enum script script, const struct bytes *args, size_t count, redis_fn *done,
-                void *arg);
-void redis_publish(struct redis *redis, const char *channel, struct bytes message); /* May be lost. */
+void redis_eval(struct redis *redis, size_t tenant, enum script script, const struct bytes *args, size_t count,
+                redis_fn *done, void *arg);
+void redis_publish(struct redis *redis, size_t tenant, const char *channel, struct bytes message); /* May be lost. */
 void redis_close(struct redis *redis); /* Takes redis. Pending calls fail before this returns. */

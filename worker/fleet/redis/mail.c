@@ -32,5 +32,5 @@ void mail_send(const struct tenant *tenant, const char *member, json_t *message)
     codec_encode(ENCODING_MSGPACK, message, &packed);
     json_decref(message);
     scoped_text char *channel = channel_of(tenant->namespace, member);
-    redis_publish(tenant->context->io.redis, channel, (struct bytes){packed.data, packed.len});
+    redis_publish(tenant->context->io.redis, tenant->index, channel, (struct bytes){packed.data, packed.len});
 }
