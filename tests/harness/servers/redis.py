@@ -3,8 +3,6 @@
 import socket
 from urllib.parse import quote
 
-import redis
-
 from ..machine import conda, program
 from .server import Server
 
@@ -50,6 +48,8 @@ class Redis(Server):
             return connection.recv(64).startswith((b"+PONG", b"-NOAUTH"))
 
     def client(self, **options):
+        import redis  # noqa: PLC0415  tests/services runs this module on the system's Python, which lacks it.
+
         return redis.Redis.from_url(self.url, socket_timeout=30, **options)
 
     def ask(self, *words):
