@@ -4,7 +4,8 @@ sandfleet_library(net SOURCES duplex.c http.c http_easy.c http_multi.c kafka.c k
 
 # Libraries of their own, so that libsandfleet links neither.
 pkg_check_modules(ssl REQUIRED IMPORTED_TARGET libssl)
-sandfleet_library(redis_connection SOURCES redis_connection.c redis_url.c
+sandfleet_library(redis_connection SOURCES redis_connection.c redis_primary.c redis_replicas.c redis_reply.c
+                                           redis_sentinels.c redis_url.c
                   LINKS base PkgConfig::curl PkgConfig::hiredis PkgConfig::ssl PkgConfig::crypto PkgConfig::uv)
 pkg_check_modules(microhttpd REQUIRED IMPORTED_TARGET libmicrohttpd>=0.9.75 gnutls)
 sandfleet_library(httpd SOURCES httpd.c httpd_exchange.c httpd_listen.c LINKS base PkgConfig::microhttpd PkgConfig::uv)

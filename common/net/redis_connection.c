@@ -19,7 +19,8 @@ struct request {
 };
 
 struct redis_connection {
-    const struct redis_url *url;
+    struct redis_address address;
+    const char *path;
     const struct redis_connection_hooks *hooks;
     void *arg;
     SSL_CTX *tls_context;
@@ -35,6 +36,7 @@ struct redis_connection {
     SSL *tls;
     struct buffer out;
     struct request *pending;
+    redisReply *reply; /* The one being dispatched, unless it has been taken. */
 };
 
 static const char *tls_fault(const SSL *tls) {
@@ -100,9 +102,9 @@ void redis_connection_close(struct redis_connection *connection, const struct er
 
 static void fail(struct redis_connection *connection, const char *why) {
     struct error err;
-    const struct redis_url *url = connection->url;
-    error_set(&err, ERROR_TRANSIENT, "%s%s%s%s: %s", url->path ? url->path : url->host, url->path ? "" : ":",
-              url->path ? "" : url->port, url->tls ? " (TLS)" : "", why);
+    const char *path = connection->path;
+    error_set(&err, ERROR_TRANSIENT, "%s%s%s%s: %s", path ? path : connection->address.host, path ? "" : ":",
+              connection->address.port, connection->tls_context ? " (TLS)" : "", why);
     redis_connection_close(connection, &err);
 }
 
@@ -175,9 +177,16 @@ static void receive(struct redis_connection *connection) {
             fail(connection, reader->errstr);
         if (!reply)
             break;
+        connection->reply = reply;
         dispatch(connection, reply);
-        freeReplyObject(reply);
+        freeReplyObject(redis_connection_take_reply(connection));
     }
+}
+
+redisReply *redis_connection_take_reply(struct redis_connection *connection) {
+    redisReply *reply = connection->reply;
+    connection->reply = NULL;
+    return reply;
 }
 
 static void on_poll(uv_poll_t *poll, int status, int events) {
@@ -197,7 +206,7 @@ static void on_poll(uv_poll_t *poll, int status, int events) {
 
 static void start_tls(struct redis_connection *connection) {
     SSL *tls = connection->tls = must(SSL_new(connection->tls_context));
-    const char *host = connection->url->host;
+    const char *host = connection->address.host;
     SSL_set_fd(tls, connection->context->fd);
     if (!X509_VERIFY_PARAM_set1_ip_asc(SSL_get0_param(tls), host)) {
         SSL_set1_host(tls, host);
@@ -229,7 +238,7 @@ static void on_resolved(uv_getaddrinfo_t *lookup, int status, struct addrinfo *f
             chosen = chosen->ai_next ? chosen->ai_next : found;
         char address[INET6_ADDRSTRLEN] = "";
         uv_ip_name(chosen->ai_addr, address, sizeof address);
-        dial(connection, redisConnectNonBlock(address, (int)strtol(connection->url->port, NULL, 10)));
+        dial(connection, redisConnectNonBlock(address, (int)strtol(connection->address.port, NULL, 10)));
     }
     uv_freeaddrinfo(found);
     release(connection);
@@ -245,23 +254,23 @@ static void on_check(uv_timer_t *timer) {
 
 static void on_start(uv_timer_t *timer) {
     struct redis_connection *connection = timer->data;
-    const struct redis_url *url = connection->url;
+    const struct redis_address *address = &connection->address;
     uv_timer_start(timer, on_check, CHECK_INTERVAL_MS, CHECK_INTERVAL_MS);
     struct addrinfo hints = {.ai_socktype = SOCK_STREAM};
-    if (url->path)
-        dial(connection, redisConnectUnixNonBlock(url->path));
-    else if (uv_getaddrinfo(timer->loop, &connection->lookup, on_resolved, url->host, url->port, &hints) < 0)
+    if (connection->path)
+        dial(connection, redisConnectUnixNonBlock(connection->path));
+    else if (uv_getaddrinfo(timer->loop, &connection->lookup, on_resolved, address->host, address->port, &hints) < 0)
         fail(connection, "not a host name");
     else
         connection->holds++;
 }
 
-struct redis_connection *redis_connection_open(uv_loop_t *loop, const struct redis_url *url, SSL_CTX *tls,
+struct redis_connection *redis_connection_open(uv_loop_t *loop, const struct redis_address *address, const char *path, SSL_CTX *tls,
                                                unsigned attempt, const struct redis_connection_hooks *hooks,
                                                void *arg) {
     struct redis_connection *connection = memory_zeroed(sizeof *connection);
     *connection = (struct redis_connection){
-        .url = url, .hooks = hooks, .arg = arg, .tls_context = tls, .attempt = attempt, .holds = 2};
+        .address = *address, .path = path, .hooks = hooks, .arg = arg, .tls_context = tls, .attempt = attempt, .holds = 2};
     uv_timer_init(loop, &connection->timer);
     uv_prepare_init(loop, &connection->flusher);
     connection->timer.data = connection->flusher.data = connection->lookup.data = connection;
@@ -300,13 +309,10 @@ struct bytes redis_word(const char *text) {
     return (struct bytes){text, strlen(text)};
 }
 
-void redis_connection_log_in(struct redis_connection *connection, redis_fn *done, void *arg) {
-    const struct redis_url *url = connection->url;
-    if (url->password) {
-        struct bytes auth[] = {redis_word("AUTH"), redis_word(url->user ? url->user : url->password),
-                               redis_word(url->password)};
-        redis_connection_send(connection, auth, url->user ? 3 : 2, done, arg);
-    }
-    if (url->db)
-        redis_connection_send(connection, (struct bytes[]){redis_word("SELECT"), redis_word(url->db)}, 2, done, arg);
+void redis_connection_log_in(struct redis_connection *connection, const char *user, const char *password, redis_fn *done,
+                             void *arg) {
+    if (!password)
+        return;
+    struct bytes auth[] = {redis_word("AUTH"), redis_word(user ? user : password), redis_word(password)};
+    redis_connection_send(connection, auth, user ? 3 : 2, done, arg);
 }

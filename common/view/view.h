@@ -1,6 +1,7 @@
 /* What Redis knows of a namespace, for those who are not workers. It writes nothing. Loop thread only.
  *
- * It connects when it is first asked, and again when asked after a fault. Times are milliseconds since 1970. */
+ * It connects for a namespace when it is first asked about it, and again after a fault. Under Sentinel or on a cluster,
+ * a query waits through a failover for as long as it may. Times are milliseconds since 1970. */
 #pragma once
 
 #include <uv.h>
@@ -10,7 +11,7 @@
 struct view;
 struct view_query;
 
-/* Runs once, within about 5 s, never before the call returns, and not after view_abandon(). The answer is lent, and
+/* Runs once, within 6 s, never before the call returns, and not after view_abandon(). The answer is lent, and
  * may be changed. */
 typedef void view_fn(void *arg, json_t *answer, const struct error *err);
 

@@ -9,7 +9,7 @@ local SESSION = 'session:'
 local args = cmsgpack.unpack(ARGV[1])
 
 local function key(name)
-    return args.namespace .. ':' .. name
+    return (KEYS[1]:match('^{.*}:') or args.namespace .. ':') .. name -- With a hash tag on a cluster.
 end
 
 local function read(name)

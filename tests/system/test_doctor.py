@@ -11,7 +11,8 @@ from harness import images
 from harness.machine import free_port, wait_until
 from harness.program import BINARY, assert_no_sanitizer_report, environment
 from harness.servers.docker import MockEngine
-from harness.servers.redis import Redis
+from harness.servers.redis import Redis, Valkey
+from harness.servers.redis_groups import Cluster, SentinelGroup
 
 NO_FLEET = {"SANDFLEET_BROKERS": None, "SANDFLEET_REDIS": None}
 NO_SANDBOX = ["--image=/nonexistent"]  # For the tests that are about something else.
@@ -172,6 +173,37 @@ def test_redis(new_fleet, private):
         assert "+info" in doctor(fleet, *NO_SANDBOX).of("redis.eviction", "warn")
     cluster = private(Redis(settings={"cluster-enabled": "yes", "cluster-port": free_port()}))
     assert "cluster" in doctor(fleet, *NO_SANDBOX, f"--redis={cluster.url}").of("redis", "fail")
+
+
+def test_redis_under_sentinel(new_fleet, private):
+    group = private(SentinelGroup(replicas=1, sentinels=2, password="hunter2"))
+    fleet = new_fleet("bwrap", redis=group)
+    findings = doctor(fleet, *NO_SANDBOX)
+    assert f"127.0.0.1:{group.primary().port} is Sentinel's primary" in findings.of("redis", "ok")
+    assert "1 connected" in findings.of("redis.replicas", "ok")
+    assert "2 of the 2" in findings.of("redis.sentinels", "ok")
+    assert findings.of("redis.keys", "ok")
+
+    group.sentinels[0].kill()
+    findings = doctor(fleet, *NO_SANDBOX, "--redis-min-replicas=2")
+    assert "1 of the 2" in findings.of("redis.sentinels", "warn")
+    assert "no job will start" in findings.of("redis.replicas", "fail")
+    group.primary().ask("ACL", "SETUSER", "default", "-wait")
+    assert "+wait" in doctor(fleet, *NO_SANDBOX).of("redis.replicas", "warn")
+
+
+def test_a_cluster_is_checked_on_the_node_that_holds_the_namespace(new_fleet, private):
+    cluster = private(Cluster(replicas=0, kind=Valkey))
+    fleet = new_fleet("bwrap", redis=cluster)
+    holder = cluster.primary(fleet.namespace)
+    holder.ask("CONFIG", "SET", "maxmemory-policy", "volatile-lru")
+    seed = next(node for node in cluster.nodes if node is not holder)
+    findings = doctor(fleet, *NO_SANDBOX, f"--redis={seed.url}")
+    assert f"127.0.0.1:{holder.port} holds {fleet.namespace}" in findings.of("redis", "ok")
+    assert "Valkey" in findings.of("redis", "ok")
+    assert "volatile-lru" in findings.of("redis.eviction", "warn")
+    assert "cannot fail over" in findings.of("redis.replicas", "warn")
+    assert findings.of("redis.keys", "ok")
 
 
 def test_the_engine(new_fleet):

@@ -155,8 +155,9 @@ static const char *why_not_ready(void *arg) {
     const struct worker *worker = arg;
     if (worker->phase >= PHASE_DRAINING)
         return "the worker is stopping";
-    if (!redis_is_up(worker->io.redis, 0))
-        return "waiting for Redis";
+    const char *lacking = redis_why_not_ready(worker->io.redis);
+    if (lacking)
+        return lacking;
     if (!worker->fleet)
         return worker->brokers.met ? "waiting for the backend and its image" : "waiting for Kafka and the topics";
     if (!fleet_has_joined(worker->fleet))
@@ -289,7 +290,7 @@ static int open_io(struct worker *worker, uv_loop_t *loop, struct error *err) {
     struct fleet_io *io = &worker->io;
     if (!settings->brokers || !settings->redis)
         return error_set(err, ERROR_INVALID, "a worker needs %s", settings->brokers ? "--redis" : "--brokers");
-    if (!(io->redis = redis_open(loop, settings->redis, &worker->channels, &hooks, worker, err)) ||
+    if (!(io->redis = redis_open(loop, settings, &worker->channels, &hooks, worker, err)) ||
         !(io->sandboxes = sandboxes_open(loop, settings, err)) || !(io->store = store_open(loop, settings, err)) ||
         !(io->runner = runner_open(loop, settings, io->store, err)) ||
         !(io->producer = producer_open(loop, settings, err)) ||

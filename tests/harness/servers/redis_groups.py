@@ -342,8 +342,8 @@ class Cluster(Group):
                 return wait_until(lambda: new.ask("ROLE")[0] == "master", "the promotion", timeout=6)
             return False
 
-        _wait(lambda: new.ask("ROLE")[0] == "master" or promoted(), "the replica to take over")
-        with self._quick():
+        with self._quick():  # The time between two elections is a multiple of the timeout.
+            _wait(lambda: new.ask("ROLE")[0] == "master" or promoted(), "the replica to take over")
             self._wait_for_agreement()
         return new
 

@@ -1,8 +1,10 @@
-/* The doctor's checks of Redis: that a worker can use it, and that it will not evict or forget what it is given.
- * They read INFO, because managed servers often refuse CONFIG. */
+/* The doctor's checks of Redis: that a worker can use it, and that it will not evict or forget what it is given,
+ * also in a failover. They read INFO, because managed servers often refuse CONFIG. */
 #include <string.h>
 
 #include "common/base/memory.h"
+#include "common/net/redis_primary.h"
+#include "common/net/redis_reply.h"
 #include "common/view/view.h"
 #include "worker/cli/answer.h"
 #include "worker/cli/doctor/doctor.h"
@@ -24,60 +26,40 @@ static int connect_as_worker(struct doctor *doctor, struct error *err) {
     __attribute__((cleanup(text_list_free))) struct text_list channels = {0};
     mail_channels(doctor->settings, "doctor", &channels);
     struct answer answer = {0};
-    struct redis *redis = redis_open(doctor->loop, doctor->settings->redis, &channels, &hooks, &answer, err);
+    struct redis *redis = redis_open(doctor->loop, doctor->settings, &channels, &hooks, &answer, err);
     bool up = redis && answer_await(&answer, doctor->loop, err);
     if (redis)
         redis_close(redis);
     return up ? 0 : -1;
 }
 
-static void on_info(void *answer, const redisReply *reply, const struct error *err) {
+/* A connection to the server that holds one namespace. */
+struct server {
+    struct doctor *doctor;
+    struct redis_servers *servers;
+    struct redis_primary *primary;
+    struct answer connected;
+};
+
+static void on_reply(void *answer, const redisReply *reply, const struct error *err) {
     struct error refusal;
-    if (!err && reply->type != REDIS_REPLY_STRING) {
-        error_set(&refusal, ERROR_INVALID, "%s", reply->type == REDIS_REPLY_ERROR ? reply->str : "it is not text");
+    if (!err && reply->type == REDIS_REPLY_ERROR) {
+        error_set(&refusal, ERROR_INVALID, "%s", reply->str);
         err = &refusal;
     }
-    scoped_json json_t *text = err ? NULL : value_text(reply->str, reply->len);
-    answer_value(answer, text, err);
+    scoped_json json_t *info = err ? NULL : redis_read_info(reply);
+    answer_value(answer, info ? info : json_null(), err);
 }
 
-/* Only this error's text is shown, because another may repeat the password. */
-static void on_login(void *answer, const redisReply *reply, const struct error *err) {
-    if (!err && reply->type == REDIS_REPLY_ERROR && strncmp(reply->str, "WRONGPASS", 9) == 0)
-        on_info(answer, reply, NULL);
-}
-
-static void on_closed(void *connection, const struct error *err) {
-    *(struct redis_connection **)connection = NULL;
-}
-
-static json_t *ask_info(struct doctor *doctor, struct error *err) {
-    static const struct redis_connection_hooks hooks = {.closed = on_closed};
-    __attribute__((cleanup(redis_url_clear))) struct redis_url url;
-    SSL_CTX *tls = NULL;
-    if (redis_url_parse(&url, doctor->settings->redis, err) < 0 || (url.tls && !(tls = redis_tls_context(&url, err))))
-        return NULL;
-    struct redis_connection *connection =
-        redis_connection_open(doctor->loop, &url, tls, 0, &hooks, (void *)&connection);
+/* Gives the fields of an INFO, or JSON's null for another kind of reply. */
+static json_t *ask(const struct server *server, const struct bytes *words, size_t count, struct error *err) {
+    struct redis_connection *connection = redis_primary_connection(server->primary);
     struct answer answer = {0};
-    redis_connection_log_in(connection, on_login, &answer);
-    redis_connection_send(connection, (struct bytes[]){redis_word("INFO")}, 1, on_info, &answer);
-    json_t *text = answer_await(&answer, doctor->loop, err);
     if (connection)
-        redis_connection_close(connection, &(struct error){ERROR_TRANSIENT, "done"});
-    SSL_CTX_free(tls);
-    return text;
-}
-
-static json_t *parse_info(const char *text) {
-    json_t *fields = must(json_object());
-    scoped_text char *lines = text_copy(text);
-    for (char *rest = lines, *value; (value = strsep(&rest, "\r\n"));) {
-        const char *name = strsep(&value, ":");
-        if (value)
-            json_object_set_new(fields, name, json_string(value));
-    }
-    return fields;
+        redis_connection_send(connection, words, count, on_reply, &answer);
+    else
+        answer_done(&answer, &(struct error){ERROR_TRANSIENT, "the connection was lost"});
+    return answer_await(&answer, server->doctor->loop, err);
 }
 
 static const char *field(const json_t *info, const char *name) {
@@ -86,14 +68,14 @@ static const char *field(const json_t *info, const char *name) {
 }
 
 static void judge_memory(struct doctor *doctor, const json_t *info) {
-    const char *policy = field(info, "maxmemory_policy");
+    struct error why;
     double used = strtod(field(info, "used_memory"), NULL), most = strtod(field(info, "maxmemory"), NULL);
-    if (strcmp(policy, "noeviction") == 0)
+    if (!redis_info_may_evict(info, &why))
         doctor_report(doctor, "redis.eviction", VERDICT_OK, NULL, "maxmemory-policy is noeviction");
     else
         doctor_report(doctor, "redis.eviction", most > 0 ? VERDICT_FAIL : VERDICT_WARN,
                       "set maxmemory-policy noeviction in redis.conf",
-                      "maxmemory-policy is %s: at a maxmemory, results may be dropped and jobs run twice", policy);
+                      "%s", why.message);
     bool full = most > 0 && used * 100 >= most * FULL_PERCENT;
     doctor_report(doctor, "redis.memory",
                   !full          ? VERDICT_OK
@@ -114,24 +96,86 @@ static void judge_persistence(struct doctor *doctor, const json_t *info) {
                       "appendonly is off: a restart forgets sessions and results, and jobs may run twice");
 }
 
-static void check_server(struct doctor *doctor) {
+static void judge_replicas(const struct server *server, const json_t *info) {
+    struct doctor *doctor = server->doctor;
+    int online = redis_info_replicas(info), minimum = (int)doctor->settings->redis_min_replicas;
+    struct bytes wait[] = {redis_word("WAIT"), redis_word("0"), redis_word("1")};
     struct error err;
-    scoped_json json_t *text = ask_info(doctor, &err);
-    scoped_json json_t *info = text ? parse_info(json_string_value(text)) : NULL;
-    if (value_has_text(info, "cluster_enabled", "1"))
-        doctor_report(doctor, "redis", VERDICT_FAIL, "use a server with cluster-enabled no", "it is in cluster mode");
-    else if (value_has_text(info, "role", "slave"))
+    if (online < minimum)
+        doctor_report(doctor, "redis.replicas", VERDICT_FAIL, "add replicas, or lower --redis-min-replicas",
+                      "%d connected, and --redis-min-replicas is %d: no job will start", online, minimum);
+    else if (!online && redis_servers_mode(server->servers) != REDIS_SINGLE)
+        doctor_report(doctor, "redis.replicas", VERDICT_WARN, "give the primary a replica on another machine",
+                      "none is connected, so the primary cannot fail over");
+    else if (!online)
+        doctor_report(doctor, "redis.replicas", VERDICT_OK, NULL, "it has none, so workers wait for none");
+    else if (!ask(server, wait, COUNT_OF(wait), &err))
+        doctor_report(doctor, "redis.replicas", minimum ? VERDICT_FAIL : VERDICT_WARN, "allow this user +wait",
+                      "workers cannot wait for the %d connected: WAIT: %s", online, err.message);
+    else
+        doctor_report(doctor, "redis.replicas", VERDICT_OK, NULL, "%d connected; workers wait for %d", online,
+                      minimum ? minimum : 1);
+}
+
+static void judge_sentinels(const struct server *server) {
+    size_t listed, votes = redis_servers_count_votes(server->servers, &listed);
+    const char *remedy = votes < listed ? "check that each is up and watches that name"
+                         : listed == 1  ? "list every Sentinel in --redis, unless this name leads to several"
+                                        : NULL;
+    doctor_report(server->doctor, "redis.sentinels", remedy ? VERDICT_WARN : VERDICT_OK, remedy,
+                  "%zu of the %zu in --redis name the primary", votes, listed);
+}
+
+static void check_server(const struct server *server, const char *namespace) {
+    struct doctor *doctor = server->doctor;
+    enum redis_mode mode = redis_servers_mode(server->servers);
+    const struct redis_address *address = redis_primary_address(server->primary);
+    scoped_text char *subject =
+        mode == REDIS_CLUSTER    ? text_format("%s:%s holds %s in a cluster, and", address->host, address->port, namespace)
+        : mode == REDIS_SENTINEL ? text_format("%s:%s is Sentinel's primary, and", address->host, address->port)
+                                 : text_copy("it");
+    struct error err;
+    scoped_json json_t *info = ask(server, (struct bytes[]){redis_word("INFO")}, 1, &err);
+    const char *valkey = value_get_text(info, "valkey_version");
+    bool replica = value_has_text(info, "role", "slave");
+    if (replica)
         doctor_report(doctor, "redis", VERDICT_FAIL, "point --redis at the primary", "it is a replica");
     else
-        doctor_report(doctor, "redis", VERDICT_OK, NULL, "it takes a worker's scripts; version %s",
-                      field(info, "redis_version"));
-    if (info) {
-        judge_memory(doctor, info);
-        judge_persistence(doctor, info);
-    } else {
-        doctor_report(doctor, "redis.eviction", VERDICT_WARN, "allow this user +info, or check both as another user",
-                      "neither eviction nor persistence could be checked: INFO: %s", err.message);
+        doctor_report(doctor, "redis", VERDICT_OK, NULL, "%s takes a worker's scripts; %s %s", subject,
+                      valkey ? "Valkey" : "version", valkey ? valkey : field(info, "redis_version"));
+    if (mode == REDIS_SENTINEL)
+        judge_sentinels(server);
+    if (!info) {
+        doctor_report(doctor, "redis.eviction", VERDICT_WARN, "allow this user +info",
+                      "eviction, persistence and replicas could not be checked: INFO: %s", err.message);
+        return;
     }
+    judge_memory(doctor, info);
+    judge_persistence(doctor, info);
+    if (!replica)
+        judge_replicas(server, info);
+}
+
+/* Only on a cluster can the namespaces be on different servers. */
+static void check_servers(struct doctor *doctor) {
+    static const struct redis_primary_hooks hooks = {.up = on_up, .down = answer_done};
+    const struct text_list *namespaces = &doctor->settings->namespaces;
+    struct error err;
+    struct redis_servers *servers = redis_servers_open(doctor->loop, doctor->settings->redis, &err);
+    if (!servers) {
+        doctor_report(doctor, "redis", VERDICT_FAIL, URL_REMEDY, "%s", err.message);
+        return;
+    }
+    for (size_t i = 0; i < namespaces->count && (!i || redis_servers_mode(servers) == REDIS_CLUSTER); i++) {
+        struct server server = {.doctor = doctor, .servers = servers};
+        server.primary = redis_primary_open(servers, namespaces->items[i], &hooks, &server.connected);
+        if (answer_await(&server.connected, doctor->loop, &err))
+            check_server(&server, namespaces->items[i]);
+        else
+            doctor_report(doctor, "redis", VERDICT_FAIL, URL_REMEDY, "%s", err.message);
+        redis_primary_close(server.primary, &(struct error){ERROR_TRANSIENT, "done"});
+    }
+    redis_servers_close(servers);
 }
 
 static void check_namespaces(struct doctor *doctor) {
@@ -160,14 +204,9 @@ void doctor_check_redis(struct doctor *doctor) {
     if (!doctor->settings->redis) {
         doctor_report(doctor, "redis", VERDICT_FAIL, "give --redis URL", "a worker needs Redis as well as the brokers");
     } else if (connect_as_worker(doctor, &err) < 0) {
-        /* Redis closes the connection on a long command from a client that has not logged in, and its error can be
-         * lost. A short command gets the error. */
-        struct error plain = {0};
-        json_decref(err.kind == ERROR_INVALID ? NULL : ask_info(doctor, &plain));
-        doctor_report(doctor, "redis", VERDICT_FAIL, URL_REMEDY, "%s",
-                      plain.kind == ERROR_INVALID ? plain.message : err.message);
+        doctor_report(doctor, "redis", VERDICT_FAIL, URL_REMEDY, "%s", err.message);
     } else {
-        check_server(doctor);
+        check_servers(doctor);
         check_namespaces(doctor);
     }
 }

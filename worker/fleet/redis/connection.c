@@ -6,226 +6,382 @@
 #include <utlist.h>
 
 #include "common/base/backoff.h"
+#include "common/base/log.h"
 #include "common/base/memory.h"
+#include "common/net/redis_replicas.h"
+#include "common/net/redis_reply.h"
+#include "common/wire/codec.h"
 
 #define MAX_BACKOFF_MS 1000
 #define MAX_SCRIPT_ARGS 3
 
-/* One of the two connections, with what it needs to reconnect. */
-struct endpoint {
-    struct redis *redis;
-    struct redis_connection *connection;
-    uv_timer_t redial;
-    unsigned failures;
-    unsigned attempt; /* Picks one of the host's addresses, and stays the same while that works. */
+/* The verdicts that wait for the replicas, because what the worker does next cannot be taken back. So does any reply
+ * that has it destroy a sandbox or delete a checkpoint. If a failover loses another write, the worker only asks again. */
+static const char *const awaited_verdicts[SCRIPT_COUNT][2] = {
+    [SCRIPT_OFFER] = {"run", "result"},
+    [SCRIPT_FINISH] = {"result"},
+    [SCRIPT_CONTROL] = {"result"},
+    [SCRIPT_PROGRESS] = {"rewound"}, /* Else the old partition's answered offsets would return, and skip jobs. */
+    [SCRIPT_DRAIN] = {"counted"},    /* The worker exits next, and its saves must outlive it. */
 };
 
 struct call {
-    struct redis *redis;
+    struct route *route;
+    enum script script;
     redis_fn *done;
     void *arg;
+    redisReply *reply;
+    struct error *failure;
+    uint64_t round; /* That it waits for, or 0. */
     struct call *prev, *next;
 };
 
+/* The connections of one namespace. */
+struct route {
+    struct redis *redis;
+    const char *namespace;
+    struct redis_primary *primary;
+    struct redis_replicas *replicas;
+    size_t loaded;
+    struct call *held; /* Answered or failed, in order, and not yet given to their callers. */
+    uv_timer_t deliverer;
+    struct redis_connection *mail;
+    uv_timer_t mail_redial;
+    unsigned mail_failures;
+};
+
 struct redis {
-    struct redis_url url;
-    SSL_CTX *tls;
+    struct redis_servers *servers;
     const struct text_list *channels;
     const struct redis_hooks *hooks;
     void *arg;
-    struct endpoint scripts, mail;
     char digests[SCRIPT_COUNT][41];
-    size_t loaded;
-    struct call *refused; /* Made while down, and failed on the loop's next turn. */
-    uv_timer_t refuser;
-    unsigned open_timers;
+    char *warning; /* The last one about the server's settings. */
+    size_t open_timers, route_count;
     bool closing;
+    struct route routes[];
 };
 
-static bool begins(const redisReply *reply, const char *prefix) {
-    return reply->type == REDIS_REPLY_ERROR && strncmp(reply->str, prefix, strlen(prefix)) == 0;
+static bool route_is_up(const struct route *route) {
+    return !route->redis->closing && route->loaded == SCRIPT_COUNT;
 }
 
 bool redis_is_up(const struct redis *redis, size_t tenant) {
-    return redis->scripts.connection && redis->loaded == SCRIPT_COUNT;
+    return route_is_up(&redis->routes[tenant]);
 }
 
-static void on_greeted(void *arg, const redisReply *reply, const struct error *err) {
-    struct endpoint *endpoint = arg;
-    if (err || reply->type != REDIS_REPLY_ERROR)
-        return;
-    /* Only the first word of an unexpected answer: "unknown command" quotes the password. */
-    bool denied = begins(reply, "WRONGPASS") || begins(reply, "NOAUTH") || begins(reply, "NOPERM") ||
-                  begins(reply, "ERR AUTH") || begins(reply, "ERR DB index");
-    struct error why;
-    error_set(&why, denied ? ERROR_INVALID : ERROR_TRANSIENT, "Redis answered: %.*s",
-              (int)(denied ? strlen(reply->str) : strcspn(reply->str, "`'")), reply->str);
-    redis_connection_close(endpoint->connection, &why);
+static bool all_are_up(const struct redis *redis) {
+    for (size_t i = 0; i < redis->route_count; i++)
+        if (!redis_is_up(redis, i))
+            return false;
+    return true;
 }
 
-static void on_loaded(void *arg, const redisReply *reply, const struct error *err) {
-    struct endpoint *endpoint = arg;
-    struct redis *redis = endpoint->redis;
-    on_greeted(endpoint, reply, err);
-    if (err || reply->type != REDIS_REPLY_STRING)
-        return;
-    (void)snprintf(redis->digests[redis->loaded++], sizeof redis->digests[0], "%s", reply->str);
-    if (redis_is_up(redis, 0))
-        redis->hooks->up(redis->arg);
+const char *redis_why_not_ready(const struct redis *redis) {
+    if (!all_are_up(redis))
+        return "waiting for Redis";
+    for (size_t i = 0; i < redis->route_count; i++)
+        if (!redis_replicas_suffice(redis->routes[i].replicas))
+            return "waiting for as many replicas of Redis as --redis-min-replicas asks";
+    return NULL;
 }
 
-/* Unauthenticated, Redis hangs up on a long command, and its reason may be lost with the connection. */
-static void on_admitted(void *arg, const redisReply *reply, const struct error *err) {
-    struct endpoint *endpoint = arg;
-    on_greeted(endpoint, reply, err);
-    for (enum script script = 0; !err && endpoint->connection && script < SCRIPT_COUNT; script++) {
-        scoped_text char *source = script_source(script);
-        struct bytes load[] = {redis_word("SCRIPT"), redis_word("LOAD"), redis_word(source)};
-        redis_connection_send(endpoint->connection, load, COUNT_OF(load), on_loaded, endpoint);
+/* Replies */
+
+static void finish(struct call *call) {
+    call->done(call->arg, call->failure ? NULL : call->reply, call->failure);
+    freeReplyObject(call->reply);
+    free(call->failure);
+    free(call);
+}
+
+static void deliver(struct route *route) {
+    struct call *last = route->held ? route->held->prev : NULL; /* A callback may add a refused call, which must wait. */
+    for (bool more = last; more && route->held && !route->held->round;) {
+        struct call *call = route->held;
+        DL_DELETE(route->held, call);
+        more = call != last;
+        finish(call);
     }
 }
 
-static void on_subscribed(void *arg, const redisReply *reply, const struct error *err) {
-    struct endpoint *endpoint = arg;
-    on_greeted(endpoint, reply, err);
-    if (!err && reply->type == REDIS_REPLY_ARRAY)
-        endpoint->failures = 0;
+static void on_deliver(uv_timer_t *timer) {
+    deliver(timer->data);
 }
 
-static void on_message(void *arg, const redisReply *message) {
-    const struct redis *redis = ((struct endpoint *)arg)->redis;
-    const redisReply *channel = message->element[1], *body = message->element[2];
-    if (channel->type == REDIS_REPLY_STRING && body->type == REDIS_REPLY_STRING)
-        redis->hooks->mail(redis->arg, channel->str, (struct bytes){body->str, body->len});
+static void set_failure(struct call *call, const struct error *err) {
+    call->failure = memory_zeroed(sizeof *err);
+    *call->failure = *err;
 }
 
-static void on_redial(uv_timer_t *timer);
-
-static void on_closed(void *arg, const struct error *err) {
-    struct endpoint *endpoint = arg;
-    struct redis *redis = endpoint->redis;
-    endpoint->connection = NULL;
-    if (redis->closing)
-        return;
-    endpoint->attempt += endpoint->failures > 0;
-    uv_timer_start(&endpoint->redial, on_redial, (uint64_t)backoff_ms(endpoint->failures++, MAX_BACKOFF_MS), 0);
-    redis->hooks->down(redis->arg, err);
-}
-
-static void on_redial(uv_timer_t *timer) {
-    static const struct redis_connection_hooks hooks = {.message = on_message, .closed = on_closed};
-    struct endpoint *endpoint = timer->data;
-    struct redis *redis = endpoint->redis;
-    endpoint->connection =
-        redis_connection_open(timer->loop, &redis->url, redis->tls, endpoint->attempt, &hooks, endpoint);
-    redis_connection_log_in(endpoint->connection, on_greeted, endpoint);
-    if (endpoint == &redis->mail) {
-        for (size_t i = 0; i < redis->channels->count; i++) {
-            struct bytes subscribe[] = {redis_word("SUBSCRIBE"), redis_word(redis->channels->items[i])};
-            redis_connection_send(endpoint->connection, subscribe, COUNT_OF(subscribe), on_subscribed, endpoint);
-        }
-        return;
+static void on_round_ended(void *arg, uint64_t round, const struct error *err) {
+    struct route *route = arg;
+    struct call *call;
+    DL_FOREACH (route->held, call) {
+        if (!call->round || call->round > round)
+            continue;
+        call->round = 0;
+        if (err)
+            set_failure(call, err);
     }
-    redis->loaded = 0;
-    redis_connection_send(endpoint->connection, (struct bytes[]){redis_word("PING")}, 1, on_admitted, endpoint);
+    deliver(route);
 }
 
-static void open_endpoint(uv_loop_t *loop, struct redis *redis, struct endpoint *endpoint) {
-    endpoint->redis = redis;
-    uv_timer_init(loop, &endpoint->redial);
-    endpoint->redial.data = endpoint;
-    on_redial(&endpoint->redial);
+static void fail_awaited(struct route *route, const struct error *why) {
+    struct error unknown = *why;
+    unknown.kind = ERROR_TRANSIENT;
+    on_round_ended(route, UINT64_MAX, &unknown);
 }
 
-static void free_redis(struct redis *redis) {
-    SSL_CTX_free(redis->tls);
-    redis_url_clear(&redis->url);
-    free(redis);
+static json_t *decode_answer(const redisReply *reply) {
+    const redisReply *first = reply->type == REDIS_REPLY_ARRAY && reply->elements ? reply->element[0] : NULL;
+    return first && first->type == REDIS_REPLY_STRING
+               ? codec_decode(ENCODING_MSGPACK, first->str, first->len, &(struct error){0})
+               : NULL;
 }
 
-struct redis *redis_open(uv_loop_t *loop, const char *url, const struct text_list *channels,
-                         const struct redis_hooks *hooks, void *arg, struct error *err) {
-    struct redis *redis = memory_zeroed(sizeof *redis);
-    *redis = (struct redis){.channels = channels, .hooks = hooks, .arg = arg, .open_timers = 3};
-    if (redis_url_parse(&redis->url, url, err) < 0 ||
-        (redis->url.tls && !(redis->tls = redis_tls_context(&redis->url, err)))) {
-        error_wrap(err, "--redis");
-        free_redis(redis);
-        return NULL;
-    }
-    uv_timer_init(loop, &redis->refuser);
-    redis->refuser.data = &redis->scripts;
-    open_endpoint(loop, redis, &redis->scripts);
-    open_endpoint(loop, redis, &redis->mail);
-    return redis;
+static bool needs_replicas(const struct call *call) {
+    scoped_json json_t *answer = decode_answer(call->reply);
+    const char *const *verdicts = awaited_verdicts[call->script];
+    for (size_t i = 0; i < COUNT_OF(awaited_verdicts[0]) && verdicts[i]; i++)
+        if (value_has_text(answer, "verdict", verdicts[i]))
+            return true;
+    return value_get(answer, "destroy") || value_get(answer, "retired");
+}
+
+static bool renews_lease(const struct call *call) {
+    scoped_json json_t *answer = call->script == SCRIPT_HEARTBEAT && call->reply ? decode_answer(call->reply) : NULL;
+    return value_has_text(answer, "verdict", "alive");
 }
 
 static void on_evaluated(void *arg, const redisReply *reply, const struct error *err) {
-    struct call call = *(struct call *)arg;
-    free(arg);
-    struct endpoint *endpoint = &call.redis->scripts;
+    struct call *call = arg;
+    struct route *route = call->route;
     struct error refusal;
-    if (!err && reply->type == REDIS_REPLY_ERROR) {
+    bool refused = !err && reply->type == REDIS_REPLY_ERROR;
+    if (refused)
         error_set(&refusal, strstr(reply->str, "OOM ") ? ERROR_FULL : ERROR_TRANSIENT, "%s", reply->str);
-        err = &refusal;
-        /* A new connection loads the scripts again, and may lead to the new primary. */
-        if (begins(reply, "NOSCRIPT") || strstr(reply->str, "READONLY"))
-            redis_connection_close(endpoint->connection, err);
-    } else if (!err) {
-        endpoint->failures = 0;
+    if (err || refused) {
+        set_failure(call, err ? err : &refusal);
+    } else {
+        call->reply = redis_connection_take_reply(redis_primary_connection(route->primary));
+        if (redis_replicas_are_awaited(route->replicas) && needs_replicas(call))
+            call->round = redis_replicas_await(route->replicas);
     }
-    call.done(call.arg, err ? NULL : reply, err);
-}
-
-static void on_refuse(uv_timer_t *timer) {
-    struct redis *redis = ((struct endpoint *)timer->data)->redis;
-    struct error err;
-    error_set(&err, ERROR_TRANSIENT, "not connected");
-    struct call *calls = redis->refused, *call, *next;
-    redis->refused = NULL;
-    DL_FOREACH_SAFE (calls, call, next)
-        on_evaluated(call, NULL, &err);
+    bool passes = route->held && !call->round && renews_lease(call);
+    if (!passes)
+        DL_APPEND(route->held, call);
+    if (!err && redis_primary_check(route->primary, reply, &refusal) == 0 && redis_is_error(reply, "NOSCRIPT"))
+        redis_primary_drop(route->primary, &refusal); /* A new connection loads the scripts again. */
+    if (passes)
+        finish(call);
+    deliver(route);
 }
 
 void redis_eval(struct redis *redis, size_t tenant, enum script script, const struct bytes *args, size_t count,
                 redis_fn *done, void *arg) {
+    struct route *route = &redis->routes[tenant];
     struct call *call = memory_zeroed(sizeof *call);
-    *call = (struct call){.redis = redis, .done = done, .arg = arg};
-    if (!redis_is_up(redis, 0)) {
-        DL_APPEND(redis->refused, call);
-        uv_timer_start(&redis->refuser, on_refuse, 1, 0);
+    *call = (struct call){.route = route, .script = script, .done = done, .arg = arg};
+    if (!route_is_up(route)) {
+        set_failure(call, &(struct error){ERROR_TRANSIENT, "not connected"});
+        DL_APPEND(route->held, call);
+        uv_timer_start(&route->deliverer, on_deliver, 1, 0);
         return;
     }
-    struct bytes words[3 + MAX_SCRIPT_ARGS] = {redis_word("EVALSHA"), redis_word(redis->digests[script]),
-                                               redis_word("0")};
+    struct bytes words[2 + REDIS_KEY_WORDS + MAX_SCRIPT_ARGS] = {redis_word("EVALSHA"),
+                                                                 redis_word(redis->digests[script])};
+    redis_primary_declare_keys(route->primary, words + 2);
     assert(count <= MAX_SCRIPT_ARGS);
-    memcpy(words + 3, args, count * sizeof *args);
-    redis_connection_send(redis->scripts.connection, words, 3 + count, on_evaluated, call);
+    memcpy(words + 2 + REDIS_KEY_WORDS, args, count * sizeof *args);
+    redis_connection_send(redis_primary_connection(route->primary), words, 2 + REDIS_KEY_WORDS + count, on_evaluated,
+                          call);
+}
+
+/* Mail */
+
+/* In Redis, a channel has the prefix of the namespace's keys, as the scripts expect. NULL if it is another's. */
+static char *name_in_redis(const struct route *route, const char *channel) {
+    size_t len = strlen(route->namespace);
+    if (strncmp(channel, route->namespace, len) != 0 || channel[len] != ':')
+        return NULL;
+    return text_format("%s%s", redis_primary_prefix(route->primary), channel + len + 1);
 }
 
 void redis_publish(struct redis *redis, size_t tenant, const char *channel, struct bytes message) {
-    struct bytes words[] = {redis_word("PUBLISH"), redis_word(channel), message};
-    if (redis_is_up(redis, 0))
-        redis_connection_send(redis->scripts.connection, words, COUNT_OF(words), NULL, NULL);
+    const struct route *route = &redis->routes[tenant];
+    scoped_text char *name = route_is_up(route) ? name_in_redis(route, channel) : NULL;
+    if (name)
+        redis_connection_send(redis_primary_connection(route->primary),
+                              (struct bytes[]){redis_word("PUBLISH"), redis_word(name), message}, 3, NULL, NULL);
+}
+
+static void on_message(void *arg, const redisReply *message) {
+    const struct route *route = arg;
+    const redisReply *name = message->element[1], *body = message->element[2];
+    const char *colon = name->type == REDIS_REPLY_STRING ? strchr(name->str, ':') : NULL;
+    if (!colon || body->type != REDIS_REPLY_STRING)
+        return;
+    scoped_text char *channel = text_format("%s%s", route->namespace, colon);
+    route->redis->hooks->mail(route->redis->arg, channel, (struct bytes){body->str, body->len});
+}
+
+static void on_mail_step(void *arg, const redisReply *reply, const struct error *err) {
+    struct route *route = arg;
+    struct error why;
+    if (!err && reply->type == REDIS_REPLY_ERROR) {
+        redis_read_refusal(reply, &why);
+        redis_connection_close(route->mail, &why);
+    } else if (!err && reply->type == REDIS_REPLY_ARRAY) {
+        route->mail_failures = 0;
+    }
+}
+
+static void on_mail_redial(uv_timer_t *timer);
+
+static void on_mail_closed(void *arg, const struct error *err) {
+    struct route *route = arg;
+    route->mail = NULL;
+    if (route->redis->closing || !redis_primary_connection(route->primary))
+        return;
+    uv_timer_start(&route->mail_redial, on_mail_redial, (uint64_t)backoff_ms(route->mail_failures++, MAX_BACKOFF_MS), 0);
+    route->redis->hooks->down(route->redis->arg, err);
+}
+
+static void on_mail_redial(uv_timer_t *timer) {
+    static const struct redis_connection_hooks hooks = {.message = on_message, .closed = on_mail_closed};
+    struct route *route = timer->data;
+    const struct text_list *channels = route->redis->channels;
+    route->mail = redis_primary_connect(route->primary, &hooks, on_mail_step, route);
+    for (size_t i = 0; i < channels->count; i++) {
+        scoped_text char *name = name_in_redis(route, channels->items[i]);
+        if (name)
+            redis_connection_send(route->mail, (struct bytes[]){redis_word("SUBSCRIBE"), redis_word(name)}, 2,
+                                  on_mail_step, route);
+    }
+}
+
+/* Connecting */
+
+static void on_loaded(void *arg, const redisReply *reply, const struct error *err) {
+    struct route *route = arg;
+    struct redis *redis = route->redis;
+    struct error why;
+    if (!err && reply->type == REDIS_REPLY_ERROR) {
+        redis_read_refusal(reply, &why);
+        redis_primary_drop(route->primary, &why);
+    } else if (!err && reply->type == REDIS_REPLY_STRING) {
+        (void)snprintf(redis->digests[route->loaded++], sizeof redis->digests[0], "%s", reply->str);
+        if (all_are_up(redis))
+            redis->hooks->up(redis->arg);
+    }
+}
+
+/* Each new connection asks, because a promoted replica may be set up differently. */
+static void on_memory_info(void *arg, const redisReply *reply, const struct error *err) {
+    struct redis *redis = arg;
+    scoped_json json_t *info = err ? NULL : redis_read_info(reply);
+    struct error why = {ERROR_INVALID, "INFO is refused, so the eviction policy and the replicas are unknown"};
+    if (err || (info && !redis_info_may_evict(info, &why)) ||
+        (redis->warning && strcmp(redis->warning, why.message) == 0))
+        return;
+    text_replace(&redis->warning, why.message);
+    log_warn("redis_unsafe", "{ssss}", "error", why.message, "remedy",
+             info ? "set maxmemory-policy noeviction" : "allow this user +info");
+}
+
+static void on_up(void *arg) {
+    struct route *route = arg;
+    struct redis_connection *connection = redis_primary_connection(route->primary);
+    redis_replicas_start(route->replicas);
+    redis_connection_send(connection, (struct bytes[]){redis_word("INFO"), redis_word("memory")}, 2, on_memory_info,
+                          route->redis);
+    on_mail_redial(&route->mail_redial);
+    for (enum script script = 0; script < SCRIPT_COUNT; script++) {
+        scoped_text char *source = script_source(script);
+        struct bytes load[] = {redis_word("SCRIPT"), redis_word("LOAD"), redis_word(source)};
+        redis_connection_send(connection, load, COUNT_OF(load), on_loaded, route);
+    }
+}
+
+static void disconnect(struct route *route, const struct error *why) {
+    route->loaded = 0;
+    redis_replicas_stop(route->replicas);
+    uv_timer_stop(&route->mail_redial);
+    if (route->mail)
+        redis_connection_close(route->mail, why);
+}
+
+static void on_down(void *arg, const struct error *err) {
+    struct route *route = arg;
+    disconnect(route, err);
+    route->redis->hooks->down(route->redis->arg, err);
+    fail_awaited(route, err);
+}
+
+static void on_replicas_missing(void *arg, const struct error *why) {
+    const struct route *route = arg;
+    if (why)
+        log_warn("replicas_missing", "{ssss}", "namespace", route->namespace, "error", why->message);
+    else
+        log_info("replicas_back", "{ss}", "namespace", route->namespace);
+}
+
+struct redis *redis_open(uv_loop_t *loop, const struct settings *settings, const struct text_list *channels,
+                         const struct redis_hooks *hooks, void *arg, struct error *err) {
+    static const struct redis_primary_hooks primary_hooks = {.up = on_up, .down = on_down};
+    static const struct redis_replicas_hooks replicas_hooks = {on_round_ended, on_replicas_missing};
+    struct redis_servers *servers = redis_servers_open(loop, settings->redis, err);
+    if (!servers)
+        return NULL;
+    size_t count = settings->namespaces.count;
+    struct redis *redis = memory_zeroed(sizeof *redis + count * sizeof redis->routes[0]);
+    *redis = (struct redis){.servers = servers,
+                            .channels = channels,
+                            .hooks = hooks,
+                            .arg = arg,
+                            .open_timers = 2 * count,
+                            .route_count = count};
+    for (struct route *route = redis->routes; route < redis->routes + redis->route_count; route++) {
+        route->redis = redis;
+        route->namespace = settings->namespaces.items[route - redis->routes];
+        route->primary = redis_primary_open(servers, route->namespace, &primary_hooks, route);
+        route->replicas =
+            redis_replicas_open(loop, route->primary, (int)settings->redis_min_replicas, &replicas_hooks, route);
+        uv_timer_init(loop, &route->deliverer);
+        uv_timer_init(loop, &route->mail_redial);
+        route->deliverer.data = route->mail_redial.data = route;
+    }
+    return redis;
 }
 
 static void on_timer_closed(uv_handle_t *timer) {
-    struct redis *redis = ((struct endpoint *)timer->data)->redis;
-    if (!--redis->open_timers)
-        free_redis(redis);
+    struct redis *redis = ((struct route *)timer->data)->redis;
+    if (--redis->open_timers)
+        return;
+    free(redis->warning);
+    free(redis);
 }
 
 void redis_close(struct redis *redis) {
+    static const struct error why = {ERROR_TRANSIENT, "the worker is stopping"};
     redis->closing = true;
-    struct error why;
-    error_set(&why, ERROR_TRANSIENT, "the worker is stopping");
-    struct endpoint *endpoints[] = {&redis->scripts, &redis->mail};
-    for (size_t i = 0; i < COUNT_OF(endpoints); i++) {
-        if (endpoints[i]->connection)
-            redis_connection_close(endpoints[i]->connection, &why);
-        uv_close((uv_handle_t *)&endpoints[i]->redial, on_timer_closed);
+    for (struct route *route = redis->routes; route < redis->routes + redis->route_count; route++) {
+        disconnect(route, &why);
+        fail_awaited(route, &why);
+        redis_primary_close(route->primary, &why);
+        redis_replicas_close(route->replicas);
     }
-    while (redis->refused)
-        on_refuse(&redis->refuser);
-    uv_close((uv_handle_t *)&redis->refuser, on_timer_closed);
+    for (bool more = true; more;) { /* A callback may call again, for any namespace. */
+        more = false;
+        for (struct route *route = redis->routes; route < redis->routes + redis->route_count; route++) {
+            more = more || route->held;
+            deliver(route);
+        }
+    }
+    for (struct route *route = redis->routes; route < redis->routes + redis->route_count; route++) {
+        uv_close((uv_handle_t *)&route->deliverer, on_timer_closed);
+        uv_close((uv_handle_t *)&route->mail_redial, on_timer_closed);
+    }
+    redis_servers_close(redis->servers);
 }

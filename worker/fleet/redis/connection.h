@@ -1,5 +1,10 @@
-/* The worker's two connections to Redis, one for scripts and one for mail. Each reconnects by itself, and the first
- * loads the scripts again when it does. call.h and mail.h are built on it. Loop thread only. */
+/* The worker's connections to Redis. Each namespace has one for scripts and one for mail, to the server that holds it
+ * (common/net/redis_primary.h). They reconnect by themselves, and the first loads the scripts again when it does.
+ * call.h and mail.h are built on it. Loop thread only.
+ *
+ * A reply that the worker would act on for good, such as a claim or a result, is held until the replicas have it
+ * (common/net/redis_replicas.h). A namespace's scripts run in order and are answered in order, except that the renewal
+ * of a lease passes the replies that are held. */
 #pragma once
 
 #include <hiredis/hiredis.h>
@@ -13,16 +18,17 @@
 struct redis;
 
 struct redis_hooks {
-    void (*up)(void *arg);                            /* Each time that scripts can be run again. */
+    void (*up)(void *arg);                            /* Each time that all namespaces can run scripts again. */
     void (*down)(void *arg, const struct error *err); /* Each failed try. ERROR_INVALID: a setting is wrong. */
     void (*mail)(void *arg, const char *channel, struct bytes message);
 };
 
-/* Borrows all but url. ERROR_INVALID for a bad URL, which is never quoted. */
-struct redis *redis_open(uv_loop_t *loop, const char *url, const struct text_list *channels,
+/* Borrows all. A channel's name begins with "NAMESPACE:". ERROR_INVALID for a bad URL, which is never quoted. */
+struct redis *redis_open(uv_loop_t *loop, const struct settings *settings, const struct text_list *channels,
                          const struct redis_hooks *hooks, void *arg, struct error *err);
 /* `tenant` is the index of a namespace in the settings. */
 bool redis_is_up(const struct redis *redis, size_t tenant);
+const char *redis_why_not_ready(const struct redis *redis); /* NULL if jobs of every namespace can start. */
 
 /* done runs exactly once, in bounded time, and never before the call returns. After an error the script may have run,
  * or may yet run, unless it is ERROR_FULL. */

@@ -1,0 +1,21 @@
+/* Keeps asking each Sentinel of a URL which server is the primary. It asks them all, because one that is cut off from
+ * the others goes on naming the old primary. Loop thread only. */
+#pragma once
+
+#include "common/net/redis_connection.h"
+
+struct redis_sentinels;
+
+struct redis_nomination {
+    struct redis_address address;
+    long long epoch; /* It rises with each failover. */
+    size_t votes;    /* How many Sentinels name that address. */
+};
+
+/* Borrows all. `changed` runs whenever redis_sentinels_primary() may have something new to say. */
+struct redis_sentinels *redis_sentinels_open(uv_loop_t *loop, const struct redis_url *url, SSL_CTX *tls,
+                                             void (*changed)(void *arg), void *arg);
+bool redis_sentinels_are_heard(const struct redis_sentinels *sentinels); /* False for a moment at the start. */
+/* The answer with the highest epoch. If there is none, it fails; with ERROR_INVALID if all refuse the login. */
+int redis_sentinels_primary(const struct redis_sentinels *sentinels, struct redis_nomination *best, struct error *err);
+void redis_sentinels_close(struct redis_sentinels *sentinels); /* Takes it. */
