@@ -7,6 +7,7 @@
 
 #include "common/base/memory.h"
 #include "worker/sandbox/local/cgroup.h"
+#include "worker/sandbox/local/free_memory.h"
 #include "worker/sandbox/local/small_file.h"
 
 static const struct quota quota = {.memory_bytes = 1 << 20, .processes = 10, .cpu_quota_us = 50000};
@@ -88,6 +89,39 @@ static void version_1_finds_each_controller_by_itself(void **state) {
     cgroup_parent_free(&parent);
 }
 
+#define MEMINFO "MemTotal:        8388608 kB\nMemFree:            1024 kB\nMemAvailable:    4194304 kB\n"
+
+static void free_memory_on_version_2_is_the_least_room_of_any_ancestor(void **state) {
+    assert_int_equal(free_memory_mb("proc", ""), -1);
+    put("proc", "meminfo", MEMINFO);
+    assert_int_equal(free_memory_total_mb("proc"), 8192);
+    put("fs/pod", "memory.max", "max\n");
+    put("fs/pod", "memory.current", "1073741824\n");
+    put("fs/pod", "memory.stat",
+        "file 838860800\nshmem 524288000\ninactive_file 104857600\nactive_file 209715200\nslab_reclaimable 1048576\n");
+    put("fs/pod/own", "cgroup.controllers", "");
+    assert_int_equal(free_memory_mb("proc", "fs/pod/own"), 4096);
+    put("fs/pod", "memory.max", "2147483648\n");
+    assert_int_equal(free_memory_mb("proc", "fs/pod/own"), 1024 + 301);
+    put("fs/pod", "memory.high", "1073741824\n");
+    assert_int_equal(free_memory_mb("proc", "fs/pod/own"), 301);
+    put("fs/pod/own", "memory.max", "1048576\n");
+    put("fs/pod/own", "memory.current", "4194304\n");
+    assert_int_equal(free_memory_mb("proc", "fs/pod/own"), 0);
+}
+
+static void free_memory_on_version_1_counts_the_cache_of_children(void **state) {
+    put("proc", "meminfo", MEMINFO);
+    put("fs/memory", "memory.limit_in_bytes", "9223372036854771712\n");
+    put("fs/memory", "memory.usage_in_bytes", "1073741824\n");
+    put("fs/memory", "memory.stat", "inactive_file 1048576\ntotal_inactive_file 104857600\ntotal_active_file 2097152\n");
+    assert_int_equal(free_memory_mb("proc", "fs/memory"), 4096);
+    put("fs/memory", "memory.limit_in_bytes", "1073741824\n");
+    assert_int_equal(free_memory_mb("proc", "fs/memory"), 102);
+    put("fs/memory", "memory.limit_in_bytes", "7516192768\n");
+    assert_int_equal(free_memory_mb("proc", "fs/memory"), 4096);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup_teardown(version_2_uses_the_nearest_cgroup_whose_children_get_memory, enter_folder,
@@ -95,6 +129,10 @@ int main(void) {
         cmocka_unit_test_setup_teardown(version_2_moves_to_a_child_of_a_cgroup_of_its_own, enter_folder, remove_folder),
         cmocka_unit_test_setup_teardown(version_2_may_offer_nothing, enter_folder, remove_folder),
         cmocka_unit_test_setup_teardown(version_1_finds_each_controller_by_itself, enter_folder, remove_folder),
+        cmocka_unit_test_setup_teardown(free_memory_on_version_2_is_the_least_room_of_any_ancestor, enter_folder,
+                                        remove_folder),
+        cmocka_unit_test_setup_teardown(free_memory_on_version_1_counts_the_cache_of_children, enter_folder,
+                                        remove_folder),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -3,9 +3,10 @@
  * link.c. Loop thread only. */
 #pragma once
 
+#include "common/base/settings.h"
 #include "common/net/http.h"
 #include "worker/sandbox/findings.h"
-#include "worker/sandbox/sandboxes.h"
+#include "worker/sandbox/ref.h"
 
 struct backend_wait;
 
@@ -25,6 +26,12 @@ struct site {
     struct backend_context *context;
     char name[40];     /* sandbox_ref.site; empty until open or prepare has found it. */
     char address[256]; /* sandbox_ref.address */
+
+    /* The backend keeps these up to date for site_monitor.h. */
+    bool local;       /* Its sandboxes use this machine's memory. */
+    char cgroup[512]; /* The folder of the memory cgroup that holds them all, or empty. */
+    int64_t total_mb; /* The memory of their machine, or 0 if that is not known. */
+    unsigned answers; /* Rises with each sign of life, if the backend may_hang. */
 };
 
 /* Bytes to and from a guest, in order. The first member of the backend's own struct. */
@@ -63,6 +70,14 @@ struct backend {
     void (*destroy)(struct site *site, const struct sandbox_ref *ref, done_fn *done, void *arg);
     void (*list)(struct site *site, const char *fleet, const char *namespace, site_listed_fn *listed, void *arg);
     void (*close)(struct site *site); /* Takes site, which has no call or stream left. */
+
+    /* Fails if no sandbox could be made there now, whatever its options. It follows each failed create, and is repeated
+     * while it fails. Neither this nor find_image calls back before it returns. */
+    void (*probe)(struct site *site, done_fn *done, void *arg);
+    int64_t probe_interval_ms;
+    bool may_hang; /* Its sites are also probed while they are healthy, and must not stay silent. */
+    /* ERROR_GONE if the site would have to fetch the image. NULL where none ever has to. */
+    void (*find_image)(struct site *site, const char *image, done_fn *done, void *arg);
 
     /* For `sandfleet doctor`: checks what a sandbox of the image needs, and returns whether making one is worth trying.
      * Unlike the calls above, it blocks, and may run the loop. It changes nothing. NULL if there is nothing to check.

@@ -8,6 +8,7 @@
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/wire/policy.h"
+#include "worker/sandbox/site_monitor.h"
 #include "worker/sandbox/sites.h"
 
 #define MAX_SITES 256
@@ -21,6 +22,7 @@ static const struct backend *const backends[] = {BACKEND_TABLE(AS_POINTER)};
 struct site_entry {
     struct sandboxes *all;
     struct site *site;
+    struct site_monitor *monitor; /* Once an own site is prepared. */
     struct text_list names;
     bool own; /* The settings name it. Otherwise it is another worker's, found by its address. */
     bool prepared, dialling;
@@ -32,7 +34,7 @@ struct site_entry {
 struct sandboxes {
     struct backend_context context;
     struct site_entry *entries;
-    json_t *names;
+    json_t *names, *images;
 };
 
 /* One public call, made of any number of calls to backends. */
@@ -44,8 +46,6 @@ struct call {
     created_fn *created;
     listed_fn *listed;
     void *arg;
-    json_t *spec_copy;
-    struct sandbox_spec spec;
     struct buffer refs;
 };
 
@@ -107,6 +107,7 @@ struct sandboxes *sandboxes_open(uv_loop_t *loop, const struct settings *setting
     struct sandboxes *all = memory_zeroed(sizeof *all);
     all->context = (struct backend_context){.loop = loop, .settings = settings, .http = http_open(loop)};
     all->names = must(json_array());
+    all->images = must(json_array());
     for (size_t i = 0; i <= settings->allowed_backends.count; i++) {
         const char *name = i ? settings->allowed_backends.items[i - 1] : settings->backend;
         if (!find_own(all, name) && !add_site(all, sandboxes_backend(name), NULL, err)) {
@@ -130,6 +131,31 @@ struct site *sandboxes_own_site(struct sandboxes *all, const char *backend) {
 
 const json_t *sandboxes_sites(const struct sandboxes *all) {
     return all->names;
+}
+
+struct site_capacity sandboxes_capacity(const struct sandboxes *all, const char *backend) {
+    const struct site_entry *entry = find_own(all, backend);
+    return entry && entry->monitor ? site_monitor_capacity(entry->monitor) : (struct site_capacity){.free_mb = -1};
+}
+
+const json_t *sandboxes_images(const struct sandboxes *all) {
+    return all->images;
+}
+
+static void list_images(void *arg) {
+    struct sandboxes *all = arg;
+    scoped_json json_t *listed = must(json_object());
+    json_array_clear(all->images);
+    for (const struct site_entry *entry = all->entries; entry; entry = entry->next) {
+        const char *image;
+        json_t *present;
+        json_object_foreach (entry->monitor ? (json_t *)site_monitor_images(entry->monitor) : NULL, image, present) {
+            if (json_is_true(present) && !json_object_get(listed, image)) {
+                json_object_set(listed, image, present);
+                json_array_append_new(all->images, json_string(image));
+            }
+        }
+    }
 }
 
 struct site *sandboxes_find(struct sandboxes *all, const struct sandbox_ref *ref, struct error *err) {
@@ -194,7 +220,6 @@ static void report(void *arg, const struct error *closing) {
         call->listed(call->arg, refs, call->refs.len / sizeof *refs);
     else
         call->done(call->arg, err);
-    json_decref(call->spec_copy);
     buffer_free(&call->refs);
     free(call);
 }
@@ -233,6 +258,9 @@ static void on_prepared(void *arg, const struct error *failure) {
     } else {
         part->entry->prepared = true;
         learn_name(part->entry);
+        if (!part->entry->monitor)
+            part->entry->monitor = site_monitor_open(part->entry->site, list_images, part->entry->all);
+        list_images(part->entry->all);
     }
     part_end(part, failure ? &err : NULL);
 }
@@ -265,20 +293,16 @@ static int check_enforceable(const char *backend, const json_t *stated, struct e
 
 void sandboxes_create(struct sandboxes *all, const struct sandbox_spec *spec, created_fn *created, void *arg) {
     struct call *call = call_open(all, (struct call){.created = created, .arg = arg});
-    json_t *copy = call->spec_copy = value_pack("{sssssssOsO?}", "id", spec->id, "fleet", spec->fleet, "namespace",
-                                                spec->namespace, "options", spec->options, "stated", spec->stated);
-    call->spec = (struct sandbox_spec){value_get_text(copy, "id"), value_get_text(copy, "fleet"),
-                                       value_get_text(copy, "namespace"), spec->options, spec->stated};
     const char *backend = value_get_text(spec->options, "backend");
     struct site_entry *entry = find_own(all, backend);
     if (!backend_id_is_valid(spec->id))
         error_set(&call->err, ERROR_INVALID, "not a valid id for a sandbox");
     else if (!entry)
         error_set(&call->err, ERROR_INVALID, "sandbox.backend: this worker has no %s", backend ? backend : "such one");
-    else if (all->context.closing || !entry->prepared)
+    else if (all->context.closing || !entry->monitor)
         error_set(&call->err, ERROR_TRANSIENT, "%s is not ready", backend);
     else if (check_enforceable(backend, spec->stated, &call->err) == 0)
-        entry->site->backend->create(entry->site, &call->spec, on_created, part_open(call, entry));
+        site_monitor_create(entry->monitor, spec, on_created, part_open(call, entry));
     call_release(call);
 }
 
@@ -316,11 +340,13 @@ void sandboxes_close(struct sandboxes *all) {
     while (all->entries) {
         struct site_entry *entry = all->entries;
         all->entries = entry->next;
+        site_monitor_close(entry->monitor);
         entry->site->backend->close(entry->site);
         text_list_free(&entry->names);
         free(entry);
     }
     http_close(all->context.http);
     json_decref(all->names);
+    json_decref(all->images);
     free(all);
 }

@@ -9,22 +9,7 @@
 #include <uv.h>
 
 #include "common/base/settings.h"
-#include "common/base/value.h"
-
-/* All that another worker needs to find a sandbox. Stored in Redis, so it holds no secret. */
-struct sandbox_ref {
-    char id[40];       /* Chosen by the fleet, [a-z0-9-]. Docker's name for the container. */
-    char backend[16];  /* The backend's name. */
-    char site[40];     /* [a-z0-9-]: one engine, run directory or account. Lasts as long as its sandboxes can. */
-    char address[256]; /* Where a worker elsewhere could dial the site, or empty. */
-    char handle[128];  /* The backend's own name for it, or empty. */
-};
-
-struct sandbox_spec {
-    const char *id, *fleet, *namespace; /* The last two become labels. */
-    const json_t *options;              /* From policy_options(). */
-    const json_t *stated;               /* The job's own `sandbox` map, or NULL. What it names must be enforced. */
-};
+#include "worker/sandbox/ref.h"
 
 struct sandboxes;
 
@@ -44,9 +29,19 @@ const json_t *sandboxes_sites(const struct sandboxes *all);
  * repeat. */
 void sandboxes_discover(struct sandboxes *all, const struct sandbox_ref *ref);
 
+/* What the worker's own site of a backend could take, as last measured. */
+struct site_capacity {
+    bool healthy;
+    int64_t free_mb; /* Memory that sandboxes there could still use, or -1 if that cannot be known or has no limit. */
+    int64_t measured_at_ms; /* On the steady clock: when the measurement of free_mb began. */
+};
+struct site_capacity sandboxes_capacity(const struct sandboxes *all, const char *backend);
+/* The images that it could start without a pull, among --image and --allowed-images, as an array of names, lent. */
+const json_t *sandboxes_images(const struct sandboxes *all);
+
 /* Copies spec. On success the guest is starting, and link_open() waits for it. ERROR_INVALID means that the options
- * cannot be enforced or the image cannot be used. After any failure a sandbox may remain, for the sweep. */
-typedef void created_fn(void *arg, const struct sandbox_ref *ref, const struct error *err);
+ * cannot be enforced or the image cannot be used. After any failure a sandbox may remain, for the sweep. If the site
+ * is at fault, it is unhealthy by the time of the callback. */
 void sandboxes_create(struct sandboxes *all, const struct sandbox_spec *spec, created_fn *created, void *arg);
 /* Copies ref. Succeeds once the sandbox and its processes are gone, or if they were already. */
 void sandboxes_destroy(struct sandboxes *all, const struct sandbox_ref *ref, done_fn *done, void *arg);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "worker/sandbox/backend.h"
+#include "worker/sandbox/sandboxes.h"
 
 const struct backend *sandboxes_backend(const char *name); /* The name must be in the table of backends. */
 struct backend_context *sandboxes_context(struct sandboxes *all);

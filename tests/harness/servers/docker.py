@@ -142,6 +142,10 @@ class _MockHandler(http.server.BaseHTTPRequestHandler):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
         path = self.path.removeprefix(f"/v{engine.VERSION}").partition("?")[0]
         engine.requests.append({"path": path, "headers": self.headers, "body": body})
+        engine.hung |= path == engine.hangs_from
+        if engine.hung:
+            engine.closing.wait()
+            return
         answers = (answer for pattern, answer in engine.answers.items() if re.fullmatch(pattern, path))
         status, answer = next(answers, (404, {"message": "No such object"}))
         content = json.dumps(answer).encode()
@@ -160,18 +164,20 @@ class _MockHandler(http.server.BaseHTTPRequestHandler):
 class MockEngine(http.server.ThreadingHTTPServer):
     """Runs nothing, and records `requests`. `answers` maps a pattern of paths to a status and a JSON body.
 
-    `info` changes what it says of itself, and `headers` are added to every answer.
+    `info` changes what it says of itself, and `headers` are added to every answer. From the first request for the
+    path `hangs_from`, it answers nothing.
     """
 
     VERSION = "1.41"
 
-    def __init__(self, answers=None, info=None, headers=None):
+    def __init__(self, answers=None, info=None, headers=None, hangs_from=None):
         super().__init__(("127.0.0.1", 0), _MockHandler)
         limits = dict.fromkeys(("MemoryLimit", "SwapLimit", "CpuCfsQuota", "PidsLimit"), True)
         self.answers = {"/_ping": (200, "OK"), "/info": (200, {"ID": "mock", **limits, **(info or {})})} | (
             answers or {}
         )
         self.headers, self.requests = headers or {}, []
+        self.hangs_from, self.hung, self.closing = hangs_from, False, threading.Event()
         self.environment = {"DOCKER_HOST": f"tcp://127.0.0.1:{self.server_port}"}
 
     def __enter__(self):
@@ -179,6 +185,7 @@ class MockEngine(http.server.ThreadingHTTPServer):
         return self
 
     def __exit__(self, *exception):
+        self.closing.set()
         self.shutdown()
         self.server_close()
 

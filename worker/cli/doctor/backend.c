@@ -9,10 +9,12 @@
 #include "worker/cli/answer.h"
 #include "worker/cli/doctor/doctor.h"
 #include "worker/sandbox/link.h"
+#include "worker/sandbox/local/free_memory.h"
 #include "worker/sandbox/sites.h"
 
 #define CELL_TIMEOUT_MS 15000
 #define RESULT_TIMEOUT_MS (CELL_TIMEOUT_MS + 45000)
+#define MAX_OVERCOMMIT 2 /* Of unmeasured memory: the sum of the limits, over what the machine has. */
 #define TRIAL_IDLE_S 30.0 /* So that it soon ends itself if the doctor is stopped. */
 
 struct trial {
@@ -104,6 +106,30 @@ static void check_sandbox(struct trial *trial, const char *check, const char *re
                       "a sandbox starts, but Python does not run in it: %s", why ? why : "the result is wrong");
 }
 
+/* After the trial, from which the site has learnt the cgroup that holds its sandboxes. */
+static void check_memory(struct doctor *doctor, const struct site *site) {
+    const struct settings *settings = doctor->settings;
+    scoped_text char *check = text_format("%s.memory", site->backend->name);
+    long long free_mb = site->local ? free_memory_mb(PROC_FOLDER, site->cgroup) : -1, total_mb = site->total_mb;
+    long long limits_mb = settings->max_sandboxes * settings->defaults.memory_mb;
+    if (free_mb >= settings->memory_headroom_mb)
+        doctor_report(doctor, check, VERDICT_OK, NULL, "sandboxes could use %lld MB more", free_mb);
+    else if (free_mb >= 0)
+        doctor_report(doctor, check, VERDICT_WARN,
+                      "free some memory, raise the limit of the cgroup around the sandboxes, or lower "
+                      "--memory-headroom-mb",
+                      "sandboxes could use %lld MB more, which is under the headroom of %lld MB", free_mb,
+                      (long long)settings->memory_headroom_mb);
+    else if (total_mb && !settings->total_memory_mb && limits_mb > MAX_OVERCOMMIT * total_mb)
+        doctor_report(doctor, check, VERDICT_WARN, "set --total-memory-mb, or lower --max-sandboxes or --memory-mb",
+                      "free memory cannot be measured from here, and the sandboxes' limits may add up to %lld MB on a "
+                      "machine of %lld MB",
+                      limits_mb, total_mb);
+    else if (total_mb)
+        doctor_report(doctor, check, VERDICT_OK, NULL,
+                      "free memory cannot be measured from here; the sandboxes' machine has %lld MB", total_mb);
+}
+
 static void on_finding(void *doctor, const char *check, enum verdict verdict, const char *remedy, const char *detail) {
     doctor_report(doctor, check, verdict, remedy, "%s", detail);
 }
@@ -127,10 +153,12 @@ void doctor_check_backend(struct doctor *doctor, const char *name) {
         return;
     }
     struct findings findings = {on_finding, doctor};
-    if (!backend->check || backend->check(sandboxes_own_site(trial.sandboxes, name), image, &findings))
+    struct site *site = sandboxes_own_site(trial.sandboxes, name);
+    if (!backend->check || backend->check(site, image, &findings))
         check_sandbox(&trial, check, backend->remedy);
     else
         doctor_report(doctor, check, VERDICT_SKIP, NULL, "none was made, because of the above");
+    check_memory(doctor, site);
     sandboxes_close(trial.sandboxes);
     uv_run(doctor->loop, UV_RUN_DEFAULT); /* What is still closing has borrowed the settings. */
 }

@@ -12,6 +12,8 @@
 #include "worker/sandbox/backend.h"
 #include "worker/sandbox/bwrap/checks.h"
 #include "worker/sandbox/bwrap/templates.h"
+#include "worker/sandbox/local/free_memory.h"
+#include "worker/sandbox/local/small_file.h"
 #include "worker/sandbox/local/stream.h"
 #include "worker/sandbox/run_dir.h"
 
@@ -125,6 +127,14 @@ static void prepare_work(void *arg) {
     }
 }
 
+/* Sandboxes with no cgroups of their own stay in the worker's. */
+static void note_enclosing_cgroup(struct site *site, const char *parent) {
+    scoped_text char *membership = small_file_read(PROC_FOLDER "/self", "cgroup");
+    scoped_text char *own = cgroup_memory_folder(CGROUP_MOUNT, membership ? membership : "");
+    if (parent || own)
+        (void)snprintf(site->cgroup, sizeof site->cgroup, "%s", parent ? parent : own);
+}
+
 static void prepare_succeeded(struct operation *operation) {
     struct bwrap_site *bwrap = operation->bwrap;
     assert(!bwrap->machine.program); /* Threads read it without a lock, so it is set only once. */
@@ -132,6 +142,7 @@ static void prepare_succeeded(struct operation *operation) {
     operation->machine = (struct bwrap_machine){0};
     backend_name_site(&bwrap->site, operation->identity);
     const struct cgroup_parent *parent = &bwrap->machine.cgroups;
+    note_enclosing_cgroup(&bwrap->site, parent->folders[CONTROLLER_MEMORY]);
     bool rlimits = !parent->folders[CONTROLLER_MEMORY] || !parent->folders[CONTROLLER_PIDS];
     bool weak = rlimits || !parent->folders[CONTROLLER_CPU];
     log_write(weak && !bwrap->site.context->settings->embedded ? LOG_LEVEL_WARN : LOG_LEVEL_INFO, "limits",
@@ -140,14 +151,45 @@ static void prepare_succeeded(struct operation *operation) {
     operation->done(operation->arg, NULL);
 }
 
-static void bwrap_prepare(struct site *site, done_fn *done, void *arg) {
+/* Makes the run directory if it is missing, and starts a trial sandbox of the default image. */
+static void try_machine(struct site *site, void (*succeeded)(struct operation *), done_fn *done, void *arg) {
     scoped_json json_t *stated = value_pack("{ss}", "backend", "bwrap");
     scoped_json json_t *options = policy_options(site->context->settings, stated);
     run_on_thread(site, prepare_work,
-                  &(struct operation){.succeeded = prepare_succeeded,
+                  &(struct operation){.succeeded = succeeded,
                                       .done = done,
                                       .arg = arg,
                                       .plan = {.image = text_copy(value_get_text(options, "image"))}});
+}
+
+static void bwrap_prepare(struct site *site, done_fn *done, void *arg) {
+    try_machine(site, prepare_succeeded, done, arg);
+}
+
+/* A run directory that had to be made again is a new site. */
+static void probe_succeeded(struct operation *operation) {
+    backend_name_site(&operation->bwrap->site, operation->identity);
+    operation->done(operation->arg, NULL);
+}
+
+static void bwrap_probe(struct site *site, done_fn *done, void *arg) {
+    try_machine(site, probe_succeeded, done, arg);
+}
+
+static void report_success(struct operation *operation) {
+    operation->done(operation->arg, NULL);
+}
+
+static void find_image_work(void *arg) {
+    struct operation *operation = arg;
+    if (strcmp(operation->plan.image, HOST_IMAGE) != 0 && access(operation->plan.image, F_OK) < 0)
+        error_set(&operation->err, ERROR_GONE, "there is no %s", operation->plan.image);
+}
+
+static void bwrap_find_image(struct site *site, const char *image, done_fn *done, void *arg) {
+    struct bwrap_plan plan = {.image = text_copy(image)};
+    run_on_thread(site, find_image_work,
+                  &(struct operation){.succeeded = report_success, .done = done, .arg = arg, .plan = plan});
 }
 
 static void create_work(void *arg) {
@@ -194,14 +236,10 @@ static void destroy_work(void *arg) {
     run_folder_destroy(operation->plan.folder, &operation->err);
 }
 
-static void destroy_succeeded(struct operation *operation) {
-    operation->done(operation->arg, NULL);
-}
-
 static void bwrap_destroy(struct site *site, const struct sandbox_ref *ref, done_fn *done, void *arg) {
     struct bwrap_plan plan = {.folder = folder_of(site, ref->id)};
     run_on_thread(site, destroy_work,
-                  &(struct operation){.succeeded = destroy_succeeded, .done = done, .arg = arg, .plan = plan});
+                  &(struct operation){.succeeded = report_success, .done = done, .arg = arg, .plan = plan});
 }
 
 static void list_work(void *arg) {
@@ -229,9 +267,10 @@ static struct site *bwrap_open(struct backend_context *context, const char *addr
         return NULL;
     }
     struct bwrap_site *bwrap = memory_zeroed(sizeof *bwrap);
-    *bwrap = (struct bwrap_site){.site = {.backend = &bwrap_backend, .context = context},
+    *bwrap = (struct bwrap_site){.site = {.backend = &bwrap_backend, .context = context, .local = true},
                                  .run_dir = text_copy(context->settings->run_dir),
                                  .threads = threads_open(context->loop, THREAD_LIMIT)};
+    bwrap->site.total_mb = MAX(free_memory_total_mb(PROC_FOLDER), 0);
     if (context->settings->templates)
         bwrap->templates = templates_open(&context->settings->preload);
     uv_timer_init(context->loop, &bwrap->reaper);
@@ -267,6 +306,9 @@ const struct backend bwrap_backend = {
     .destroy = bwrap_destroy,
     .list = bwrap_list,
     .close = bwrap_close,
+    .probe = bwrap_probe,
+    .probe_interval_ms = 2000,
+    .find_image = bwrap_find_image,
     .check = bwrap_check,
     .remedy = "set --run-dir to a short path that only this user may write to, and check the limits",
 };

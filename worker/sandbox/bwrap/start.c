@@ -112,7 +112,7 @@ int bwrap_machine_find(struct bwrap_machine *machine, const char *image, struct 
     if (!(machine->program = find_program()))
         return error_set(err, ERROR_INVALID, "there is no bwrap on PATH: install the bubblewrap package");
     scoped_text char *membership = small_file_read("/proc/self", "cgroup");
-    cgroup_parent_find(&machine->cgroups, "/sys/fs/cgroup", membership ? membership : "");
+    cgroup_parent_find(&machine->cgroups, CGROUP_MOUNT, membership ? membership : "");
     return seccomp_filter_compile(&machine->filter, err) < 0 ? -1 : try_out(machine, image, err);
 }
 

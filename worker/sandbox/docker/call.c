@@ -2,9 +2,12 @@
  * again after an outage, it asks the engine for its API version and identity. */
 #include <string.h>
 #include <sys/param.h>
+#include <sys/utsname.h>
 
 #include "common/base/memory.h"
+#include "common/base/text.h"
 #include "worker/sandbox/docker/docker.h"
+#include "worker/sandbox/local/free_memory.h"
 
 #define OLDEST_MINOR_VERSION 40
 #define DEFAULT_TIMEOUT_MS 60000
@@ -58,8 +61,10 @@ static json_t *read_response(struct docker_site *docker, const struct http_respo
         return NULL;
     }
     json_t *json = json_loadb(response->body.data, response->body.len, JSON_DECODE_ANY, NULL);
-    if (response->status / 100 == 2 || response->status == 304)
+    if (response->status / 100 == 2 || response->status == 304) {
+        docker->site.answers++;
         return json;
+    }
     const char *message = value_get_text(json, "message");
     if (!message || strstr(message, "API version")) {
         docker->known = false;
@@ -138,6 +143,19 @@ static void send_request(struct docker_call *call) {
              on_answered);
 }
 
+/* A socket or a loopback port may lead to a virtual machine or through a tunnel, so the engine must also describe this
+ * machine's kernel and memory. */
+static void note_machine(struct docker_site *docker, const json_t *info) {
+    const char *host = strstr(docker->endpoint.url, "//") + 2;
+    bool near = docker->endpoint.unix_socket || text_after(host, "127.") || text_after(host, "localhost:") ||
+                text_after(host, "[::1]");
+    struct utsname system;
+    docker->site.total_mb = MAX(value_get_int(info, "MemTotal", 0), 0) >> 20;
+    docker->site.local = near && uname(&system) == 0 && value_has_text(info, "KernelVersion", system.release) &&
+                         docker->site.total_mb == free_memory_total_mb(PROC_FOLDER);
+    docker->cgroup_sought = false;
+}
+
 /* The ID alone will not do: before version 23, all engines of a machine, and of its clones, share one. */
 static void on_described(void *arg, struct http_response *response, const struct error *failure) {
     struct docker_call *call = arg;
@@ -163,6 +181,7 @@ static void on_described(void *arg, struct http_response *response, const struct
     const char *registry = value_get_text(info, "IndexServerAddress");
     (void)snprintf(call->docker->default_registry, sizeof call->docker->default_registry, "%s",
                    registry ? registry : "");
+    note_machine(call->docker, info);
     call->docker->known = true;
     if (call->request.path)
         send_request(call);

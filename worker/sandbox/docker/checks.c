@@ -2,6 +2,7 @@
  * `sandfleet doctor`, and the embedded stack's test of whether Docker can be used. */
 #include "common/base/memory.h"
 #include "worker/sandbox/docker/docker.h"
+#include "worker/sandbox/sandboxes.h"
 
 #define READY_TIMEOUT_MS 1000
 

@@ -1,8 +1,13 @@
 /* Creates a Docker sandbox in steps: find the image, create the container, check that the engine kept its limits,
  * upload the guest unless it is mounted, and start the container. */
+#include <string.h>
+
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "worker/sandbox/docker/docker.h"
+#include "worker/sandbox/local/cgroup.h"
+#include "worker/sandbox/local/free_memory.h"
+#include "worker/sandbox/local/small_file.h"
 #include "worker/sandbox/quota.h"
 
 struct creation {
@@ -56,6 +61,22 @@ static bool gave_up(struct creation *creation, const struct error *err, const ch
     return true;
 }
 
+/* The engine does not say under which cgroup it puts containers, but a running one shows it. A worker in another PID or
+ * cgroup namespace finds no folder that is named after the container, and does without. */
+static void on_running_inspected(void *arg, const struct docker_answer *answer, const struct error *err) {
+    struct creation *creation = arg;
+    struct site *site = &creation->docker->site;
+    const char *id = value_get_text(answer->json, "Id");
+    long long pid = value_get_int(value_get(answer->json, "State"), "Pid", 0);
+    scoped_text char *process = text_format(PROC_FOLDER "/%lld", pid);
+    scoped_text char *membership = small_file_read(process, "cgroup");
+    scoped_text char *folder = membership ? cgroup_memory_folder(CGROUP_MOUNT, membership) : NULL;
+    const char *name = folder && id ? strrchr(folder, '/') : NULL;
+    if (name && strstr(name, id))
+        (void)snprintf(site->cgroup, sizeof site->cgroup, "%.*s", (int)(name - folder), folder);
+    finish(creation, NULL);
+}
+
 static void on_started(void *arg, const struct docker_answer *answer, const struct error *err) {
     struct creation *creation = arg;
     struct docker_site *docker = creation->docker;
@@ -65,7 +86,12 @@ static void on_started(void *arg, const struct docker_answer *answer, const stru
         docker->may_mount = docker->mounts_worked = true;
     else if (creation->mount_error.kind && !docker->mounts_worked)
         docker_stop_mounting(docker, &creation->mount_error);
-    finish(creation, NULL);
+    if (docker->site.local && !docker->cgroup_sought) {
+        docker->cgroup_sought = true;
+        docker_ask(docker, "GET", creation->spec->id, "/json", NULL, on_running_inspected, creation);
+    } else {
+        finish(creation, NULL);
+    }
 }
 
 static void start(struct creation *creation) {

@@ -84,6 +84,22 @@ static void docker_prepare(struct site *site, done_fn *done, void *arg) {
     docker_send(docker, &(struct docker_request){0}, on_identified, operation_open(docker, done, arg));
 }
 
+static void docker_probe(struct site *site, done_fn *done, void *arg) {
+    struct docker_site *docker = (struct docker_site *)site;
+    docker_send(docker, &(struct docker_request){.path = "/_ping", .timeout_ms = HTTP_CONNECT_TIMEOUT_MS},
+                operation_end, operation_open(docker, done, arg));
+}
+
+static void on_image_sought(void *arg, const struct docker_answer *answer, const struct error *err) {
+    operation_end(arg, answer, answer->status == 404 ? &(struct error){ERROR_GONE, "no such image"} : err);
+}
+
+/* The policy gives Docker no path for an image, and only that would be answered at once. */
+static void docker_seek_image(struct site *site, const char *image, done_fn *done, void *arg) {
+    struct docker_site *docker = (struct docker_site *)site;
+    docker_find_image(docker, image, false, on_image_sought, operation_open(docker, done, arg));
+}
+
 static void on_removed(void *arg, const struct docker_answer *answer, const struct error *err) {
     operation_end(arg, answer, err && err->kind == ERROR_GONE ? NULL : err);
 }
@@ -144,6 +160,10 @@ const struct backend docker_backend = {
     .destroy = docker_destroy,
     .list = docker_list,
     .close = docker_close,
+    .probe = docker_probe,
+    .probe_interval_ms = 1000,
+    .may_hang = true,
+    .find_image = docker_seek_image,
     .check = docker_check,
     .remedy = "check DOCKER_*, --docker-runtime, --nested-bwrap and the limits; the engine's log says more",
 };

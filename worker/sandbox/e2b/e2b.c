@@ -3,6 +3,8 @@
 #include "common/base/log.h"
 #include "common/base/memory.h"
 
+#define NO_SANDBOXES "?metadata=" E2B_LABEL_ID "%3Dnone" /* A query that lists nothing. */
+
 struct operation {
     struct e2b_site *e2b;
     struct sandbox_ref ref;
@@ -55,7 +57,7 @@ static void on_key_tried(void *arg, const struct e2b_answer *answer, const struc
 }
 
 static void try_key(struct operation *operation, const char *route, e2b_answered_fn *done) {
-    scoped_text char *path = text_format("%s?metadata=" E2B_LABEL_ID "%%3Dnone", route);
+    scoped_text char *path = text_format("%s%s", route, NO_SANDBOXES);
     e2b_send(operation->e2b, &(struct e2b_request){.method = "GET", .path = path}, done, operation);
 }
 
@@ -68,6 +70,16 @@ static void on_v2_tried(void *arg, const struct e2b_answer *answer, const struct
 
 static void e2b_prepare(struct site *site, done_fn *done, void *arg) {
     try_key(operation_open(site, done, arg), "/v2/sandboxes", on_v2_tried);
+}
+
+/* A rate limit, or an older server's lack of the route, still shows that the API is there. */
+static void on_probed(void *arg, const struct e2b_answer *answer, const struct error *err) {
+    operation_end(arg, answer->status == 404 || answer->status == 429 ? NULL : err);
+}
+
+static void e2b_probe(struct site *site, done_fn *done, void *arg) {
+    struct e2b_request request = {.method = "GET", .path = "/v2/sandboxes" NO_SANDBOXES, .single_try = true};
+    e2b_send((struct e2b_site *)site, &request, on_probed, operation_open(site, done, arg));
 }
 
 static void on_extended(void *arg, const json_t *sandbox, int64_t left_ms, const struct error *err) {
@@ -110,5 +122,7 @@ const struct backend e2b_backend = {
     .destroy = e2b_destroy,
     .list = e2b_list_fleet,
     .close = e2b_close,
+    .probe = e2b_probe,
+    .probe_interval_ms = 2000,
     .remedy = "check E2B_API_KEY, and that --image names a template of that account",
 };

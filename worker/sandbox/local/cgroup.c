@@ -94,6 +94,11 @@ void cgroup_parent_find(struct cgroup_parent *parent, const char *mount, const c
     (unified ? find_version_2 : find_version_1)(parent, mount, membership);
 }
 
+char *cgroup_memory_folder(const char *mount, const char *membership) {
+    scoped_text char *unified = small_file_read(mount, "cgroup.controllers");
+    return own_folder(mount, membership, unified ? "" : "memory");
+}
+
 void cgroup_parent_free(struct cgroup_parent *parent) {
     for (int i = 0; i < CONTROLLER_COUNT; i++)
         free(parent->folders[i]);

@@ -4,6 +4,8 @@
 
 #include "worker/sandbox/quota.h"
 
+#define CGROUP_MOUNT "/sys/fs/cgroup"
+
 enum controller { CONTROLLER_MEMORY, CONTROLLER_PIDS, CONTROLLER_CPU, CONTROLLER_COUNT };
 
 /* The cgroups under which this process may make others. */
@@ -18,11 +20,13 @@ struct cgroup {
     int oom_fd, peak_fd;            /* For the guest's options of those names. */
 };
 
-/* `mount` is /sys/fs/cgroup, and `membership` the text of /proc/self/cgroup. On version 2, a process that is alone
+/* `mount` is CGROUP_MOUNT, and `membership` the text of /proc/self/cgroup. On version 2, a process that is alone
  * in its cgroup moves into a child of it, because only a cgroup without processes can enable controllers for its
  * children. */
 void cgroup_parent_find(struct cgroup_parent *parent, const char *mount, const char *membership);
 void cgroup_parent_free(struct cgroup_parent *parent);
+/* The folder of the memory cgroup of the process with that membership, to be freed; or NULL. */
+char *cgroup_memory_folder(const char *mount, const char *membership);
 /* The folders of the sandbox's cgroup, one a line, to be freed. Record them before making them. */
 char *cgroup_folders(const struct cgroup_parent *parent, const char *id);
 /* Call cgroup_close() afterwards, whatever it returns. */

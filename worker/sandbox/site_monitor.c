@@ -1,0 +1,274 @@
+#include "worker/sandbox/site_monitor.h"
+
+#include <assert.h>
+#include <string.h>
+#include <utlist.h>
+
+#include "common/base/clock.h"
+#include "common/base/log.h"
+#include "common/base/memory.h"
+#include "common/wire/policy.h"
+#include "worker/sandbox/local/free_memory.h"
+
+/* Waits are counted in ticks, which come later on a busy machine and not at all while the worker is frozen. So the
+ * worker's own delays are never blamed on the site. */
+#define TICK_MS 250
+#define SILENCE_MS 5000     /* For which a site may leave a probe, and all else, unanswered. */
+#define LAST_CHANCE_MS 1000 /* For which a new creation waits on a site that is silent already. */
+#define IMAGE_SURVEY_MS 30000
+
+struct creation {
+    struct site_monitor *monitor;
+    json_t *spec_copy;
+    struct sandbox_spec spec;
+    int64_t began_ms;
+    created_fn *created; /* NULL once the caller is answered, which may be before the backend is done. */
+    void *arg;
+    struct error err;      /* The backend's failure, which waits for a probe. Its kind is 0 until then. */
+    unsigned probes_begun; /* The monitor's, at that failure. */
+    struct creation *prev, *next;
+};
+
+struct site_monitor {
+    struct site *site;
+    struct site_capacity capacity;
+    int64_t now_ms; /* The ticks so far, as a time. So are the other times here. */
+    struct creation *creations; /* Those whose callers wait, oldest first. */
+
+    bool probing, doubted; /* doubted: the last probe failed, and was not believed. */
+    unsigned probes_begun;
+    unsigned answers_at_tick, answers_at_probe; /* Of site->answers. */
+    int64_t quiet_since_ms;                     /* The last answer, or the last beginning or end of a probe. */
+
+    json_t *images;
+    void *surveyed; /* The entry of `images` that is being asked about, or NULL. */
+    int64_t survey_at_ms;
+    void (*images_changed)(void *arg);
+    void *arg;
+};
+
+static void set_health(struct site_monitor *monitor, const struct error *err) {
+    const char *backend = monitor->site->backend->name;
+    if (monitor->capacity.healthy == !err || monitor->site->context->closing)
+        return;
+    monitor->capacity.healthy = !err;
+    monitor->survey_at_ms = 0; /* What comes back may be another engine. */
+    if (err)
+        log_warn("site_unhealthy", "{ssss}", "backend", backend, "error", err->message);
+    else
+        log_info("site_healthy", "{ss}", "backend", backend);
+}
+
+static void note_image(struct site_monitor *monitor, const char *image, bool present) {
+    const json_t *known = json_object_get(monitor->images, image);
+    if (!known || json_is_true(known) == present)
+        return;
+    json_object_set_new(monitor->images, image, json_boolean(present));
+    monitor->images_changed(monitor->arg);
+}
+
+static void survey(struct site_monitor *monitor, void *entry);
+
+static void on_image_sought(void *arg, const struct error *err) {
+    struct site_monitor *monitor = arg;
+    bool answered = !err || err->kind == ERROR_GONE;
+    if (answered)
+        note_image(monitor, json_object_iter_key(monitor->surveyed), !err);
+    bool goes_on = monitor->capacity.healthy && !monitor->site->context->closing;
+    survey(monitor, goes_on ? json_object_iter_next(monitor->images, monitor->surveyed) : NULL);
+}
+
+/* Asks about one image at a time. */
+static void survey(struct site_monitor *monitor, void *entry) {
+    monitor->surveyed = entry;
+    if (entry)
+        monitor->site->backend->find_image(monitor->site, json_object_iter_key(entry), on_image_sought, monitor);
+}
+
+static void creation_free(struct creation *creation) {
+    json_decref(creation->spec_copy);
+    free(creation);
+}
+
+static void answer(struct creation *creation, const struct sandbox_ref *ref, const struct error *err) {
+    created_fn *created = creation->created;
+    DL_DELETE(creation->monitor->creations, creation);
+    creation->created = NULL;
+    created(creation->arg, ref, err);
+}
+
+/* With the backend's own failure, if it has one. Otherwise the backend still holds the creation. */
+static void give_up(struct creation *creation, const struct error *why) {
+    bool ended = creation->err.kind;
+    answer(creation, NULL, ended ? &creation->err : why);
+    if (ended)
+        creation_free(creation);
+}
+
+/* A caller may begin another creation from its callback, so this takes only those that are there now. */
+static void fail_site(struct site_monitor *monitor, const struct error *cause, int64_t begun_by_ms) {
+    struct error err = *cause;
+    err.kind = ERROR_TRANSIENT;
+    set_health(monitor, &err);
+    struct creation *creation;
+    size_t count;
+    DL_COUNT(monitor->creations, creation, count);
+    while (count-- > 0 && monitor->creations && monitor->creations->began_ms <= begun_by_ms)
+        give_up(monitor->creations, &err);
+}
+
+static struct creation *find_failed(const struct site_monitor *monitor, unsigned before_probe) {
+    struct creation *creation = monitor->creations;
+    while (creation && !(creation->err.kind && creation->probes_begun < before_probe))
+        creation = creation->next;
+    return creation;
+}
+
+static void probe(struct site_monitor *monitor);
+
+static void on_probed(void *arg, const struct error *err) {
+    struct site_monitor *monitor = arg;
+    monitor->quiet_since_ms = monitor->now_ms;
+    bool closing = monitor->site->context->closing;
+    /* If others were answered meanwhile, only the probe's own connection may be at fault. */
+    monitor->doubted = err && !closing && !monitor->doubted && monitor->site->answers != monitor->answers_at_probe;
+    monitor->probing = false;
+    unsigned probes_begun = monitor->probes_begun;
+    if (!err) {
+        set_health(monitor, NULL);
+        for (struct creation *failed; (failed = find_failed(monitor, probes_begun + closing));)
+            give_up(failed, NULL);
+    } else if (!monitor->doubted) {
+        fail_site(monitor, err, monitor->now_ms);
+    }
+    if (find_failed(monitor, monitor->probes_begun + 1))
+        probe(monitor);
+}
+
+static void probe(struct site_monitor *monitor) {
+    if (monitor->probing || monitor->site->context->closing)
+        return;
+    monitor->probing = true;
+    monitor->probes_begun++;
+    monitor->answers_at_probe = monitor->site->answers;
+    monitor->quiet_since_ms = monitor->now_ms;
+    monitor->site->backend->probe(monitor->site, on_probed, monitor);
+}
+
+static void ignore_outcome(void *arg, const struct error *err) {}
+
+static void on_created(void *arg, const struct sandbox_ref *ref, const struct error *err) {
+    struct creation *creation = arg;
+    struct site_monitor *monitor = creation->monitor;
+    struct site *site = monitor->site;
+    if (!err) {
+        set_health(monitor, NULL);
+        note_image(monitor, value_get_text(creation->spec.options, "image"), true);
+    }
+    if (!creation->created) {
+        if (!err && !site->context->closing)
+            site->backend->destroy(site, ref, ignore_outcome, NULL);
+    } else if (err && err->kind != ERROR_INVALID && !site->context->closing) {
+        /* The error does not tell a site that is down from, say, a registry that is. */
+        creation->err = *err;
+        creation->probes_begun = monitor->probes_begun;
+        probe(monitor);
+        return;
+    } else {
+        answer(creation, ref, err);
+    }
+    creation_free(creation);
+}
+
+void site_monitor_create(struct site_monitor *monitor, const struct sandbox_spec *spec, created_fn *created,
+                         void *arg) {
+    struct creation *creation = memory_zeroed(sizeof *creation);
+    json_t *copy = value_pack("{sssssssOsO?}", "id", spec->id, "fleet", spec->fleet, "namespace", spec->namespace,
+                              "options", spec->options, "stated", spec->stated);
+    *creation = (struct creation){.monitor = monitor,
+                                  .spec_copy = copy,
+                                  .spec = {value_get_text(copy, "id"), value_get_text(copy, "fleet"),
+                                           value_get_text(copy, "namespace"), spec->options, spec->stated},
+                                  .began_ms = monitor->now_ms,
+                                  .created = created,
+                                  .arg = arg};
+    DL_APPEND(monitor->creations, creation);
+    monitor->site->backend->create(monitor->site, &creation->spec, on_created, creation);
+}
+
+static void check_health(struct site_monitor *monitor) {
+    const struct site *site = monitor->site;
+    bool healthy = monitor->capacity.healthy;
+    if (site->answers != monitor->answers_at_tick && (healthy || monitor->probing))
+        monitor->quiet_since_ms = monitor->now_ms;
+    monitor->answers_at_tick = site->answers;
+    int64_t quiet_ms = monitor->now_ms - monitor->quiet_since_ms;
+    if (!monitor->probing) {
+        if ((site->backend->may_hang || !healthy) && quiet_ms >= site->backend->probe_interval_ms)
+            probe(monitor);
+    } else if (site->backend->may_hang && quiet_ms >= (healthy ? SILENCE_MS : LAST_CHANCE_MS)) {
+        struct error err;
+        error_set(&err, ERROR_TRANSIENT, "%s has answered nothing for %d s",
+                  backend_table_row(site->backend->name)->title, SILENCE_MS / 1000);
+        fail_site(monitor, &err, monitor->now_ms - (healthy ? 0 : LAST_CHANCE_MS));
+    }
+}
+
+static void on_tick(void *arg, const struct error *closing) {
+    struct site_monitor *monitor = arg;
+    const struct site *site = monitor->site;
+    if (closing)
+        return;
+    backend_after(site->context, TICK_MS, on_tick, monitor);
+    monitor->now_ms += TICK_MS;
+    monitor->capacity.measured_at_ms = clock_steady_ms();
+    monitor->capacity.free_mb = site->local ? free_memory_mb(PROC_FOLDER, site->cgroup) : -1;
+    check_health(monitor);
+    if (site->backend->find_image && monitor->capacity.healthy && !monitor->surveyed &&
+        monitor->now_ms >= monitor->survey_at_ms) {
+        monitor->survey_at_ms = monitor->now_ms + IMAGE_SURVEY_MS;
+        survey(monitor, json_object_iter(monitor->images));
+    }
+}
+
+/* Under the name that a sandbox's options give it. `image` is NULL for the backend's default. */
+static void add_image(struct site_monitor *monitor, const char *image) {
+    const struct site *site = monitor->site;
+    scoped_json json_t *stated = value_pack("{ssss*}", "backend", site->backend->name, "image", image);
+    if (policy_check(site->context->settings, &(struct job){.sandbox = stated}, &(struct error){0}) < 0)
+        return;
+    scoped_json json_t *options = policy_options(site->context->settings, stated);
+    json_object_set_new(monitor->images, value_get_text(options, "image"), json_boolean(!site->backend->find_image));
+}
+
+struct site_monitor *site_monitor_open(struct site *site, void (*images_changed)(void *arg), void *arg) {
+    struct site_monitor *monitor = memory_zeroed(sizeof *monitor);
+    *monitor = (struct site_monitor){.site = site,
+                                     .capacity = {.healthy = true},
+                                     .images = must(json_object()),
+                                     .images_changed = images_changed,
+                                     .arg = arg};
+    const struct text_list *allowed = &site->context->settings->allowed_images;
+    add_image(monitor, NULL);
+    for (size_t i = 0; i < allowed->count; i++)
+        add_image(monitor, allowed->items[i]);
+    if (!site->context->closing)
+        on_tick(monitor, NULL);
+    return monitor;
+}
+
+struct site_capacity site_monitor_capacity(const struct site_monitor *monitor) {
+    return monitor->capacity;
+}
+
+const json_t *site_monitor_images(const struct site_monitor *monitor) {
+    return monitor->images;
+}
+
+void site_monitor_close(struct site_monitor *monitor) {
+    if (!monitor)
+        return;
+    assert(!monitor->creations && !monitor->probing && !monitor->surveyed);
+    json_decref(monitor->images);
+    free(monitor);
+}
