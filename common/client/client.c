@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/param.h>
 #include <uthash.h>
 #include <utlist.h>
 
@@ -488,10 +489,10 @@ static void on_tick(uv_timer_t *tick) {
 static struct client_options complete_options(const struct settings *settings, struct client_options options) {
     options.wait_ms = options.wait_ms ? options.wait_ms : CLIENT_DEFAULT_WAIT_MS;
     options.max_jobs = options.max_jobs ? options.max_jobs : 1024;
-    options.max_bytes = options.max_bytes ? options.max_bytes : 32 * MIB;
-    if (settings->embedded) { /* That broker keeps about 5 MB of a partition, and drops older records unread. */
-        options.max_jobs = options.max_jobs < 1024 ? options.max_jobs : 1024;
-        options.max_bytes = options.max_bytes < 3 * MIB ? options.max_bytes : 3 * MIB;
+    options.max_bytes = options.max_bytes ? options.max_bytes : CLIENT_DEFAULT_MAX_BYTES;
+    if (settings->embedded) {
+        options.max_jobs = MIN(options.max_jobs, CLIENT_EMBEDDED_MAX_JOBS);
+        options.max_bytes = MIN(options.max_bytes, CLIENT_EMBEDDED_MAX_BYTES);
     }
     return options;
 }
@@ -523,7 +524,8 @@ struct client *client_open(uv_loop_t *loop, const struct settings *settings, con
 static bool has_room(const struct client *client, const struct envelope *envelope) {
     size_t jobs = client->options.max_jobs * (envelope->control ? 2 : 1);
     size_t bytes = client->options.max_bytes + (envelope->control ? MIB : 0);
-    return !client->calls || (HASH_COUNT(client->calls) < jobs && client->bytes + envelope->value.len <= bytes);
+    return client->options.unlimited || !client->calls ||
+           (HASH_COUNT(client->calls) < jobs && client->bytes + envelope->value.len <= bytes);
 }
 
 struct client_call *client_submit(struct client *client, const void *job, size_t len, client_reply_fn *on_reply,

@@ -15,12 +15,17 @@
 #include "common/base/value.h"
 
 #define CLIENT_DEFAULT_WAIT_MS 60000
+#define CLIENT_DEFAULT_MAX_BYTES ((size_t)32 << 20)
+/* The embedded stack's broker keeps about 5 MB of a partition, and drops older records unread. */
+#define CLIENT_EMBEDDED_MAX_JOBS 1024
+#define CLIENT_EMBEDDED_MAX_BYTES ((size_t)3 << 20)
 
 /* A zero is the default. */
 struct client_options {
     /* How long calls wait with no sign of a live worker. A long job or a long queue is not that. */
     int64_t wait_ms;
     size_t max_jobs, max_bytes; /* Of calls that have not ended: 1024 and 32 MiB. Less on the embedded stack. */
+    bool unlimited;             /* Those two do not apply, because the caller keeps within limits of its own. */
     bool forgetful;             /* Never sets `continues`: for one of several clients that share their sessions. */
     /* Says, once for each spell, what the calls have been waiting for. May be NULL. */
     void (*waiting)(void *arg, const char *reason);

@@ -18,22 +18,23 @@ int64_t httpd_now_ms(const struct httpd *httpd) {
     return (int64_t)uv_now(httpd->tick.loop);
 }
 
-/* Refusing new requests does not stop the answers to those that wait already. */
+static bool goes_before(const struct exchange *a, const struct exchange *b) {
+    return a->share->used != b->share->used ? a->share->used > b->share->used : a->written_at_ms < b->written_at_ms;
+}
+
+/* Refusing new requests does not stop the answers to those that wait already. The heaviest user's go first. */
 static void shed_unread(struct httpd *httpd) {
-    size_t most = 2 * HTTPD_ROOM_BYTES;
-    while (httpd->buffered_bytes > most) {
-        size_t staying = httpd->buffered_bytes;
-        struct exchange *stalest = NULL;
+    const struct shared_limit *room = httpd->options.share->limit;
+    while (room->used > room->capacity / 2) { /* Below that, nobody can be over their share. */
+        struct exchange *first = NULL;
         for (struct peer *peer = httpd->peers; peer; peer = peer->next) {
             struct exchange *exchange = peer->exchange;
-            if (exchange && peer->cut)
-                staying -= exchange->out.len;
-            else if (exchange && exchange->out.len && (!stalest || exchange->written_at_ms < stalest->written_at_ms))
-                stalest = exchange;
+            if (exchange && !peer->cut && exchange->out.len && (!first || goes_before(exchange, first)))
+                first = exchange;
         }
-        if (staying <= most || !stalest)
+        if (!first || first->share->used <= share_most(first->share))
             return;
-        peer_cut(stalest->peer);
+        peer_cut(first->peer);
     }
 }
 
@@ -69,6 +70,8 @@ void peer_resume(struct peer *peer) {
 void peer_cut(struct peer *peer) {
     peer->cut = true;
     peer->deadline_ms = 0;
+    if (peer->exchange)
+        exchange_count_bytes(peer->exchange);
     shutdown(peer->fd, SHUT_RDWR);
     peer_resume(peer);
 }
@@ -128,9 +131,15 @@ static struct peer *peer_of(struct MHD_Connection *connection) {
     return MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
 }
 
+/* A request that was turned away counts against nobody's share, so it must not hold a connection that is wanted. */
+static bool is_dispensable(const struct peer *peer) {
+    return !peer->exchange || peer->refused || peer->exchange->status == MHD_HTTP_TOO_MANY_REQUESTS ||
+           (peer->exchange->status >= MHD_HTTP_BAD_REQUEST && !peer->exchange->arrived);
+}
+
 static void make_room(struct httpd *httpd) {
     struct peer *peer = httpd->peers;
-    while (peer && (peer->cut || (peer->exchange && !peer->refused)))
+    while (peer && (peer->cut || !is_dispensable(peer)))
         peer = peer->next;
     if (peer)
         peer_cut(peer);
@@ -246,6 +255,9 @@ struct httpd *httpd_open(uv_loop_t *loop, const struct httpd_options *options, s
     struct httpd *httpd = memory_zeroed(sizeof *httpd);
     *httpd = (struct httpd){.options = *options, .hangups = epoll_create1(EPOLL_CLOEXEC), .listening = true};
     httpd->options.max_connections = options->max_connections ? options->max_connections : 64;
+    httpd->own_room.capacity = HTTPD_ROOM_BYTES;
+    httpd->own_share.limit = &httpd->own_room;
+    httpd->options.share = options->share ? options->share : &httpd->own_share;
     httpd->options.request_timeout_ms = options->request_timeout_ms ? options->request_timeout_ms : 10000;
     if ((httpd->hangups < 0 ? error_errno(err, "epoll_create1") : start_daemon(httpd, err)) < 0) {
         httpd_free(httpd);

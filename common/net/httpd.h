@@ -8,13 +8,14 @@
 #include <uv.h>
 
 #include "common/base/buffer.h"
+#include "common/base/share.h"
 
 #define HTTPD_HEAD_MAX_BYTES 16384
 #define HTTPD_IDLE_S 75 /* For a connection between requests, and for a client that does not read. */
 #define HTTPD_UNKNOWN_SIZE (-1)
-/* For all bodies that are being read or sent. Past twice as much, those who have left an answer unread for longest are
- * disconnected. */
-#define HTTPD_ROOM_BYTES ((size_t)32 << 20)
+/* For all bodies that are being read or sent. Past half of a user's share of it, that user's new bodies are refused.
+ * Past the whole share, the user's clients that have left an answer unread for longest are disconnected. */
+#define HTTPD_ROOM_BYTES ((size_t)64 << 20)
 
 struct httpd;
 struct exchange; /* A request and its response. Lent from `request` until `ended` returns. */
@@ -26,6 +27,7 @@ struct httpd_options {
     const char *cert_file, *key_file; /* PEM. With them, it speaks only TLS. */
     size_t max_connections;           /* 64. At the limit, the longest idle one makes room. */
     int64_t request_timeout_ms;       /* 10 s for a request to arrive. Each 16 KiB of its body earns another second. */
+    struct share *share;              /* Borrowed: what bodies count against at first. All of HTTPD_ROOM_BYTES. */
 
     void (*request)(void *arg, struct exchange *exchange); /* The head has come. Answer now or later. */
     /* Once for each request. status is 0 if the client left before the end of the response. May be NULL. */
@@ -36,7 +38,6 @@ struct httpd_options {
 struct httpd *httpd_open(uv_loop_t *loop, const struct httpd_options *options, struct error *err);
 const char *httpd_address(const struct httpd *httpd); /* HOST:PORT, in numbers, as it is bound. */
 size_t httpd_connections(const struct httpd *httpd);
-bool httpd_is_short_of_room(const struct httpd *httpd); /* Whether HTTPD_ROOM_BYTES has been passed. */
 /* Refuses new connections, and closes each of the others after its next response. */
 void httpd_stop_listening(struct httpd *httpd);
 void httpd_close(struct httpd *httpd); /* Takes it. The loop must run once more to free it. */
@@ -49,6 +50,10 @@ char *httpd_unescape(const char *text, size_t len); /* The caller frees it. NULL
 void httpd_escape(struct buffer *out, const char *text); /* Appends it, percent-encoded. */
 void exchange_set_data(struct exchange *exchange, void *data);
 void *exchange_data(const struct exchange *exchange);
+
+/* Borrows share, which is of the same limit as the options'. The exchange's bodies count against it from now on. */
+void exchange_set_share(struct exchange *exchange, struct share *share);
+bool exchange_check_room(struct exchange *exchange); /* Answers 429 and returns false if its share is short of room. */
 
 /* Only from `request`; a body that nobody asks for is dropped. The body is lent in pieces of at least piece_bytes, but
  * for the last, so with max_bytes + 1 it comes whole. After any other, nothing is read until exchange_read_more(). */

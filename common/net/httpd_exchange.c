@@ -58,18 +58,40 @@ void *exchange_data(const struct exchange *exchange) {
     return exchange->data;
 }
 
+/* What a peer that has been cut still holds is about to be freed. */
+void exchange_count_bytes(struct exchange *exchange) {
+    share_give_back(exchange->share, exchange->counted_bytes);
+    exchange->counted_bytes = exchange->peer->cut ? 0 : exchange->body.len + exchange->out.len;
+    share_take(exchange->share, exchange->counted_bytes);
+}
+
+void exchange_set_share(struct exchange *exchange, struct share *share) {
+    assert(!exchange->counted_bytes && share->limit == exchange->share->limit);
+    exchange->share = share;
+}
+
 static void hold(struct exchange *exchange, struct buffer *buffer, const void *bytes, size_t len) {
     buffer_append(buffer, bytes, len);
-    exchange->peer->httpd->buffered_bytes += len;
+    exchange_count_bytes(exchange);
 }
 
 static void release(struct exchange *exchange, struct buffer *buffer) {
-    exchange->peer->httpd->buffered_bytes -= buffer->len;
     buffer_free(buffer);
+    exchange_count_bytes(exchange);
 }
 
-bool httpd_is_short_of_room(const struct httpd *httpd) {
-    return httpd->buffered_bytes > HTTPD_ROOM_BYTES;
+static bool is_short_of_room(const struct exchange *exchange) {
+    return exchange->share->used > share_most(exchange->share) / 2;
+}
+
+bool exchange_check_room(struct exchange *exchange) {
+    if (!is_short_of_room(exchange))
+        return true;
+    exchange_fail(exchange, MHD_HTTP_TOO_MANY_REQUESTS, "TooManyRequests",
+                  "%s bodies under way take %zu bytes, and the limit is %zu",
+                  exchange->share->limit->divided ? "this user's" : "the", exchange->share->used,
+                  share_most(exchange->share) / 2);
+    return false;
 }
 
 void exchange_add_header(struct exchange *exchange, const char *name, const char *value) {
@@ -157,7 +179,6 @@ void exchange_write(struct exchange *exchange, const void *bytes, size_t len) {
         return;
     if (exchange->taken) {
         buffer_consume(&exchange->out, exchange->taken);
-        exchange->peer->httpd->buffered_bytes -= exchange->taken;
         exchange->taken = 0;
     }
     hold(exchange, &exchange->out, bytes, len);
@@ -166,7 +187,7 @@ void exchange_write(struct exchange *exchange, const void *bytes, size_t len) {
 }
 
 bool exchange_is_behind(const struct exchange *exchange) {
-    return exchange->out.len - exchange->taken > (httpd_is_short_of_room(exchange->peer->httpd) ? 0 : BEHIND_BYTES);
+    return exchange->out.len - exchange->taken > (is_short_of_room(exchange) ? 0 : BEHIND_BYTES);
 }
 
 void exchange_end(struct exchange *exchange, bool whole) {
@@ -271,10 +292,7 @@ static void receive(struct exchange *exchange, const char *bytes, size_t len) {
     peer->deadline_ms = earned_ms < latest_ms ? earned_ms : latest_ms;
     if (after > exchange->max_bytes) {
         refuse_size(exchange);
-    } else if (httpd_is_short_of_room(peer->httpd) && exchange->body.len + len > SMALL_BODY_BYTES) {
-        exchange_fail(exchange, MHD_HTTP_TOO_MANY_REQUESTS, "TooManyRequests",
-                      "the bodies under way take %zu MiB, which is the limit", HTTPD_ROOM_BYTES / MIB);
-    } else {
+    } else if (exchange->body.len + len <= SMALL_BODY_BYTES || exchange_check_room(exchange)) {
         hold(exchange, &exchange->body, bytes, len);
         if (exchange->body.len >= exchange->piece_bytes)
             deliver(exchange, false);
@@ -290,7 +308,7 @@ static enum MHD_Result count_lengths(void *count, enum MHD_ValueKind kind, const
 
 static void start(struct peer *peer, const char *path, const char *method) {
     struct exchange *exchange = peer->exchange = memory_zeroed(sizeof *exchange);
-    *exchange = (struct exchange){.peer = peer, .method = method, .path = path};
+    *exchange = (struct exchange){.peer = peer, .method = method, .path = path, .share = peer->httpd->options.share};
     const char *length = exchange_header(exchange, "Content-Length");
     const char *coding = exchange_header(exchange, "Transfer-Encoding");
     int lengths = 0;

@@ -16,7 +16,9 @@ struct httpd {
     uv_timer_t tick;
     unsigned open_handles;
     struct peer *peers; /* Least recently used first. */
-    size_t peer_count, buffered_bytes;
+    size_t peer_count;
+    struct shared_limit own_room; /* These two serve if the options have no share. */
+    struct share own_share;
     bool listening;
 };
 
@@ -38,6 +40,8 @@ struct exchange {
     struct peer *peer;
     const char *method, *path;
     void *data;
+    struct share *share;
+    size_t counted_bytes; /* Against the share. */
 
     int64_t declared_bytes, received_bytes, max_bytes; /* The first may be HTTPD_UNKNOWN_SIZE. */
     size_t piece_bytes;
@@ -67,5 +71,6 @@ void peer_time_out(struct peer *peer);
 /* libmicrohttpd's callback for a head, for each piece of a body, and then until there is a response. */
 enum MHD_Result exchange_advance(struct peer *peer, const char *path, const char *method, const char *bytes,
                                  size_t *len);
+void exchange_count_bytes(struct exchange *exchange); /* After its buffers have changed, or its peer has been cut. */
 void exchange_tick(struct exchange *exchange);
 void exchange_finish(struct exchange *exchange, bool sent); /* Takes it. */

@@ -8,6 +8,7 @@ import subprocess
 import sys
 from http.client import IncompleteRead
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
@@ -17,6 +18,7 @@ from harness.machine import ROOT, free_port, wait_until
 
 POST = b"POST /v1/jobs HTTP/1.1\r\nHost: localhost\r\n"
 SLEEP = {"code": "import time; time.sleep(150)", "timeout_s": 150}
+LONG_OUTPUT = "import os; os.write(1, bytes(60_000)); os.write(2, bytes(60_000))"  # Six times as long in JSON.
 
 
 def test_malformed_requests_get_a_status_and_a_json_error(served):
@@ -92,21 +94,20 @@ def test_too_many_are_refused_and_those_who_leave_leak_nothing(new_fleet):
         assert http.post("/v1/jobs", json={"session": "s", "code": "n"}).json()["value"] == 299
 
 
-def post_narrowly(gateway, job):
+def post_narrowly(gateway, job, headers=""):
     """On a connection for which the kernel buffers as little as over a real network, and not a whole result."""
     connection, body = socket.socket(), json.dumps(job).encode()
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 16384)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_MAXSEG, 1000)
     connection.settimeout(90)
     connection.connect(("127.0.0.1", gateway.port))
-    connection.sendall(POST + b"Content-Length: %d\r\n\r\n%s" % (len(body), body))
+    connection.sendall(POST + headers.encode() + b"Content-Length: %d\r\n\r\n%s" % (len(body), body))
     return connection
 
 
 def test_those_who_leave_results_unread_cannot_take_more_than_the_room(served):
     gateway, session, blocker = Gateway(served), unique("s"), unique("j")
-    code = "import os; os.write(1, bytes(60_000)); os.write(2, bytes(60_000))"  # Six times as long in JSON.
-    job = {"id": unique("j"), "session": session, "code": code}
+    job = {"id": unique("j"), "session": session, "code": LONG_OUTPUT}
     with gateway.http() as http, contextlib.ExitStack() as stack:
         assert http.post("/v1/jobs?wait=0", json={"id": blocker, "session": session, **SLEEP}).status_code == 202
         unread = []
@@ -126,6 +127,86 @@ def test_those_who_leave_results_unread_cannot_take_more_than_the_room(served):
         assert len(http.post("/v1/jobs", json=job).json()["stderr"]) == 60_000
         http.delete(f"/v1/sessions/{session}")
     gateway.process.stop()
+
+
+ALICE = f"Authorization: Bearer {key_of('alice')}\r\n"
+
+
+@pytest.fixture
+def two_users(served):
+    """A gateway on which jobs of Alice's session `s` wait, until the test cancels her job `blocker`."""
+    names = {"session": unique("s"), "blocker": unique("j")}
+    gateway = Gateway(served, ["alice", "bob"], max_requests=200)
+    with gateway.http("alice") as alice, gateway.http("bob") as bob, contextlib.ExitStack() as stack:
+        job = {"id": names["blocker"], "session": names["session"], **SLEEP}
+        assert alice.post("/v1/jobs?wait=0", json=job).status_code == 202
+        yield SimpleNamespace(gateway=gateway, alice=alice, bob=bob, keep=stack.enter_context, **names)
+        stack.close()
+        gateway.wait_for_metric("open_requests", 1)
+        alice.post(f"/v1/jobs/{names['blocker']}/cancel")
+        assert alice.delete(f"/v1/sessions/{names['session']}").status_code == 204
+    gateway.process.stop()
+
+
+def refusal_of(response):
+    assert response.status_code == 429
+    return response.json()["error"]["message"]
+
+
+@pytest.mark.parametrize(
+    ("padding", "sent", "admitted", "limit"),
+    [(0, 220, 150, "150 waiting jobs"), (800_000, 45, 31, "bytes of waiting jobs")],
+    ids=["count", "bytes"],
+)
+def test_one_users_waiting_jobs_leave_room_for_another(two_users, padding, sent, admitted, limit):
+    rig, code = two_users, "1 #" + "x" * padding
+    job = {"id": unique("j"), "session": rig.session, "code": code}
+    for count in range(1, sent + 1):
+        connection = rig.keep(rig.gateway.send(job, ALICE))
+        if count > admitted:
+            assert answer_on(connection)[0] == 429
+        elif padding or count == admitted:
+            rig.gateway.wait_for_metric("waiting_jobs", count)
+    assert limit in refusal_of(rig.alice.post("/v1/jobs", json=job))
+    assert rig.bob.post("/v1/jobs?wait=0", json={"code": code}).status_code == 202
+    assert rig.alice.post("/v1/jobs/other/cancel").status_code == 200
+
+
+def test_one_users_connections_and_transfers_leave_room_for_another(served):
+    gateway, large = Gateway(served, ["alice", "bob"], max_requests=4, request_timeout="150s"), b"x" * 300_000
+    upload = f"PUT /v1/sessions/s/files/f HTTP/1.1\r\nHost: localhost\r\n{ALICE}Content-Length: 9000000\r\n\r\n"
+    unfinished = POST + ALICE.encode() + b"Content-Length: 9\r\n\r\n{"
+    with gateway.http("alice") as alice, gateway.http("bob") as bob, contextlib.ExitStack() as stack:
+        for _ in range(48):
+            stack.enter_context(gateway.raw(upload.encode() + large))
+        gateway.wait_for_metric("transfers", 48)
+        assert "48 transfers" in refusal_of(alice.put("/v1/sessions/s/files/f", content=large))
+        for _ in range(400):  # Far more than the 260 connections that it keeps.
+            stack.enter_context(gateway.raw(unfinished))
+        with gateway.http("alice") as anew:
+            assert "195 open requests" in refusal_of(anew.get("/v1/sessions"))
+        session = unique("s")
+        assert bob.put(f"/v1/sessions/{session}/files/f", content=large).status_code == 200
+        assert bob.get(f"/v1/sessions/{session}/files/f").content == large
+        bob.delete(f"/v1/sessions/{session}")
+    gateway.process.stop()
+
+
+def test_one_users_unread_results_cost_only_that_user(two_users):
+    rig = two_users
+    job = {"id": unique("j"), "session": rig.session, "code": LONG_OUTPUT}
+    bobs = rig.keep(post_narrowly(rig.gateway, {"code": LONG_OUTPUT}, ALICE.replace("alice", "bob")))
+    bobs.recv(1, socket.MSG_PEEK)  # So his is the one that has been unread for longest.
+    for _ in range(100):
+        rig.keep(post_narrowly(rig.gateway, job, ALICE))
+    rig.gateway.wait_for_metric("waiting_jobs", 100)
+    rig.alice.post(f"/v1/jobs/{rig.blocker}/cancel")
+    rig.gateway.wait_for_metric("waiting_jobs", 0)
+    fitting = (48 << 20) // 720_000
+    wait_until(lambda: fitting - 2 <= rig.gateway.metric("open_requests") - 2 <= fitting, "the rest to be cut off")
+    assert "this user's bodies" in refusal_of(rig.alice.post("/v1/jobs", json=job))
+    assert len(answer_on(bobs)[1]["stderr"]) == 60_000
+    assert rig.bob.post("/v1/jobs", json={"code": "1 #" + "x" * 800_000}).json()["value"] == 1
 
 
 def test_callers_are_told_when_there_is_no_worker(new_fleet):

@@ -1,6 +1,6 @@
 sandfleet_library(gateway
   SOURCES
-    dispatcher.c gateway.c keys.c request.c scope.c
+    dispatcher.c gateway.c keys.c limits.c request.c scope.c
     mcp/content.c mcp/http.c mcp/mcp.c mcp/reply.c mcp/tools.c
     rest/description.c rest/files.c rest/handler.c rest/jobs.c rest/monitoring.c rest/polling.c rest/sessions.c
   LINKS client view httpd store PkgConfig::crypto)

@@ -11,7 +11,6 @@
 #include "worker/gateway/scope.h"
 
 #define WORKER_CHECK_MS 1000
-#define HELD_MAX_BYTES (32 * MIB)
 
 /* One namespace that the dispatcher serves. */
 struct tenant {
@@ -22,7 +21,6 @@ struct tenant {
     struct view_query *worker_check;
     bool lacks_workers, redis_failed; /* What the last check for workers found. */
     struct submission *held; /* Jobs that wait for a new check, since a worker may have started after the last. */
-    size_t held_bytes;
     struct tenant *next;
 };
 
@@ -34,6 +32,7 @@ struct submission {
     void *arg;
     char *id, hash[65], trace[TRACE_SIZE];
     enum op op;
+    struct holding place, bytes;
     struct buffer held;    /* The job, while it is in the tenant's list. */
     struct client *client; /* The call's, which the tenant forgets before it is closed. */
     struct client_call *call;
@@ -52,7 +51,6 @@ static struct buffer take_held_job(struct submission *submission) {
     submission->held = (struct buffer){0};
     if (job.len)
         DL_DELETE(submission->tenant->held, submission);
-    submission->tenant->held_bytes -= job.len;
     return job;
 }
 
@@ -60,6 +58,8 @@ static struct buffer take_held_job(struct submission *submission) {
 static void submission_end(struct submission *submission, struct job_update *update) {
     free(take_held_job(submission).data);
     assert(*submission->slot == submission && submission->tenant->dispatcher->submissions);
+    limits_give_back(&submission->place);
+    limits_give_back(&submission->bytes);
     *submission->slot = NULL;
     submission->tenant->dispatcher->submissions--;
     if (update && submission->on_update) {
@@ -254,15 +254,15 @@ void dispatcher_submit(struct dispatcher *dispatcher, const struct identity *ide
     scoped_buffer struct buffer bytes = {0};
     if (!prepare(submission, job, encoding, &bytes))
         return;
-    /* Control jobs have room on top, since the others may be waiting for them. */
-    size_t most = (size_t)dispatcher->settings->max_requests * (op_traits(submission->op)->control ? 2 : 1);
-    if (dispatcher->submissions > most || tenant->held_bytes > HELD_MAX_BYTES) {
-        scoped_text char *message =
-            text_format("%zu jobs are waiting, which is the limit", dispatcher->submissions - 1);
-        submission_fail(submission, 429, "TooManyRequests", message);
+    struct limits *limits = &dispatcher->limits;
+    bool control = op_traits(submission->op)->control;
+    enum limit places = control ? LIMIT_CONTROL_JOBS : LIMIT_JOBS, room = control ? LIMIT_CONTROL_BYTES : LIMIT_JOB_BYTES;
+    struct error err;
+    if (limits_take(limits, identity, places, 1, &submission->place, &err) < 0 ||
+        limits_take(limits, identity, room, bytes.len, &submission->bytes, &err) < 0) {
+        submission_fail_with(submission, &err, (struct client_failure){0});
     } else if (tenant->lacks_workers) {
         submission->held = bytes;
-        tenant->held_bytes += bytes.len;
         bytes = (struct buffer){0};
         DL_APPEND(tenant->held, submission);
         check_workers(tenant);
@@ -302,7 +302,7 @@ int dispatcher_add_namespace(struct dispatcher *dispatcher, const char *namespac
     tenant->lacks_workers = uv_is_active((uv_handle_t *)&dispatcher->worker_check);
     LL_APPEND(dispatcher->tenants, tenant);
     struct client_options options = {.wait_ms = dispatcher->wait_ms,
-                                     .max_jobs = (size_t)dispatcher->settings->max_requests,
+                                     .unlimited = true,
                                      .forgetful = true,
                                      .waiting = on_waiting,
                                      .arg = tenant};
@@ -316,6 +316,7 @@ struct dispatcher *dispatcher_open(uv_loop_t *loop, const struct settings *setti
                                    struct error *err) {
     struct dispatcher *dispatcher = memory_zeroed(sizeof *dispatcher);
     *dispatcher = (struct dispatcher){.loop = loop, .settings = settings, .wait_ms = wait_ms};
+    limits_init(&dispatcher->limits, settings);
     uv_timer_init(loop, &dispatcher->worker_check);
     dispatcher->worker_check.data = dispatcher;
     if (!(dispatcher->store = store_open(loop, settings, err)) ||
@@ -349,6 +350,7 @@ static void on_closed(uv_handle_t *worker_check) {
         free(tenant->namespace);
         free(tenant);
     }
+    limits_free(&dispatcher->limits);
     free(dispatcher);
 }
 

@@ -1,13 +1,13 @@
 /* Sends jobs to the queue for the REST routes and for MCP. It validates each job as a worker would, scopes it to its
  * user, limits how many wait, and fails fast when no worker is alive. It owns a queue client for each namespace, the
- * view of Redis and the store. Loop thread only. */
+ * view of Redis, the store and the users' shares. Loop thread only. */
 #pragma once
 
 #include "common/client/client.h"
 #include "common/view/view.h"
 #include "common/wire/codec.h"
 #include "common/wire/trace.h"
-#include "worker/gateway/keys.h"
+#include "worker/gateway/limits.h"
 #include "worker/store/store.h"
 
 struct dispatcher {
@@ -15,6 +15,7 @@ struct dispatcher {
     const struct settings *settings;
     struct view *view; /* NULL without --redis. */
     struct store *store;
+    struct limits limits;
     size_t submissions; /* How many have not ended. */
 
     int64_t wait_ms;

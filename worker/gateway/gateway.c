@@ -6,7 +6,6 @@
 #include "common/base/log.h"
 #include "worker/gateway/request.h"
 
-#define SPARE_CONNECTIONS 256 /* Beyond those that wait for a job: polls, cancels, probes and refusals. */
 #define SPARE_FILES 256
 #define DRAIN_TICK_MS 20
 
@@ -130,6 +129,14 @@ static bool take_parts(struct request *request, const struct span parts[2]) {
     return !request->name || request_check_name(request, "the name in the path", request->name);
 }
 
+/* A cancel has no body, and may be what makes room. */
+static bool admit(struct request *request) {
+    struct limits *limits = &request->gateway->dispatcher->limits;
+    exchange_set_share(request->exchange, limits_share(limits, request->identity, LIMIT_BODY_BYTES));
+    return (request->route->handle == route_cancel || exchange_check_room(request->exchange)) &&
+           request_take_one(request, LIMIT_REQUESTS, &request->connection);
+}
+
 static void on_request(void *arg, struct exchange *exchange) {
     struct gateway *gateway = arg;
     struct request *request = memory_zeroed(sizeof *request);
@@ -145,9 +152,7 @@ static void on_request(void *arg, struct exchange *exchange) {
     struct span parts[2];
     if (!check_origin(request) || !find_route(request, parts) || !authenticate(request) || !take_parts(request, parts))
         return;
-    if (!request->route->public && request->route->handle != route_cancel && httpd_is_short_of_room(gateway->httpd))
-        exchange_fail(exchange, 429, "TooManyRequests", "the bodies under way take all the room that there is");
-    else
+    if (request->route->public || admit(request))
         request->route->handle(request);
 }
 
@@ -171,7 +176,8 @@ static void on_ended(void *arg, struct exchange *exchange, int status) {
         store_download_close(request->download);
     if (request->upload)
         store_upload_close(request->upload);
-    gateway->transfers -= request->transferring;
+    limits_give_back(&request->transfer);
+    limits_give_back(&request->connection);
     gateway->requests--;
 
     double seconds = (double)(clock_steady_us() - request->began_us) / 1e6;
@@ -202,12 +208,15 @@ static int start_listening(struct gateway *gateway, struct error *err) {
     const struct settings *settings = gateway->settings;
     if (!settings->tls_cert != !settings->tls_key)
         return error_set(err, ERROR_INVALID, "--tls-cert and --tls-key go together");
+    struct limits *limits = &gateway->dispatcher->limits;
+    struct shared_limit *requests = &limits->of[LIMIT_REQUESTS];
+    requests->capacity = claim_connections(requests->capacity);
     struct httpd_options options = {.listen = settings->listen ? settings->listen : GATEWAY_DEFAULT_LISTEN,
                                     .loopback_only = !gateway->keys->count,
                                     .cert_file = settings->tls_cert,
                                     .key_file = settings->tls_key,
-                                    .max_connections =
-                                        claim_connections((size_t)settings->max_requests + SPARE_CONNECTIONS),
+                                    .max_connections = requests->capacity,
+                                    .share = limits_share(limits, &gateway->anyone, LIMIT_BODY_BYTES),
                                     .request_timeout_ms = settings->request_timeout_ms,
                                     .request = on_request,
                                     .ended = on_ended,
@@ -227,6 +236,9 @@ static int add_namespaces(struct gateway *gateway, struct error *err) {
                              namespace, gateway->anyone.namespace);
         if (dispatcher_add_namespace(gateway->dispatcher, namespace, err) < 0)
             return -1;
+        const struct identity *first = &keys->items[0].identity;
+        if (strcmp(namespace, first->namespace) != 0 || strcmp(keys->items[i].identity.user, first->user) != 0)
+            limits_divide(&gateway->dispatcher->limits);
     }
     return keys->count ? 0 : dispatcher_add_namespace(gateway->dispatcher, gateway->anyone.namespace, err);
 }

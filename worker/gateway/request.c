@@ -115,6 +115,14 @@ bool request_check_name(struct request *request, const char *what, const char *n
     return false;
 }
 
+bool request_take_one(struct request *request, enum limit limit, struct holding *holding) {
+    struct error err;
+    if (limits_take(&request->gateway->dispatcher->limits, request->identity, limit, 1, holding, &err) == 0)
+        return true;
+    exchange_fail(request->exchange, 429, "TooManyRequests", "%s", err.message);
+    return false;
+}
+
 bool request_needs_redis(struct request *request) {
     if (!request->gateway->dispatcher->view)
         exchange_fail(request->exchange, 501, "RedisUnavailable", "this needs a gateway that was started with --redis");

@@ -29,7 +29,7 @@ struct gateway {
     struct mcp mcp;
     char *url;
     struct buffer description;
-    size_t requests, transfers;
+    size_t requests;
     uv_timer_t drain;
     int64_t drain_by_ms; /* 0 until it drains. */
     struct route_counts counts[ROUTES_MAX];
@@ -75,7 +75,8 @@ struct request {
     struct store_download *download;
     struct store_upload *upload;
     json_t *kept; /* What a route keeps from one callback to the next. */
-    bool transferring, downloading, in_mcp;
+    struct holding connection, transfer;
+    bool downloading, in_mcp;
 };
 
 /* Each answers the request. */
@@ -95,6 +96,7 @@ void request_begin_stream_soon(struct request *request); /* If there is no answe
 bool request_query_text(struct request *request, const char *name, char **text);
 bool request_query_number(struct request *request, const char *name, double least, double most, double *number);
 bool request_check_name(struct request *request, const char *what, const char *name);
+bool request_take_one(struct request *request, enum limit limit, struct holding *holding); /* Of its user's share. */
 bool request_needs_redis(struct request *request);
 bool request_redis_answered(struct request *request, const struct error *err); /* First thing in a view_fn. */
 /* The body is a lent map, and empty if there was none. */

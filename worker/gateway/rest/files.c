@@ -5,7 +5,6 @@
 #include "worker/gateway/request.h"
 #include "worker/gateway/scope.h"
 
-#define TRANSFERS_MAX 64
 #define UPLOAD_PIECE_BYTES (256 * KIB) /* A file that is smaller travels in its job. */
 #define DOWNLOAD_PIECE_BYTES (256 * KIB)
 #define DOWNLOAD_TYPE "application/octet-stream"
@@ -35,16 +34,6 @@ static void submit_if_session_exists(struct request *request, json_t *job, resul
     request->kept = job;
     request->on_result = on_result;
     request->query = view_session(view, request->identity->namespace, name, on_session, request);
-}
-
-static bool begin_transfer(struct request *request) {
-    if (request->gateway->transfers >= TRANSFERS_MAX) {
-        exchange_fail(request->exchange, 429, "TooManyRequests", "%d large files are under way, which is the limit",
-                      TRANSFERS_MAX);
-        return false;
-    }
-    request->gateway->transfers++;
-    return request->transferring = true;
 }
 
 /* The bytes are the sandbox's, so a browser must save them, and never show them under the gateway's origin. */
@@ -95,7 +84,7 @@ static void download(struct request *request, const char *uri) {
     scoped_text char *opened = scope_verify_uri(request->identity, uri);
     if (!opened) {
         exchange_fail(request->exchange, 404, "NotFound", "no such artifact was given to this key; send its whole uri");
-    } else if (begin_transfer(request)) {
+    } else if (request_take_one(request, LIMIT_TRANSFERS, &request->transfer)) {
         request->download =
             store_download_open(request->gateway->dispatcher->store, request->identity->namespace, opened, 0);
         on_drained(request->exchange);
@@ -187,7 +176,7 @@ static void on_piece(struct exchange *exchange, const char *bytes, size_t len, b
         write_file(request, "data", value_binary(bytes, len));
         return;
     }
-    if (!request->upload && begin_transfer(request))
+    if (!request->upload && request_take_one(request, LIMIT_TRANSFERS, &request->transfer))
         request->upload = store_upload_open(request->gateway->dispatcher->store, request->identity->namespace);
     if (request->upload)
         store_upload_write(request->upload, bytes, len, last, on_uploaded, request);

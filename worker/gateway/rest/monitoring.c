@@ -44,7 +44,7 @@ void route_metrics(struct request *request) {
     metrics_single(&out, "sandfleet_gateway_connections", "gauge", "Open connections",
                    (double)httpd_connections(gateway->httpd));
     metrics_single(&out, "sandfleet_gateway_transfers", "gauge", "Files on their way to or from the store",
-                   (double)gateway->transfers);
+                   (double)gateway->dispatcher->limits.of[LIMIT_TRANSFERS].used);
     metrics_describe(&out, "sandfleet_gateway_requests_total", "counter", "Requests that have ended");
     write_routes(gateway, &out, false);
     metrics_describe(&out, "sandfleet_gateway_request_seconds", "histogram", "From a request's head to its end");
