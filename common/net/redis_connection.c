@@ -265,12 +265,17 @@ static void on_start(uv_timer_t *timer) {
         connection->holds++;
 }
 
-struct redis_connection *redis_connection_open(uv_loop_t *loop, const struct redis_address *address, const char *path, SSL_CTX *tls,
-                                               unsigned attempt, const struct redis_connection_hooks *hooks,
-                                               void *arg) {
+struct redis_connection *redis_connection_open(uv_loop_t *loop, const struct redis_address *address, const char *path,
+                                               SSL_CTX *tls, unsigned attempt,
+                                               const struct redis_connection_hooks *hooks, void *arg) {
     struct redis_connection *connection = memory_zeroed(sizeof *connection);
-    *connection = (struct redis_connection){
-        .address = *address, .path = path, .hooks = hooks, .arg = arg, .tls_context = tls, .attempt = attempt, .holds = 2};
+    *connection = (struct redis_connection){.address = *address,
+                                            .path = path,
+                                            .hooks = hooks,
+                                            .arg = arg,
+                                            .tls_context = tls,
+                                            .attempt = attempt,
+                                            .holds = 2};
     uv_timer_init(loop, &connection->timer);
     uv_prepare_init(loop, &connection->flusher);
     connection->timer.data = connection->flusher.data = connection->lookup.data = connection;
@@ -309,8 +314,8 @@ struct bytes redis_word(const char *text) {
     return (struct bytes){text, strlen(text)};
 }
 
-void redis_connection_log_in(struct redis_connection *connection, const char *user, const char *password, redis_fn *done,
-                             void *arg) {
+void redis_connection_log_in(struct redis_connection *connection, const char *user, const char *password,
+                             redis_fn *done, void *arg) {
     if (!password)
         return;
     struct bytes auth[] = {redis_word("AUTH"), redis_word(user ? user : password), redis_word(password)};

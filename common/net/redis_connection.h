@@ -31,13 +31,15 @@ SSL_CTX *redis_tls_context(const struct redis_url *url, struct error *err);
 
 /* Connects to the socket at `path`, or if that is NULL to the address. It copies the address and borrows the rest; tls
  * may be NULL. `attempt` picks among the host's addresses. */
-struct redis_connection *redis_connection_open(uv_loop_t *loop, const struct redis_address *address, const char *path, SSL_CTX *tls,
-                                               unsigned attempt, const struct redis_connection_hooks *hooks, void *arg);
+struct redis_connection *redis_connection_open(uv_loop_t *loop, const struct redis_address *address, const char *path,
+                                               SSL_CTX *tls, unsigned attempt,
+                                               const struct redis_connection_hooks *hooks, void *arg);
 /* Commands of one turn of the loop leave together. done, if not NULL, also gets replies that are errors. */
 void redis_connection_send(struct redis_connection *connection, const struct bytes *words, size_t count, redis_fn *done,
                            void *arg);
 /* From a redis_fn: keeps the reply that it was given. The caller frees it with freeReplyObject(). */
 redisReply *redis_connection_take_reply(struct redis_connection *connection);
 /* Sends AUTH if there is a password. */
-void redis_connection_log_in(struct redis_connection *connection, const char *user, const char *password, redis_fn *done, void *arg);
+void redis_connection_log_in(struct redis_connection *connection, const char *user, const char *password,
+                             redis_fn *done, void *arg);
 void redis_connection_close(struct redis_connection *connection, const struct error *why); /* Also from a callback. */

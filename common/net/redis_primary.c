@@ -47,7 +47,8 @@ static void on_redial(uv_timer_t *timer);
 
 static void report_failure(struct redis_primary *primary, const struct error *err) {
     int64_t wait_ms = backoff_ms(primary->failures++, MAX_BACKOFF_MS);
-    uv_timer_start(&primary->redial, on_redial, primary->redirected && primary->failures == 1 ? 0 : (uint64_t)wait_ms, 0);
+    uv_timer_start(&primary->redial, on_redial, primary->redirected && primary->failures == 1 ? 0 : (uint64_t)wait_ms,
+                   0);
     primary->redirects = 0;
     primary->hooks->down(primary->arg, err);
 }
@@ -316,12 +317,8 @@ enum redis_mode redis_servers_mode(const struct redis_servers *servers) {
     return servers->mode;
 }
 
-size_t redis_servers_count_votes(const struct redis_servers *servers, size_t *listed) {
-    struct redis_nomination best = {0};
-    *listed = servers->url.address_count;
-    if (servers->sentinels)
-        redis_sentinels_primary(servers->sentinels, &best, &(struct error){0});
-    return best.votes;
+const struct redis_sentinels *redis_servers_sentinels(const struct redis_servers *servers) {
+    return servers->sentinels;
 }
 
 void redis_servers_close(struct redis_servers *servers) {

@@ -18,8 +18,8 @@ enum redis_mode { REDIS_SINGLE, REDIS_SENTINEL, REDIS_CLUSTER };
 /* ERROR_INVALID for a bad URL, which is never quoted. */
 struct redis_servers *redis_servers_open(uv_loop_t *loop, const char *url, struct error *err);
 enum redis_mode redis_servers_mode(const struct redis_servers *servers); /* One host is single until it has answered. */
-/* How many of the URL's Sentinels name the primary, and how many it has. */
-size_t redis_servers_count_votes(const struct redis_servers *servers, size_t *listed);
+/* NULL unless the URL has Sentinels and a primary has been opened. */
+const struct redis_sentinels *redis_servers_sentinels(const struct redis_servers *servers);
 void redis_servers_close(struct redis_servers *servers); /* Takes it, once its primaries are closed. */
 
 struct redis_primary_hooks {
@@ -39,7 +39,8 @@ void redis_primary_retry_now(struct redis_primary *primary); /* Cuts short the w
 const char *redis_primary_prefix(const struct redis_primary *primary);
 const struct redis_address *redis_primary_address(const struct redis_primary *primary);
 #define REDIS_KEY_WORDS 3
-void redis_primary_declare_keys(const struct redis_primary *primary, struct bytes words[REDIS_KEY_WORDS]); /* Of EVAL. */
+void redis_primary_declare_keys(const struct redis_primary *primary,
+                                struct bytes words[REDIS_KEY_WORDS]); /* Of EVAL. */
 /* One more connection to the same server, which the caller owns. logged_in gets the replies to AUTH and SELECT. */
 struct redis_connection *redis_primary_connect(const struct redis_primary *primary,
                                                const struct redis_connection_hooks *hooks, redis_fn *logged_in,

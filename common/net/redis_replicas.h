@@ -24,6 +24,6 @@ void redis_replicas_start(struct redis_replicas *replicas);
 void redis_replicas_stop(struct redis_replicas *replicas);
 
 bool redis_replicas_are_awaited(const struct redis_replicas *replicas);
-uint64_t redis_replicas_await(struct redis_replicas *replicas);    /* Gives the round to wait for, which is never 0. */
+uint64_t redis_replicas_await(struct redis_replicas *replicas);     /* Gives the round to wait for, which is never 0. */
 bool redis_replicas_suffice(const struct redis_replicas *replicas); /* For the minimum, as of the last round. */
 void redis_replicas_close(struct redis_replicas *replicas);         /* Takes it. */

@@ -22,7 +22,7 @@ size_t redis_read_nodes(const redisReply *reply, const struct redis_address *sen
 bool redis_read_address(const redisReply *reply, struct redis_address *address); /* Sentinel's [host, port]. */
 const char *redis_read_member(const redisReply *reply, const char *name); /* Of [name, text, ...]; "" if absent. */
 
-json_t *redis_read_info(const redisReply *reply);  /* A map of texts. NULL unless the reply is text. */
-int redis_info_replicas(const json_t *info);       /* Those that have finished their first copy. */
+json_t *redis_read_info(const redisReply *reply); /* A map of texts. NULL unless the reply is text. */
+int redis_info_replicas(const json_t *info);      /* Those that have finished their first copy. */
 /* Whether the server's policy lets it evict keys. If so, why is set. */
 bool redis_info_may_evict(const json_t *info, struct error *why);

@@ -100,8 +100,8 @@ static void on_logged_in(void *sentinel, const redisReply *reply, const struct e
 static void dial(struct sentinel *sentinel) {
     static const struct redis_connection_hooks hooks = {.closed = on_closed};
     const struct redis_sentinels *all = sentinel->all;
-    sentinel->connection = redis_connection_open(all->timer.loop, sentinel->address, NULL, all->tls, sentinel->attempt,
-                                                 &hooks, sentinel);
+    sentinel->connection =
+        redis_connection_open(all->timer.loop, sentinel->address, NULL, all->tls, sentinel->attempt, &hooks, sentinel);
     redis_connection_log_in(sentinel->connection, all->url->sentinel_user, all->url->sentinel_password, on_logged_in,
                             sentinel);
 }
@@ -131,13 +131,18 @@ struct redis_sentinels *redis_sentinels_open(uv_loop_t *loop, const struct redis
     return all;
 }
 
+bool redis_sentinels_are_all_heard(const struct redis_sentinels *all) {
+    for (const struct sentinel *sentinel = all->each; sentinel < all->end; sentinel++)
+        if (!sentinel->has_answer && !sentinel->fault.kind)
+            return false;
+    return true;
+}
+
 bool redis_sentinels_are_heard(const struct redis_sentinels *all) {
-    bool some_answer = false, some_silent = false;
-    for (const struct sentinel *sentinel = all->each; sentinel < all->end; sentinel++) {
-        some_answer = some_answer || sentinel->has_answer;
-        some_silent = some_silent || (!sentinel->has_answer && !sentinel->fault.kind);
-    }
-    return !some_silent || (some_answer && all->polls > POLLS_FOR_STRAGGLERS);
+    for (const struct sentinel *sentinel = all->each; sentinel < all->end; sentinel++)
+        if (sentinel->has_answer && all->polls > POLLS_FOR_STRAGGLERS)
+            return true;
+    return redis_sentinels_are_all_heard(all);
 }
 
 int redis_sentinels_primary(const struct redis_sentinels *all, struct redis_nomination *best, struct error *err) {
@@ -155,7 +160,7 @@ int redis_sentinels_primary(const struct redis_sentinels *all, struct redis_nomi
     if (!newest)
         return error_set(err, all_refuse ? ERROR_INVALID : ERROR_TRANSIENT, "no Sentinel names the primary: %s",
                          fault->message);
-    *best = (struct redis_nomination){newest->answer, newest->epoch, 0};
+    *best = (struct redis_nomination){newest->answer, newest->epoch, 0, all->url->address_count};
     for (const struct sentinel *sentinel = all->each; sentinel < all->end; sentinel++)
         best->votes += sentinel->has_answer && redis_address_equals(&sentinel->answer, &newest->answer);
     return 0;

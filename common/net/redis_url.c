@@ -48,8 +48,9 @@ static int read_query(struct redis_url *url, char *query, struct error *err) {
         while (i < COUNT_OF(known) && strncmp(pair, known[i].prefix, strlen(known[i].prefix)) != 0)
             i++;
         if (i == COUNT_OF(known))
-            return error_set(err, ERROR_INVALID, "its query may hold only db, ssl_ca_certs, ssl_certfile, ssl_keyfile, "
- "sentinel_user and sentinel_password");
+            return error_set(err, ERROR_INVALID,
+                             "its query may hold only db, ssl_ca_certs, ssl_certfile, ssl_keyfile, "
+                             "sentinel_user and sentinel_password");
         free(*known[i].value);
         *known[i].value = unescape(pair + strlen(known[i].prefix));
     }
@@ -160,8 +161,9 @@ int redis_url_parse(struct redis_url *url, const char *text, struct error *err) 
     const struct scheme *scheme = schemes;
     while (strncasecmp(text, scheme->prefix, strlen(scheme->prefix)) != 0)
         if (++scheme == schemes + COUNT_OF(schemes))
-            return error_set(err, ERROR_INVALID,
-                             "it must begin with redis://, rediss://, redis+sentinel://, rediss+sentinel:// or unix://");
+            return error_set(
+                err, ERROR_INVALID,
+                "it must begin with redis://, rediss://, redis+sentinel://, rediss+sentinel:// or unix://");
     url->tls = scheme->tls;
     const char *rest = text + strlen(scheme->prefix);
     if (strchr(rest, '#')) /* What is before it could pass for a host and a port. */
@@ -187,7 +189,9 @@ int redis_url_parse(struct redis_url *url, const char *text, struct error *err) 
 }
 
 void redis_url_clear(struct redis_url *url) {
-    char *parts[] = {url->path, url->primary_name, url->user, url->password, url->sentinel_user, url->sentinel_password, url->db, url->ca_file, url->cert_file, url->key_file};
+    char *parts[] = {url->path,          url->primary_name,      url->user, url->password,
+                     url->sentinel_user, url->sentinel_password, url->db,   url->ca_file,
+                     url->cert_file,     url->key_file};
     for (size_t i = 0; i < COUNT_OF(parts); i++)
         free(parts[i]);
     *url = (struct redis_url){0};

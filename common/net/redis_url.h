@@ -24,7 +24,7 @@ struct redis_url {
     size_t address_count;
     const char *host, *port; /* Point into the first address. */
     char *path;              /* Of a socket. */
-    char *primary_name; /* Set if the hosts are Sentinels. */
+    char *primary_name;      /* Set if the hosts are Sentinels. */
     char *user, *password, *db, *sentinel_user, *sentinel_password;
     bool tls;
     char *ca_file, *cert_file, *key_file;

@@ -8,8 +8,9 @@ local SESSION = 'session:'
 
 local args = cmsgpack.unpack(ARGV[1])
 
+-- On a cluster, the declared keys have a hash tag.
 local function key(name)
-    return (KEYS[1]:match('^{.*}:') or args.namespace .. ':') .. name -- With a hash tag on a cluster.
+    return (KEYS[1]:match('^{.*}:') or args.namespace .. ':') .. name -- luacheck: read globals KEYS
 end
 
 local function read(name)

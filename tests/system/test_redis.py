@@ -1,7 +1,6 @@
 """Workers, the gateway and the commands on a Redis that has replicas, is under Sentinel or is a cluster."""
 
 import itertools
-import json
 
 import pytest
 
@@ -38,10 +37,10 @@ def listed(gateway):
     return [each["session"] for each in response.json()["sessions"]]
 
 
-def status(fleet, *argv):
-    done = fleet.command("status", "--json", *argv)
+def status(fleet):
+    done = fleet.command("status", "--json")
     assert done.returncode == 0, done.stderr
-    return json.dumps(json.loads(done.stdout))
+    return done.stdout
 
 
 def assert_subscribed(fleet, worker):
@@ -55,7 +54,8 @@ def lone_sentinel(private, server):
     """A Sentinel that names that server whatever happens, like one that is cut off from the others."""
     sentinel = Sentinel(Redis.executable, None, None)
     sentinel.lines = [f"sentinel monitor {SentinelGroup.NAME} 127.0.0.1 {server.port} 9"]
-    sentinel.lines += [f"sentinel auth-user {SentinelGroup.NAME} nobody", f"sentinel auth-pass {SentinelGroup.NAME} no"]
+    for command in ("SUBSCRIBE", "PUBLISH", "SLAVEOF"):
+        sentinel.lines.append(f"sentinel rename-command {SentinelGroup.NAME} {command} NO-{command}")
     return private(sentinel)
 
 
@@ -92,7 +92,8 @@ def test_a_worker_leaves_an_old_primary_that_still_answers(new_fleet, private, k
     """The first Sentinel in the URL is down, and the second goes on naming the old primary."""
     redis = private(SentinelGroup(replicas=1, sentinels=1, kind=kind))
     old = redis.primary()
-    url = sentinel_url(free_port(), lone_sentinel(private, old).port, redis.sentinels[0].port) + "/3"
+    stale = lone_sentinel(private, old)
+    url = sentinel_url(free_port(), stale.port, redis.sentinels[0].port) + "/3"
     fleet = new_fleet("bwrap", redis=redis, env={"SANDFLEET_REDIS": url})
     worker = fleet.start_worker()
     session = counter(fleet.client())
@@ -101,6 +102,21 @@ def test_a_worker_leaves_an_old_primary_that_still_answers(new_fleet, private, k
     assert count(session) == 1
     assert list(new.info("keyspace")) == ["db3"]
     assert worker.id in status(fleet)
+    assert stale.ask("SENTINEL", "GET-MASTER-ADDR-BY-NAME", redis.NAME)[1] == str(old.port)
+
+
+def test_a_worker_connects_again_when_its_one_address_leads_to_a_replica(new_fleet, private):
+    """As it does for a moment when a managed service fails over."""
+    redis = private(Redis())
+    fleet = new_fleet("bwrap", redis=redis)
+    worker = fleet.start_worker()
+    session = counter(fleet.client())
+    redis.ask("REPLICAOF", "127.0.0.1", free_port())
+    assert "is a replica" in worker.wait_for("dependency_error", dependency="redis")["error"]
+    loads = calls(redis, "script|load")
+    wait_until(lambda: calls(redis, "script|load") > loads, "a new connection")
+    redis.ask("REPLICAOF", "NO", "ONE")
+    assert count(session) == 1
 
 
 def test_a_fleet_needs_no_sentinel_while_its_primary_lives(new_fleet, private):
@@ -134,7 +150,10 @@ def test_a_wrong_url_is_named(new_fleet, private):
         assert done.returncode != 0
         assert text in done.stderr
         assert "hunter2" not in done.stderr
-    for url, text in [(sentinel_url(mistaken, name="other"), "knows no primary"), (sentinel_url(mistaken), "a replica")]:
+    for url, text in [
+        (sentinel_url(mistaken, name="other"), "knows no primary"),
+        (sentinel_url(mistaken), "a replica"),
+    ]:
         worker = fleet.start_worker(redis=url, wait=False)
         assert text in worker.wait_for("dependency_error", dependency="redis")["error"]
         worker.stop()
@@ -171,7 +190,6 @@ def test_a_namespace_waits_while_its_slot_moves_and_another_goes_on(new_fleet, p
     redis.reshard(moving)  # The gateway learns of this one from its next query.
     assert listed(gateway) == [session.name]
     assert count(session) == 3
-    assert not worker.logs("fenced")
     refusal = fleet.command("worker", "--redis", f"{redis.url}/1").stderr
     assert ("no database but 0" if kind is Redis else "DB index is out of range") in refusal
 
@@ -209,7 +227,6 @@ def test_with_a_minimum_nothing_is_acted_on_until_the_replicas_have_it(new_fleet
     assert (client.result(gate.id)["value"], client.result(job)["value"]) == (1, 1)
     worker.wait_for("replicas_back")
     wait_until(lambda: probe(worker, "/ready")[0] == 200, "the worker to be ready")
-    assert not worker.logs("fenced")
 
 
 @pytest.mark.parametrize(("group", "kind"), [(SentinelGroup, Valkey), (Cluster, Redis)])

@@ -48,7 +48,7 @@ class Redis(Server):
             return connection.recv(64).startswith((b"+PONG", b"-NOAUTH"))
 
     def client(self, **options):
-        import redis  # noqa: PLC0415  tests/services runs this module on the system's Python, which lacks it.
+        import redis
 
         return redis.Redis.from_url(self.url, socket_timeout=30, **options)
 

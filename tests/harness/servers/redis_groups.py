@@ -1,7 +1,7 @@
 """Groups of Redis servers that fail over: a primary with replicas under Sentinel, and a Cluster.
 
-Either serves as `new_fleet(backend, redis=private(SentinelGroup()))`. `kind=Valkey` makes it of Valkey servers. A method
-that takes a namespace acts on the primary that holds it; under Sentinel there is only one, so it may be left out.
+Either serves as `new_fleet(backend, redis=private(SentinelGroup()))`. `kind=Valkey` makes it of Valkey servers. A
+method that takes a namespace acts on the primary that holds it; under Sentinel there is only one, so it is optional.
 
 A group is slow to declare a server dead except inside fail_over(), so a busy machine causes no failover of its own.
 """

@@ -74,8 +74,7 @@ static void judge_memory(struct doctor *doctor, const json_t *info) {
         doctor_report(doctor, "redis.eviction", VERDICT_OK, NULL, "maxmemory-policy is noeviction");
     else
         doctor_report(doctor, "redis.eviction", most > 0 ? VERDICT_FAIL : VERDICT_WARN,
-                      "set maxmemory-policy noeviction in redis.conf",
-                      "%s", why.message);
+                      "set maxmemory-policy noeviction in redis.conf", "%s", why.message);
     bool full = most > 0 && used * 100 >= most * FULL_PERCENT;
     doctor_report(doctor, "redis.memory",
                   !full          ? VERDICT_OK
@@ -118,12 +117,21 @@ static void judge_replicas(const struct server *server, const json_t *info) {
 }
 
 static void judge_sentinels(const struct server *server) {
-    size_t listed, votes = redis_servers_count_votes(server->servers, &listed);
-    const char *remedy = votes < listed ? "check that each is up and watches that name"
-                         : listed == 1  ? "list every Sentinel in --redis, unless this name leads to several"
-                                        : NULL;
-    doctor_report(server->doctor, "redis.sentinels", remedy ? VERDICT_WARN : VERDICT_OK, remedy,
-                  "%zu of the %zu in --redis name the primary", votes, listed);
+    struct doctor *doctor = server->doctor;
+    const struct redis_sentinels *sentinels = redis_servers_sentinels(server->servers);
+    while (!redis_sentinels_are_all_heard(sentinels))
+        uv_run(doctor->loop, UV_RUN_ONCE);
+    struct redis_nomination best;
+    struct error err;
+    if (redis_sentinels_primary(sentinels, &best, &err) < 0) {
+        doctor_report(doctor, "redis.sentinels", VERDICT_FAIL, URL_REMEDY, "%s", err.message);
+        return;
+    }
+    const char *remedy = best.votes < best.asked ? "check that each is up and watches that name"
+                         : best.asked == 1       ? "list every Sentinel in --redis, unless this name leads to several"
+                                                 : NULL;
+    doctor_report(doctor, "redis.sentinels", remedy ? VERDICT_WARN : VERDICT_OK, remedy,
+                  "%zu of the %zu in --redis name the primary", best.votes, best.asked);
 }
 
 static void check_server(const struct server *server, const char *namespace) {
@@ -131,7 +139,7 @@ static void check_server(const struct server *server, const char *namespace) {
     enum redis_mode mode = redis_servers_mode(server->servers);
     const struct redis_address *address = redis_primary_address(server->primary);
     scoped_text char *subject =
-        mode == REDIS_CLUSTER    ? text_format("%s:%s holds %s in a cluster, and", address->host, address->port, namespace)
+        mode == REDIS_CLUSTER ? text_format("%s:%s holds %s in a cluster, and", address->host, address->port, namespace)
         : mode == REDIS_SENTINEL ? text_format("%s:%s is Sentinel's primary, and", address->host, address->port)
                                  : text_copy("it");
     struct error err;

@@ -16,11 +16,10 @@
 #define MAX_SCRIPT_ARGS 3
 
 /* The verdicts that wait for the replicas, because what the worker does next cannot be taken back. So does any reply
- * that has it destroy a sandbox or delete a checkpoint. If a failover loses another write, the worker only asks again. */
+ * that has it destroy a sandbox or delete a checkpoint. If a failover loses another write, the worker only asks again.
+ */
 static const char *const awaited_verdicts[SCRIPT_COUNT][2] = {
-    [SCRIPT_OFFER] = {"run", "result"},
-    [SCRIPT_FINISH] = {"result"},
-    [SCRIPT_CONTROL] = {"result"},
+    [SCRIPT_OFFER] = {"run", "result"}, [SCRIPT_FINISH] = {"result"}, [SCRIPT_CONTROL] = {"result"},
     [SCRIPT_PROGRESS] = {"rewound"}, /* Else the old partition's answered offsets would return, and skip jobs. */
     [SCRIPT_DRAIN] = {"counted"},    /* The worker exits next, and its saves must outlive it. */
 };
@@ -96,7 +95,8 @@ static void finish(struct call *call) {
 }
 
 static void deliver(struct route *route) {
-    struct call *last = route->held ? route->held->prev : NULL; /* A callback may add a refused call, which must wait. */
+    struct call *last =
+        route->held ? route->held->prev : NULL; /* A callback may add a refused call, which must wait. */
     for (bool more = last; more && route->held && !route->held->round;) {
         struct call *call = route->held;
         DL_DELETE(route->held, call);
@@ -244,7 +244,8 @@ static void on_mail_closed(void *arg, const struct error *err) {
     route->mail = NULL;
     if (route->redis->closing || !redis_primary_connection(route->primary))
         return;
-    uv_timer_start(&route->mail_redial, on_mail_redial, (uint64_t)backoff_ms(route->mail_failures++, MAX_BACKOFF_MS), 0);
+    uv_timer_start(&route->mail_redial, on_mail_redial, (uint64_t)backoff_ms(route->mail_failures++, MAX_BACKOFF_MS),
+                   0);
     route->redis->hooks->down(route->redis->arg, err);
 }
 

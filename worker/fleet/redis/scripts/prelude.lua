@@ -11,7 +11,7 @@ local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 local to_destroy, retired = {}, {}
 
 -- On a cluster, the declared keys have a hash tag. common/net/redis_primary.h says why the others are not declared.
-local key_prefix = KEYS[1]:match('^{.*}:') or args.namespace .. ':'
+local key_prefix = KEYS[1]:match('^{.*}:') or args.namespace .. ':' -- luacheck: read globals KEYS
 
 local function key(name, suffix)
     return key_prefix .. name .. (suffix and ':' .. suffix or '')
