@@ -78,8 +78,9 @@ class Group:
         return [node for node in self.live_nodes() if node.ask("ROLE")[0] == "master"]
 
     def replicas(self, namespace=None):
-        port = self.port_of(self.primary(namespace))
-        return [node for node in self.live_nodes() if node.info("replication").get("master_port") == port]
+        primary = self.primary(namespace)
+        others = [node for node in self.live_nodes() if node is not primary]  # It may be frozen.
+        return [node for node in others if node.info("replication").get("master_port") == self.port_of(primary)]
 
     def key_prefix(self, namespace):
         return f"{namespace}:"
