@@ -14,9 +14,12 @@ struct sending {
 struct probing {
     struct node *node;
     const struct log *log;
-    size_t offset;
+    struct probe_order order;
+    struct record **records;
+    size_t count;
     char fingerprint[FINGERPRINT_SIZE];
     bool failed;
+    bool mistaken; /* The records, and the anchor after them, are not those that the worker had read. */
     probed_fn *done;
     void *arg;
 };
@@ -26,6 +29,9 @@ struct commit {
     size_t offset;
     int generation;
 };
+
+/* What each worker was last given at each offset of the jobs topic. */
+static const struct entry *given[MAX_NODES][PARTITIONS][MAX_OFFSETS];
 
 #define FOR_LOGS(topic, partition)                                                                                     \
     for (int topic = 0; (topic) < 2; (topic)++)                                                                        \
@@ -73,6 +79,8 @@ static void fetch(struct node *node, bool control, int partition) {
         entry->forgettable = true;
         disorder(entry->job);
     }
+    if (!control)
+        given[node - sim.nodes][partition][entry->record.place.offset] = entry;
     backlog_receive(backlog, &entry->record);
 }
 
@@ -194,6 +202,20 @@ static void set_position(struct node *node, bool control, int partition, size_t 
     reading->told_end = reading->misled = false;
 }
 
+/* A third of the seeds have room for only a few records, so that most jobs which must wait are deferred. A job that
+ * waits for a signal may need any other to start, so only without those are the other two limits small as well. */
+static void limit_backlog(const struct node *node) {
+    uint64_t choice = sim.seed / 3;
+    struct budget_limits limits = {
+        .record_bytes = (2 + choice % 5 * 3) * KIB, .offset_bytes = MIB, .startable = MAX_JOBS};
+    if (!has(SIGNALS)) {
+        limits.startable = 1 + choice % 2;
+        limits.offset_bytes = choice % 7 ? MIB : 8;
+    }
+    if (sim.seed % 3 == 0 && !has(SCATTERED))
+        backlog_set_limits(fleet_backlog(node->fleet, 0), limits);
+}
+
 static void assign(void *generation) {
     struct node *members[MAX_NODES];
     size_t count = 0;
@@ -215,6 +237,7 @@ static void assign(void *generation) {
         node->generation = sim.generation;
         reading->assigned = true;
         set_position(node, topic, partition, sim.logs[topic][partition].committed);
+        limit_backlog(node);
         backlog_assign(fleet_backlog(node->fleet, 0), topic, partition);
         wake(node);
     }
@@ -289,26 +312,58 @@ bool intake_has_more(struct intake *intake, const struct record_place *place) {
 static void answer_probe(void *arg) {
     const struct probing *probing = arg;
     bool failed = probing->node->dead || probing->failed;
-    probing->done(probing->arg, probing->fingerprint, failed ? sim_error(ERROR_TRANSIENT) : NULL);
+    struct probe_answer answer = {probing->records, probing->count, probing->fingerprint};
+    const struct backlog *backlog = fleet_backlog(probing->node->fleet, 0);
+    size_t deferred = backlog_deferred(backlog).records;
+    probing->done(probing->arg, &answer, failed ? sim_error(ERROR_TRANSIENT) : NULL);
+    if (probing->mistaken && backlog_deferred(backlog).records < deferred)
+        sim_violation("%s took a record of a replaced partition for one that it had deferred", probing->node->id);
 }
 
-static void take_probe(void *arg) {
+static struct entry *entry_at(const struct log *log, int64_t offset) {
+    return (size_t)offset < log->length ? log->entries[offset] : NULL;
+}
+
+static bool has_changed(const struct probing *probing, int64_t offset) {
+    return entry_at(probing->log, offset) != given[probing->node - sim.nodes][probing->order.partition][offset];
+}
+
+static void take_anchor(void *arg) {
     struct probing *probing = arg;
-    const struct log *log = probing->log;
+    const struct entry *entry = entry_at(probing->log, probing->order.anchor);
     probing->failed = probing->node->kafka_cut_until_ms > sim.now_ms;
-    if (probing->offset < log->length && log->entries[probing->offset])
-        record_fingerprint(probing->fingerprint, &log->entries[probing->offset]->record);
+    probing->mistaken = probing->mistaken && has_changed(probing, probing->order.anchor);
+    if (entry)
+        record_fingerprint(probing->fingerprint, &entry->record);
     sim_after(sim_latency_ms(), probing->node, answer_probe, probing);
 }
 
-void intake_probe(struct intake *intake, bool control, int32_t partition, int64_t offset, probed_fn *done, void *arg) {
+/* The log may change between this and the anchor. Some answers are cut short, as by the limit on bytes. */
+static void take_records(void *arg) {
+    struct probing *probing = arg;
+    int64_t wanted = (int64_t)probing->order.count;
+    probing->count = (size_t)(sim_chance(25) ? sim_between(1, wanted) : wanted);
+    probing->records = (struct record **)sim_allocate(probing->count * sizeof(struct record *));
+    for (size_t i = 0; i < probing->count; i++) {
+        struct entry *entry = entry_at(probing->log, probing->order.offsets[i]);
+        sim_trace("%s fetches 0:%d:%lld again", probing->node->id, probing->order.partition,
+                  (long long)probing->order.offsets[i]);
+        probing->mistaken |= has_changed(probing, probing->order.offsets[i]);
+        probing->records[i] = entry ? &entry->record : NULL;
+    }
+    sim_after(sim_latency_ms(), NULL, take_anchor, probing);
+}
+
+void intake_probe(struct intake *intake, bool control, const struct probe_order *order, probed_fn *done, void *arg) {
     struct probing *probing = sim_allocate(sizeof *probing);
     *probing = (struct probing){.node = (struct node *)intake,
-                                .log = &sim.logs[control][partition],
-                                .offset = (size_t)offset,
+                                .log = &sim.logs[control][order->partition],
+                                .order = *order,
                                 .done = done,
                                 .arg = arg};
-    sim_after(sim_latency_ms(), NULL, take_probe, probing);
+    size_t size = order->count * sizeof *order->offsets;
+    probing->order.offsets = size ? memcpy(sim_allocate(size), order->offsets, size) : NULL;
+    sim_after(sim_latency_ms(), NULL, order->count ? take_records : take_anchor, probing);
 }
 
 bool kafka_is_settled(void) {

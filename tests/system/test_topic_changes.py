@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 from confluent_kafka import ConsumerGroupTopicPartitions, TopicPartition
+from confluent_kafka.admin import NewPartitions
 
 from harness.client import TIMEOUT_S
 from harness.gateway import Gateway, answer_on
@@ -288,3 +289,16 @@ def test_a_workers_lag_metric_follows_a_topic_that_is_made_again(new_fleet):
     client.send({"code": "import time; time.sleep(600)"})
     wait_until(lambda: metric(worker, "sandfleet_fleet_lag_records") == 1, "a lag of one", interval=0.5)
     worker.stop()  # librdkafka may never finish closing a consumer that has lost partitions.
+
+
+def test_a_running_worker_reads_a_partition_that_is_added(fleet):
+    never = "topic.metadata.refresh.interval.ms=3600000"  # So the consumer cannot be the one that notices.
+    worker, client = fleet.start_worker("-X", never, log_level="debug"), fleet.client()
+    client.session("s").ok("x = 42")
+    topic, admin = f"{fleet.namespace}.jobs", fleet.admin()
+    worker.wait_for("partitions_counted", topic=topic)
+    admin.create_partitions([NewPartitions(topic, 2)])[topic].result(TIMEOUT_S)
+    wait_until(lambda: len(admin.list_topics(topic, timeout=TIMEOUT_S).topics[topic].partitions) == 2, "the partition")
+    client.forget_topic(topic)
+    assert client.call({"session": "s", "code": "x"}, partition=1)["value"] == 42
+    assert [entry["partitions"] for entry in worker.logs("partitions_added")] == [2]

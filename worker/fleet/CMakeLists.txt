@@ -1,7 +1,7 @@
 # The decisions. The I/O modules that they call are left for the program, or the simulation, to supply.
 add_library(fleet_core OBJECT fleet.c retry.c tenant.c
             capacity/pool.c capacity/scheduler.c
-            kafka/backlog.c kafka/progress.c kafka/record.c kafka/replies.c
+            kafka/backlog.c kafka/budget.c kafka/offsets.c kafka/progress.c kafka/record.c kafka/replies.c
             metrics/counters.c
             redis/call.c redis/mail.c redis/scripts.c redis/stored.c
             task/advance.c task/claim.c task/moves.c task/offer.c task/publish.c task/result.c task/session_queue.c

@@ -45,8 +45,8 @@ const struct setting settings_table[] = {
     {"redis", SETTING_TEXT, AT(redis), NULL, "The Redis server that holds sessions and results", ALL, .operand = "URL",
      .secret = true},
     {"redis-min-replicas", SETTING_INTEGER, AT(redis_min_replicas), "0",
-     "Replicas that must have a claim or a result before the worker acts on it. With 0, it waits briefly for one, if any "
-     "is connected",
+     "Replicas that must have a claim or a result before the worker acts on it. With 0, it waits briefly for one, if "
+     "any is connected",
      WORKING, .most = 32},
     {"store", SETTING_TEXT, AT(store), NULL,
      "Where artifacts go: a directory or s3://BUCKET/PREFIX. By default, under the user's cache directory", ALL,
@@ -133,8 +133,9 @@ const struct setting settings_table[] = {
      "Python modules that pooled and forked sandboxes have already imported", WORKING, .operand = "MODULE,..."},
     {"templates", SETTING_FLAG, AT(templates), "true",
      "Whether bwrap sandboxes are forked from a preloaded interpreter", WORKING},
-    {"backlog-mb", SETTING_INTEGER, AT(backlog_mb), "32", "Waiting jobs that a worker holds before it stops reading",
-     WORKING, .least = 1, .most = 65536},
+    {"backlog-mb", SETTING_INTEGER, AT(backlog_mb), "32",
+     "Memory for waiting jobs. Those beyond it are fetched again when their turn is near", WORKING, .least = 1,
+     .most = 65536},
     {"drain-timeout", SETTING_DURATION, AT(drain_timeout_ms), "25s", "The longest that a worker takes to stop",
      WORKING},
     {"result-ttl", SETTING_DURATION, AT(result_ttl_ms), "1h", "How long an id and its result are remembered", WORKING,

@@ -1,10 +1,10 @@
 /* The records that this worker has read from one namespace's partitions and not yet answered. It gives each to an
- * owner, once progress.c trusts the partition, and tells progress.c which are answered. It pauses a partition that
- * holds too many bytes. */
+ * owner, once progress.c trusts the partition, and tells progress.c which are answered. A job that budget.c defers is
+ * fetched again later, and gets its owner then. Owners get a session's jobs in the order of their partition. */
 #pragma once
 
 #include "worker/fleet/capacity/scheduler.h"
-#include "worker/fleet/kafka/record.h"
+#include "worker/fleet/kafka/budget.h"
 
 struct backlog;
 struct backlog_entry; /* One unanswered record. */
@@ -22,6 +22,7 @@ struct backlog_hooks {
 /* Borrows all. */
 struct backlog *backlog_open(const struct tenant *tenant, struct scheduler *scheduler,
                              const struct backlog_hooks *hooks, void *arg);
+void backlog_set_limits(struct backlog *backlog, struct budget_limits limits); /* In place of the settings' own. */
 void backlog_tick(struct backlog *backlog);
 void backlog_leave_group(struct backlog *backlog);
 void backlog_close(struct backlog *backlog);
@@ -42,4 +43,5 @@ void backlog_abandon(struct backlog_entry *entry); /* Takes entry, and leaves it
 
 bool backlog_is_noted(const struct backlog *backlog); /* Redis knows of every reply. */
 size_t backlog_held_bytes(const struct backlog *backlog);
-size_t backlog_assigned_count(const struct backlog *backlog); /* Of the jobs topic's partitions. */
+struct budget_deferred backlog_deferred(const struct backlog *backlog); /* The jobs that are kept outside memory. */
+size_t backlog_assigned_count(const struct backlog *backlog);           /* Of the jobs topic's partitions. */

@@ -13,17 +13,27 @@
 
 #define EVENTS_PER_TURN 256
 #define REBALANCE_MAX_MS 8000 /* One waits up to the session timeout for a member that has died. */
+#define COUNT_INTERVAL_MS 2000
+
+/* How many partitions a topic has. */
+struct topic_size {
+    struct intake *intake;
+    int partitions; /* 0 until it is known. */
+    bool asking;
+    int64_t ask_at_ms;
+};
 
 struct intake {
     uv_loop_t *loop;
     const struct settings *settings;
     const char *namespace;
     char *topics[2]; /* Jobs, then control. */
+    struct topic_size sizes[2];
     struct backlog *backlog;
     rd_kafka_t *kafka;
     rd_kafka_queue_t *queue;
     struct kafka_watch *watch;
-    struct probe *probe;
+    struct probe *anchor_probe, *record_probe;
     rd_kafka_topic_partition_list_t *assignment; /* With the next offset of each that has given a record. */
     bool joined, leaving;
     bool restarted; /* A partition has gone back to a lower offset. */
@@ -89,8 +99,49 @@ static void log_failure(const rd_kafka_message_t *message) {
     log_warn("dependency_error", "{ssso}", "dependency", "kafka", "error", value_text(text, strlen(text)));
 }
 
+static void subscribe(const struct intake *intake) {
+    rd_kafka_topic_partition_list_t *list = rd_kafka_topic_partition_list_new(2);
+    for (size_t i = 0; i < COUNT_OF(intake->topics); i++)
+        rd_kafka_topic_partition_list_add(list, intake->topics[i], RD_KAFKA_PARTITION_UA);
+    rd_kafka_subscribe(intake->kafka, list);
+    rd_kafka_topic_partition_list_destroy(list);
+}
+
+/* Subscribing again starts a rebalance, so only the reader of the topic's first partition does it. */
+static void on_counted(void *arg, int partitions) {
+    struct topic_size *size = arg;
+    struct intake *intake = size->intake;
+    const char *topic = intake->topics[size - intake->sizes];
+    size->asking = false;
+    if (partitions < 1 || partitions == size->partitions)
+        return;
+    log_debug("partitions_counted", "{sssi}", "topic", topic, "partitions", partitions);
+    if (size->partitions && partitions > size->partitions && !intake->leaving && intake->assignment &&
+        rd_kafka_topic_partition_list_find(intake->assignment, topic, 0)) {
+        log_info("partitions_added", "{sssi}", "topic", topic, "partitions", partitions);
+        subscribe(intake);
+    }
+    size->partitions = partitions;
+}
+
+/* The consumer would see added partitions only at its next refresh of metadata. That cannot be made frequent, since one
+ * that finds a topic deleted revokes the jobs that were read from it. */
+static void count_partitions(struct intake *intake) {
+    for (size_t i = 0; i < COUNT_OF(intake->sizes); i++) {
+        struct topic_size *size = &intake->sizes[i];
+        if (size->asking || clock_steady_ms() < size->ask_at_ms)
+            continue;
+        size->intake = intake;
+        size->asking = true;
+        size->ask_at_ms = clock_steady_ms() + COUNT_INTERVAL_MS;
+        probe_count(intake->anchor_probe, intake->topics[i], on_counted, size);
+    }
+}
+
 static bool serve(void *arg) {
     struct intake *intake = arg;
+    if (intake->backlog && !intake->leaving && !intake->settings->embedded)
+        count_partitions(intake);
     for (int i = 0; i < EVENTS_PER_TURN; i++) {
         rd_kafka_message_t *message = rd_kafka_consumer_poll(intake->kafka, 0);
         if (!message) /* Which is also what it returns after serving a callback. */
@@ -141,7 +192,8 @@ struct intake *intake_open(uv_loop_t *loop, const struct settings *settings, con
     }
     intake->topics[0] = text_format("%s.jobs", namespace);
     intake->topics[1] = text_format("%s.control", namespace);
-    intake->probe = probe_open(loop, settings);
+    intake->anchor_probe = probe_open(loop, settings, 16 * KIB);
+    intake->record_probe = probe_open(loop, settings, 256 * KIB);
     rd_kafka_poll_set_consumer(intake->kafka);
     intake->queue = rd_kafka_queue_get_consumer(intake->kafka);
     intake->watch = kafka_watch_open(loop, intake->queue, serve, intake);
@@ -151,21 +203,21 @@ struct intake *intake_open(uv_loop_t *loop, const struct settings *settings, con
 void intake_join(struct intake *intake, struct backlog *backlog) {
     intake->backlog = backlog;
     backlog_set_intake(backlog, intake);
+    if (!intake->settings->embedded) {
+        count_partitions(intake);
+        subscribe(intake);
+        return;
+    }
+    /* The in-process broker takes seconds to form a group. */
     static const atomic_bool never = false;
-    bool embedded = intake->settings->embedded; /* The in-process broker takes seconds to form a group. */
     rd_kafka_topic_partition_list_t *list = rd_kafka_topic_partition_list_new(2);
     for (size_t i = 0; i < COUNT_OF(intake->topics); i++) {
-        if (!embedded)
-            rd_kafka_topic_partition_list_add(list, intake->topics[i], RD_KAFKA_PARTITION_UA);
-        else /* librdkafka would look up an assigned topic only at its next scan, up to a second later. */
-            topics_count_partitions(intake->kafka, intake->topics[i], &never, &(struct error){0});
-        for (int32_t partition = 0; embedded && partition < intake->settings->partitions; partition++)
+        /* librdkafka would look up an assigned topic only at its next scan, up to a second later. */
+        topics_count_partitions(intake->kafka, intake->topics[i], &never, &(struct error){0});
+        for (int32_t partition = 0; partition < intake->settings->partitions; partition++)
             rd_kafka_topic_partition_list_add(list, intake->topics[i], partition)->offset = 0;
     }
-    if (embedded)
-        assign(intake, list);
-    else
-        rd_kafka_subscribe(intake->kafka, list);
+    assign(intake, list);
     rd_kafka_topic_partition_list_destroy(list);
 }
 
@@ -207,8 +259,8 @@ void intake_restart(struct intake *intake, bool control, int32_t partition, int6
     intake_commit(intake, control, partition, offset);
 }
 
-void intake_probe(struct intake *intake, bool control, int32_t partition, int64_t offset, probed_fn *done, void *arg) {
-    probe_fetch(intake->probe, intake->topics[control], partition, offset, done, arg);
+void intake_probe(struct intake *intake, bool control, const struct probe_order *order, probed_fn *done, void *arg) {
+    probe_fetch(order->count ? intake->record_probe : intake->anchor_probe, intake->topics[control], order, done, arg);
 }
 
 bool intake_has_more(struct intake *intake, const struct record_place *place) {
@@ -242,7 +294,8 @@ bool intake_has_left(const struct intake *intake) {
 void intake_close(struct intake *intake) {
     intake->backlog = NULL;
     forget_assignment(intake);
-    probe_close(intake->probe);
+    probe_close(intake->anchor_probe);
+    probe_close(intake->record_probe);
     kafka_watch_close(intake->watch);
     rd_kafka_queue_destroy(intake->queue);
     kafka_close(intake->kafka);

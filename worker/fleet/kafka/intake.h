@@ -18,8 +18,8 @@ void intake_pause(struct intake *intake, bool control, int32_t partition, bool p
 void intake_commit(struct intake *intake, bool control, int32_t partition, int64_t offset); /* The next to read. */
 /* Drops what it has fetched of the partition, and goes on from offset, which it also commits. */
 void intake_restart(struct intake *intake, bool control, int32_t partition, int64_t offset);
-/* Fetches the record at offset again, as probe_fetch() does. */
-void intake_probe(struct intake *intake, bool control, int32_t partition, int64_t offset, probed_fn *done, void *arg);
+/* Fetches records again, as probe_fetch() does. Orders with offsets never delay those with only an anchor. */
+void intake_probe(struct intake *intake, bool control, const struct probe_order *order, probed_fn *done, void *arg);
 bool intake_has_more(struct intake *intake, const struct record_place *place); /* Whether later ones came with it. */
 void intake_leave(struct intake *intake); /* Commits, and lets the group reassign its partitions. Idempotent. */
 

@@ -9,25 +9,35 @@
 #include "common/net/topics.h"
 #include "worker/offload/threads.h"
 
-#define BATCH_TIMEOUT_MS 2000
+#define TIMEOUT_MS 2000  /* Without a message. */
+#define COLLECT_MS 500   /* After which it makes do with the records that it has, since other orders wait. */
+#define MAX_SKIPPED 2048 /* Records that it reads past, where a new fetch at the next offset would cost more. */
+#define MAX_SKIPPED_BYTES MIB
 #define POLL_MS 20 /* How soon it notices that it has been closed. */
 
 struct request {
     char *topic;
-    int32_t partition;
-    int64_t offset;
+    struct probe_order order;
     probed_fn *done;
+    void (*counted)(void *arg, int partitions); /* In place of done and the order, for probe_count(). */
     void *arg;
     struct request *prev, *next;
 
     /* The thread's, until the batch ends. */
     rd_kafka_topic_t *fetching; /* NULL unless its fetch has been started and not stopped. */
+    bool collecting;            /* It is fetching order.offsets[taken], and not yet the anchor. */
+    struct record **records;
+    size_t taken, taken_bytes, skipped_bytes;
     char fingerprint[FINGERPRINT_SIZE];
+    int partitions;
     struct error err;
+
+    int64_t offsets[];
 };
 
 struct probe {
     const struct settings *settings;
+    size_t fetch_bytes;
     struct threads *threads;
     const atomic_bool *stopping;
     uv_idle_t starter; /* Lets the requests of one turn of the loop share a batch. */
@@ -37,6 +47,8 @@ struct probe {
     /* The thread's. */
     rd_kafka_conf_t *conf; /* For the next client, made on the loop. */
     rd_kafka_t *kafka;
+    rd_kafka_queue_t *queue;  /* Of this batch. */
+    int64_t collect_until_ms; /* Likewise. */
     struct topic {
         rd_kafka_topic_t *handle;
         int partitions;
@@ -68,47 +80,108 @@ static struct topic *find_topic(struct probe *probe, const char *name) {
     return topic;
 }
 
-static void start_fetch(struct probe *probe, struct request *request, rd_kafka_queue_t *queue) {
-    struct error ignored;
-    struct topic *topic = find_topic(probe, request->topic);
-    /* librdkafka would look up the partition's leader only at its next scan, up to a second later. */
-    if (topic->partitions >= 0 && request->partition >= topic->partitions)
-        topic->partitions = topics_count_partitions(probe->kafka, request->topic, probe->stopping, &ignored);
-    if (request->partition < topic->partitions &&
-        rd_kafka_consume_start_queue(topic->handle, request->partition, request->offset, queue) == 0)
-        request->fetching = topic->handle;
+static int64_t wanted_offset(const struct request *request) {
+    return request->collecting ? request->offsets[request->taken] : request->order.anchor;
 }
 
 static void stop_fetch(struct request *request) {
     if (request->fetching)
-        rd_kafka_consume_stop(request->fetching, request->partition);
+        rd_kafka_consume_stop(request->fetching, request->order.partition);
     request->fetching = NULL;
 }
 
-/* The fetch gave something other than the record. `passed` says that it went beyond its offset. */
+/* librdkafka drops what an earlier fetch has left in the queue. */
+static void start_fetch(struct probe *probe, struct request *request) {
+    struct error ignored;
+    struct topic *topic = find_topic(probe, request->topic);
+    int32_t partition = request->order.partition;
+    stop_fetch(request);
+    request->skipped_bytes = 0;
+    /* librdkafka would look up the partition's leader only at its next scan, up to a second later. */
+    if (topic->partitions >= 0 && partition >= topic->partitions)
+        topic->partitions = topics_count_partitions(probe->kafka, request->topic, probe->stopping, &ignored);
+    if (partition < topic->partitions &&
+        rd_kafka_consume_start_queue(topic->handle, partition, wanted_offset(request), probe->queue) == 0)
+        request->fetching = topic->handle;
+}
+
+static bool find_ends(const struct probe *probe, const struct request *request, int64_t *low, int64_t *high) {
+    return !rd_kafka_query_watermark_offsets(probe->kafka, request->topic, request->order.partition, low, high,
+                                             TIMEOUT_MS);
+}
+
+/* The fetch gave something other than the anchor. `passed` says that it went beyond its offset. */
 static void explain_absence(const struct probe *probe, struct request *request, bool passed) {
     int64_t low, high;
-    if (rd_kafka_query_watermark_offsets(probe->kafka, request->topic, request->partition, &low, &high,
-                                         BATCH_TIMEOUT_MS))
+    if (!find_ends(probe, request, &low, &high))
         return;
-    if (request->offset < low)
+    if (request->order.anchor < low)
         error_set(&request->err, ERROR_GONE, "retention has removed the record");
-    else if (request->offset >= high || passed)
+    else if (request->order.anchor >= high || passed)
         request->err.kind = 0;
 }
 
-static void take_message(const struct probe *probe, struct request *request, const rd_kafka_message_t *message) {
+/* The partition has no record at those of the wanted offsets that are below `offset`. */
+static void pass_absent(struct request *request, int64_t offset) {
+    while (request->collecting && wanted_offset(request) < offset)
+        request->collecting = ++request->taken < request->order.count;
+}
+
+static void take_failure(struct probe *probe, struct request *request, const rd_kafka_message_t *message) {
     stop_fetch(request);
-    if (message->err || message->offset != request->offset) {
-        bool has_offset = !message->err || message->err == RD_KAFKA_RESP_ERR__PARTITION_EOF;
-        explain_absence(probe, request, has_offset && message->offset > request->offset);
+    if (!request->collecting) {
+        bool at_end = message->err == RD_KAFKA_RESP_ERR__PARTITION_EOF;
+        explain_absence(probe, request, at_end && message->offset > request->order.anchor);
         return;
     }
-    struct record record = {.place.time_ms = rd_kafka_message_timestamp(message, NULL)};
+    int64_t low, high;
+    if (!find_ends(probe, request, &low, &high))
+        return;
+    if (wanted_offset(request) < low)
+        pass_absent(request, low);
+    else /* The anchor will show whether the partition has lost its end. */
+        request->collecting = false;
+    start_fetch(probe, request);
+}
+
+static void take_record(struct probe *probe, struct request *request, const rd_kafka_message_t *message) {
+    struct record record = {.place = {.partition = message->partition,
+                                      .offset = message->offset,
+                                      .time_ms = rd_kafka_message_timestamp(message, NULL)}};
     struct header *headers = kafka_read_message(message, &record.message);
-    record_fingerprint(request->fingerprint, &record);
+    if (request->collecting) {
+        request->records[request->taken++] = record_copy(&record);
+        request->taken_bytes += record_cost_bytes(&record);
+        request->skipped_bytes = 0;
+        request->collecting = request->taken < request->order.count &&
+                              request->taken_bytes < request->order.max_bytes &&
+                              clock_steady_ms() < probe->collect_until_ms;
+    }
+    if (message->offset == request->order.anchor) {
+        stop_fetch(request);
+        record_fingerprint(request->fingerprint, &record);
+        request->err.kind = 0;
+    }
     free(headers);
-    request->err.kind = 0;
+}
+
+static void take_message(struct probe *probe, struct request *request, const rd_kafka_message_t *message) {
+    if (message->err) {
+        take_failure(probe, request, message);
+        return;
+    }
+    pass_absent(request, message->offset);
+    if (message->offset > wanted_offset(request)) {
+        stop_fetch(request);
+        explain_absence(probe, request, true);
+    } else if (message->offset == wanted_offset(request)) {
+        take_record(probe, request, message);
+    } else {
+        request->skipped_bytes += message->len;
+    }
+    if (request->fetching &&
+        (wanted_offset(request) - message->offset > MAX_SKIPPED || request->skipped_bytes > MAX_SKIPPED_BYTES))
+        start_fetch(probe, request);
 }
 
 static bool is_fetching(const struct probe *probe) {
@@ -126,17 +199,23 @@ static void fetch_batch(void *arg) {
     probe->conf = NULL;
     if (!probe->kafka)
         return;
-    rd_kafka_queue_t *queue = rd_kafka_queue_new(probe->kafka);
+    probe->queue = rd_kafka_queue_new(probe->kafka);
     DL_FOREACH (probe->batch, request)
-        start_fetch(probe, request, queue);
-    int64_t deadline_ms = clock_steady_ms() + BATCH_TIMEOUT_MS;
-    while (is_fetching(probe) && !*probe->stopping && clock_steady_ms() < deadline_ms) {
-        rd_kafka_message_t *message = rd_kafka_consume_queue(queue, POLL_MS);
+        if (request->counted)
+            request->partitions = topics_count_partitions(probe->kafka, request->topic, probe->stopping, &(struct error){0});
+        else
+            start_fetch(probe, request);
+    int64_t heard_at_ms = clock_steady_ms();
+    probe->collect_until_ms = heard_at_ms + COLLECT_MS;
+    while (is_fetching(probe) && !*probe->stopping && clock_steady_ms() - heard_at_ms < TIMEOUT_MS) {
+        rd_kafka_message_t *message = rd_kafka_consume_queue(probe->queue, POLL_MS);
         if (!message)
             continue;
         DL_FOREACH (probe->batch, request)
-            if (request->fetching && request->fetching == message->rkt && request->partition == message->partition)
+            if (request->fetching && request->fetching == message->rkt &&
+                request->order.partition == message->partition)
                 take_message(probe, request, message);
+        heard_at_ms = clock_steady_ms();
         rd_kafka_message_destroy(message);
     }
     bool failed = false;
@@ -144,7 +223,7 @@ static void fetch_batch(void *arg) {
         stop_fetch(request);
         failed |= request->err.kind == ERROR_TRANSIENT;
     }
-    rd_kafka_queue_destroy(queue);
+    rd_kafka_queue_destroy(probe->queue);
     if (failed) /* What the client remembers of a deleted topic can keep it from finding the new one. */
         disconnect(probe);
 }
@@ -152,6 +231,9 @@ static void fetch_batch(void *arg) {
 static void free_requests(struct request *requests) {
     struct request *request, *next;
     DL_FOREACH_SAFE (requests, request, next) {
+        for (size_t i = 0; i < request->taken; i++)
+            free(request->records[i]);
+        free((void *)request->records);
         free(request->topic);
         free(request);
     }
@@ -159,11 +241,23 @@ static void free_requests(struct request *requests) {
 
 static void start_batch(uv_idle_t *starter);
 
+static void fail(const struct request *request, const struct error *why) {
+    if (request->counted)
+        request->counted(request->arg, 0);
+    else
+        request->done(request->arg, NULL, why);
+}
+
 static void on_batch_fetched(void *arg) {
     struct probe *probe = arg;
     struct request *request;
-    DL_FOREACH (probe->closed ? NULL : probe->batch, request)
-        request->done(request->arg, request->fingerprint, request->err.kind ? &request->err : NULL);
+    DL_FOREACH (probe->closed ? NULL : probe->batch, request) {
+        struct probe_answer answer = {request->records, request->taken, request->fingerprint};
+        if (request->counted)
+            request->counted(request->arg, request->partitions);
+        else
+            request->done(request->arg, &answer, request->err.kind ? &request->err : NULL);
+    }
     free_requests(probe->batch);
     probe->batch = NULL;
     if (probe->waiting)
@@ -171,7 +265,7 @@ static void on_batch_fetched(void *arg) {
 }
 
 /* These win over -X, which is meant for the group's consumer. */
-static rd_kafka_conf_t *configure(const struct settings *settings) {
+static rd_kafka_conf_t *configure(const struct probe *probe) {
     static const char *const options[][2] = {
         {"group.id", ""},
         {"enable.auto.commit", "false"},
@@ -180,13 +274,15 @@ static rd_kafka_conf_t *configure(const struct settings *settings) {
         {"isolation.level", "read_uncommitted"},
         {"fetch.min.bytes", "1"},
         {"fetch.wait.max.ms", "1"},
-        {"max.partition.fetch.bytes", "16384"}, /* A larger batch still comes whole. */
     };
-    rd_kafka_conf_t *conf = kafka_configure(settings, RD_KAFKA_CONSUMER, &(struct error){0});
-    for (size_t i = 0; conf && i < COUNT_OF(options); i++)
+    rd_kafka_conf_t *conf = kafka_configure(probe->settings, RD_KAFKA_CONSUMER, &(struct error){0});
+    if (!conf)
+        return NULL;
+    for (size_t i = 0; i < COUNT_OF(options); i++)
         (void)rd_kafka_conf_set(conf, options[i][0], options[i][1], NULL, 0);
-    if (conf)
-        rd_kafka_conf_set_error_cb(conf, NULL); /* Errors then go to the log, and not to a queue. */
+    scoped_text char *fetch_bytes = text_format("%zu", probe->fetch_bytes); /* A larger batch still comes whole. */
+    (void)rd_kafka_conf_set(conf, "max.partition.fetch.bytes", fetch_bytes, NULL, 0);
+    rd_kafka_conf_set_error_cb(conf, NULL); /* Errors then go to the log, and not to a queue. */
     return conf;
 }
 
@@ -198,26 +294,38 @@ static void start_batch(uv_idle_t *starter) {
     probe->batch = probe->waiting;
     probe->waiting = NULL;
     if (!probe->kafka)
-        probe->conf = configure(probe->settings);
+        probe->conf = configure(probe);
     threads_run(probe->threads, fetch_batch, on_batch_fetched, probe);
 }
 
-struct probe *probe_open(uv_loop_t *loop, const struct settings *settings) {
+struct probe *probe_open(uv_loop_t *loop, const struct settings *settings, size_t fetch_bytes) {
     struct probe *probe = memory_zeroed(sizeof *probe);
-    *probe = (struct probe){.settings = settings, .threads = threads_open(loop, 1)};
+    *probe = (struct probe){.settings = settings, .fetch_bytes = fetch_bytes, .threads = threads_open(loop, 1)};
     probe->stopping = threads_stopping(probe->threads);
     uv_idle_init(loop, &probe->starter);
     probe->starter.data = probe;
     return probe;
 }
 
-void probe_fetch(struct probe *probe, const char *topic, int32_t partition, int64_t offset, probed_fn *done,
-                 void *arg) {
+void probe_fetch(struct probe *probe, const char *topic, const struct probe_order *order, probed_fn *done, void *arg) {
+    struct request *request = memory_zeroed(sizeof *request + order->count * sizeof *request->offsets);
+    *request = (struct request){.topic = text_copy(topic),
+                                .order = *order,
+                                .done = done,
+                                .arg = arg,
+                                .collecting = order->count > 0,
+                                .records = (struct record **)memory_zeroed(order->count * sizeof(struct record *))};
+    for (size_t i = 0; i < order->count; i++)
+        request->offsets[i] = order->offsets[i];
+    request->order.offsets = request->offsets;
+    error_set(&request->err, ERROR_TRANSIENT, "could not fetch a record of %s again", topic);
+    DL_APPEND(probe->waiting, request);
+    uv_idle_start(&probe->starter, start_batch);
+}
+
+void probe_count(struct probe *probe, const char *topic, void (*done)(void *arg, int partitions), void *arg) {
     struct request *request = memory_zeroed(sizeof *request);
-    *request =
-        (struct request){.topic = text_copy(topic), .partition = partition, .offset = offset, .done = done, .arg = arg};
-    error_set(&request->err, ERROR_TRANSIENT, "could not fetch a record of %s again, to check that it is still there",
-              topic);
+    *request = (struct request){.topic = text_copy(topic), .counted = done, .arg = arg};
     DL_APPEND(probe->waiting, request);
     uv_idle_start(&probe->starter, start_batch);
 }
@@ -237,7 +345,7 @@ void probe_close(struct probe *probe) {
     struct request *lists[] = {probe->batch, probe->waiting}, *request;
     for (size_t i = 0; i < COUNT_OF(lists); i++)
         DL_FOREACH (lists[i], request)
-            request->done(request->arg, NULL, &why);
+            fail(request, &why);
     free_requests(probe->waiting);
     probe->waiting = NULL;
     uv_close((uv_handle_t *)&probe->starter, on_starter_closed);

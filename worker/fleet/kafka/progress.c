@@ -16,11 +16,6 @@
 /* A consumer whose offset happens to be the end of a new topic gets no record, and so no other reason to check. */
 #define IDLE_CHECK_MS 5000
 
-struct anchor {
-    int64_t offset; /* -1 for none. */
-    char fingerprint[FINGERPRINT_SIZE];
-};
-
 /* What was read and answered between two updates. It counts once `before` has been found unchanged. */
 struct span {
     struct anchor before, last;
@@ -48,6 +43,7 @@ struct progress {
     bool reassigned; /* It opens afresh, once it has noted what it can of the assignment before. */
     bool doubted;    /* `last` must be fetched again before more is read. */
     bool went_back;  /* The reason for the doubt. Without an anchor to clear it, the partition counts as changed. */
+    bool refuted;    /* Another reason, which no check clears. */
     bool changed;    /* A record that was read, or an anchor, is no longer there. */
     bool busy;       /* One call to Kafka or to Redis is under way at a time. */
     bool failing;    /* The last fetch got no answer. */
@@ -80,7 +76,7 @@ static void forget_reading(struct progress *progress) {
     progress->first_offset = -1;
     progress->last = no_anchor;
     progress->newest = progress->checked = (struct span){.before = no_anchor, .last = no_anchor};
-    progress->must_note = progress->doubted = progress->went_back = false;
+    progress->must_note = progress->doubted = progress->went_back = progress->refuted = false;
     progress->stage = STAGE_OPENING;
 }
 
@@ -244,6 +240,7 @@ static struct anchor anchor_to_check(const struct progress *progress) {
 
 static void take_check(struct progress *progress, bool unchanged) {
     progress->checked_at_ms = clock_steady_ms();
+    unchanged &= !progress->refuted || progress->stage == STAGE_MATCHING;
     progress->changed |= !unchanged;
     if (progress->stage == STAGE_MATCHING) {
         if (!unchanged)
@@ -264,7 +261,7 @@ static void take_check(struct progress *progress, bool unchanged) {
     go_on(progress);
 }
 
-static void on_probed(void *arg, const char *fingerprint, const struct error *err) {
+static void on_probed(void *arg, const struct probe_answer *answer, const struct error *err) {
     struct progress *progress = arg;
     progress->busy = false;
     progress->failing = err && err->kind != ERROR_GONE;
@@ -272,6 +269,7 @@ static void on_probed(void *arg, const char *fingerprint, const struct error *er
     progress->probe_at_ms = progress->failing ? clock_steady_ms() + PROBE_RETRY_MS : 0;
     if (progress->failing && !context->stopped)
         fleet_log_outage(&context->kafka_logged_at_ms, "kafka", err);
+    const char *fingerprint = err ? NULL : answer->fingerprint;
     /* If retention has removed the anchor, it has removed all before it too, and nothing noted can be read again. */
     if (!progress->failing)
         take_check(progress, err || strcmp(fingerprint, anchor_to_check(progress).fingerprint) == 0);
@@ -287,7 +285,8 @@ static void check(struct progress *progress) {
     if (clock_steady_ms() < progress->probe_at_ms)
         return;
     progress->busy = true;
-    intake_probe(progress->intake, progress->control, progress->number, offset, on_probed, progress);
+    struct probe_order order = {.partition = progress->number, .anchor = offset};
+    intake_probe(progress->intake, progress->control, &order, on_probed, progress);
 }
 
 /* Starts the next call, if none is under way. A call that fails is tried again at the next update. */
@@ -333,6 +332,15 @@ void progress_doubt(struct progress *progress) {
 void progress_went_back(struct progress *progress) {
     progress->went_back = true;
     progress_doubt(progress);
+}
+
+void progress_refute(struct progress *progress) {
+    progress->refuted = true;
+    progress_doubt(progress);
+}
+
+struct anchor progress_last_anchor(const struct progress *progress) {
+    return progress->last;
 }
 
 void progress_read(struct progress *progress, const struct record *record) {

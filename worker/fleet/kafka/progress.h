@@ -34,7 +34,10 @@ void progress_revoke(struct progress *progress); /* Replies are still noted, unt
 bool progress_is_trusted(const struct progress *progress);
 void progress_doubt(struct progress *progress); /* Ends that trust until the last record read has been fetched again. */
 void progress_went_back(struct progress *progress); /* The same, because the intake has gone back to a lower offset. */
+void progress_refute(struct progress *progress);    /* Only while trusted: a record that was read has changed. */
 
+/* While this record is unchanged, so are all that have been read. */
+struct anchor progress_last_anchor(const struct progress *progress);
 void progress_read(struct progress *progress, const struct record *record); /* Only while trusted, and in order. */
 void progress_answered(struct progress *progress, const struct record_place *place); /* The broker has its reply. */
 /* Starts noting what is new, and retries what has failed. All below floor is answered. */

@@ -8,8 +8,6 @@
 #include "common/base/memory.h"
 #include "common/wire/digest.h"
 
-#define TASK_OVERHEAD_BYTES KIB
-
 size_t record_envelope_bytes(const struct record *record) {
     const struct message *message = &record->message;
     size_t size = message->key_len;

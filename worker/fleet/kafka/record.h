@@ -5,6 +5,7 @@
 #include "common/net/producer.h"
 
 #define FINGERPRINT_SIZE 33
+#define TASK_OVERHEAD_BYTES ((size_t)1024)
 
 /* Compared as bytes. The timestamp tells most records from one at the same offset of a replaced partition. */
 struct record_place {
@@ -17,6 +18,12 @@ struct record {
     struct record_place place;
     struct message message; /* Without a topic. */
     bool replaced;          /* Its partition has been replaced since it was read, so its offset means nothing. */
+};
+
+/* Names a record by its content too, since a replaced partition has another at the same offset. */
+struct anchor {
+    int64_t offset; /* -1 for none. */
+    char fingerprint[FINGERPRINT_SIZE];
 };
 
 size_t record_envelope_bytes(const struct record *record); /* Of the key and the headers. */
