@@ -25,6 +25,7 @@
 #define NOTICE_AFTER_MS 3000  /* Of waiting for a topic, or for the answer to a probe. */
 #define CONNECT_WAIT_MS 10000 /* Brokers that have never answered are more likely misspelt than restarting. */
 #define OWN_TOPIC_WAIT_MS 5000
+#define FAILOVER_WAITS 4 /* After a broker's death, workers can need over 20 s to get their partitions back. */
 #define TOKEN_DIGITS 16
 #define CALL_TEXT_SIZE (TOKEN_DIGITS + 34)
 
@@ -77,6 +78,8 @@ struct client {
     int64_t unchecked_ms; /* How long calls have waited since the reply topics were last checked. */
     bool inbox_stale;     /* It may have missed replies. Nothing is sent until it has been replaced. */
     bool inbox_replaced;
+    bool kafka_impaired; /* A broker has been found down during this silence. */
+    enum client_workers workers;
     bool probed, noticed, connected, closed;
     struct client_failure failure; /* Why the call that is now ending failed. */
 };
@@ -312,7 +315,7 @@ static bool read_mark(const struct client *client, const rd_kafka_message_t *rec
 
 static void end_silence(struct client *client) {
     client->silent_ms = 0;
-    client->probed = client->noticed = false;
+    client->probed = client->noticed = client->kafka_impaired = false;
 }
 
 /* `continues` counts as content, and whoever first sent the id may have known the session better, or less well. */
@@ -422,6 +425,28 @@ static void probe(struct client *client, const char *reply_topic) {
     client->probed = true;
 }
 
+static void on_impaired(void *arg) {
+    ((struct client *)arg)->kafka_impaired = true;
+}
+
+void client_note_workers(struct client *client, enum client_workers workers) {
+    client->workers = workers;
+}
+
+/* Why the silence may be Kafka's doing and pass, although Kafka answers; or NULL. */
+static const char *sign_of_failover(const struct client *client) {
+    if (client->kafka_impaired && client->workers != WORKERS_ABSENT)
+        return "a Kafka broker is down";
+    return client->workers == WORKERS_ALIVE && !client->undelivered ? "workers are alive but out of Kafka's reach" : NULL;
+}
+
+static char *describe_silence(const struct client *client, const char *sign) {
+    if (client->undelivered && !sign)
+        return describe_outage(client);
+    return text_format("%s%sno worker of the namespace %s has answered for %" PRId64 " s", sign ? sign : "",
+                       sign ? ", and " : "", client->settings->namespaces.items[0], client->silent_ms / 1000);
+}
+
 static void watch_silence(struct client *client, int64_t elapsed_ms) {
     const struct client_call *sent = client->calls;
     while (sent && !sent->was_sent)
@@ -440,20 +465,18 @@ static void watch_silence(struct client *client, int64_t elapsed_ms) {
     if (client->silent_ms >= probe_ms && !client->probed) {
         probe(client, sent->envelope.reply_topic);
     } else if (client->silent_ms >= wait_ms || client->silent_ms >= probe_ms + NOTICE_AFTER_MS) {
-        scoped_text char *reason = client->undelivered
-                                       ? describe_outage(client)
-                                       : text_format("no worker of the namespace %s has answered for %" PRId64 " s",
-                                                     client->settings->namespaces.items[0], client->silent_ms / 1000);
-        if (client->silent_ms < wait_ms) {
+        const char *sign = sign_of_failover(client);
+        scoped_text char *reason = describe_silence(client, sign);
+        if (client->silent_ms / (sign ? FAILOVER_WAITS : 1) < wait_ms) {
             notice(client, &client->noticed, reason);
             return;
         }
         end_silence(client);
-        fail_all(client, client->undelivered ? BLAME_QUEUE : BLAME_WORKERS, reason);
+        fail_all(client, client->undelivered || sign ? BLAME_QUEUE : BLAME_WORKERS, reason);
     }
 }
 
-static const struct inbox_hooks inbox_hooks = {on_record, on_looked_up, on_missed};
+static const struct inbox_hooks inbox_hooks = {on_record, on_looked_up, on_missed, on_impaired};
 
 /* A new Kafka client remembers no offset, partition or leader epoch of the old topics. */
 static void replace_inbox(struct client *client) {

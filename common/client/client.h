@@ -22,7 +22,8 @@
 
 /* A zero is the default. */
 struct client_options {
-    /* How long calls wait with no sign of a live worker. A long job or a long queue is not that. */
+    /* How long calls wait with no sign of a live worker. A long job or a long queue is not that. They wait four times
+     * as long while a broker is down or workers are known to be alive, since Kafka may be moving its partitions. */
     int64_t wait_ms;
     size_t max_jobs, max_bytes; /* Of calls that have not ended: 1024 and 32 MiB. Less on the embedded stack. */
     bool unlimited;             /* Those two do not apply, because the caller keeps within limits of its own. */
@@ -49,6 +50,8 @@ struct client_failure {
     bool was_sent;
 };
 
+enum client_workers { WORKERS_UNKNOWN, WORKERS_ALIVE, WORKERS_ABSENT };
+
 struct client;
 struct client_call;
 
@@ -65,6 +68,7 @@ void client_on_accepted(struct client_call *call, void (*accepted)(void *arg));
 void client_set_trace(struct client_call *call, const char *traceparent);
 /* Inside an on_reply that has err, and before it uses the client. */
 struct client_failure client_failure_of(const struct client *client);
+void client_note_workers(struct client *client, enum client_workers workers); /* For a caller who can ask Redis. */
 /* Whether the jobs and replies topics have been found. If not, it looks for them. */
 bool client_is_ready(struct client *client);
 void client_abandon(struct client_call *call);       /* Ends it without a word. A job that was sent still runs. */

@@ -10,6 +10,7 @@
 #include "common/net/topics.h"
 
 #define OFFSETS_TIMEOUT_MS 5000
+#define METADATA_TIMEOUT_MS 1000
 #define RECORDS_PER_TURN 256
 
 struct partition {
@@ -29,6 +30,7 @@ struct topic {
     /* Only the pool thread uses these while busy is set. */
     uv_work_t work;
     int found;
+    bool impaired;
     int64_t searched_ms;
     rd_kafka_topic_partition_list_t *ends, *searches;
     struct error err;
@@ -172,6 +174,18 @@ static void drop_list(rd_kafka_topic_partition_list_t **list) {
     *list = NULL;
 }
 
+static bool lacks_replicas(const struct topic *topic) {
+    const rd_kafka_metadata_t *metadata;
+    if (rd_kafka_metadata(topic->inbox->kafka, 0, topic->handle, &metadata, METADATA_TIMEOUT_MS))
+        return false;
+    bool lacks = false;
+    for (int i = 0; metadata->topic_cnt && i < metadata->topics[0].partition_cnt; i++)
+        lacks |= metadata->topics[0].partitions[i].isr_cnt < metadata->topics[0].partitions[i].replica_cnt;
+    rd_kafka_metadata_destroy(metadata);
+    return lacks;
+}
+
+/* A dead broker first shows as a leader that does not answer, and once Kafka has noticed, as missing replicas. */
 static void look_up(uv_work_t *work) {
     struct topic *topic = work->data;
     struct inbox *inbox = topic->inbox;
@@ -184,9 +198,12 @@ static void look_up(uv_work_t *work) {
             if (topic->ends->elems[i].offset > 0)
                 add_search(topic, topic->ends->elems[i].partition, topic->searched_ms);
     }
-    if (topic->searches && (topic->found < 0 || topic->found < topic->count ||
-                            rd_kafka_offsets_for_times(inbox->kafka, topic->searches, OFFSETS_TIMEOUT_MS)))
+    bool whole = topic->found > 0 && topic->found >= topic->count;
+    bool unanswered =
+        whole && topic->searches && rd_kafka_offsets_for_times(inbox->kafka, topic->searches, OFFSETS_TIMEOUT_MS);
+    if (!whole || unanswered)
         drop_list(&topic->searches);
+    topic->impaired = whole && topic->ready && !inbox->closed && (unanswered || lacks_replicas(topic));
 }
 
 enum search_outcome { SEARCH_NOT_MADE, FIRST_RECORD_OLDER, FIRST_RECORD_NEWER };
@@ -234,6 +251,8 @@ static void on_looked_up(uv_work_t *work, int status) {
     topic->busy = false;
     if (!inbox->closed && replaced) {
         inbox->hooks->missed(inbox->arg);
+    } else if (!inbox->closed && topic->impaired) {
+        inbox->hooks->impaired(inbox->arg);
     } else if (!inbox->closed && !topic->ready) {
         scoped_text char *name = text_copy(topic->name);
         struct error err = topic->err;

@@ -19,6 +19,8 @@ struct inbox_hooks {
     void (*looked_up)(void *arg, const char *topic, const struct error *err);
     /* Records may have been missed. Only on the embedded stack can the inbox be trusted to read later ones. */
     void (*missed)(void *arg);
+    /* A refresh has found that Kafka answers, but that a broker of the topic is down. */
+    void (*impaired)(void *arg);
 };
 
 struct inbox;

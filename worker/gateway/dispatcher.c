@@ -143,6 +143,7 @@ static void on_workers_listed(void *arg, json_t *answer, const struct error *err
     tenant->worker_check = NULL;
     tenant->redis_failed = err != NULL;
     tenant->lacks_workers = !err && !json_array_size(value_get(answer, "workers"));
+    client_note_workers(tenant->client, err ? WORKERS_UNKNOWN : tenant->lacks_workers ? WORKERS_ABSENT : WORKERS_ALIVE);
     release_held(tenant);
 }
 

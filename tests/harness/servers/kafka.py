@@ -1,8 +1,9 @@
-"""One Apache Kafka node in KRaft mode."""
+"""Apache Kafka in KRaft mode: one node, or three that replicate."""
 
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from ..machine import cached, program, run, say
+from ..machine import cached, program, run, say, wait_until
 from .proxy import Proxy
 from .server import Server
 
@@ -57,7 +58,7 @@ class Kafka(Server):
     def __init__(self, directory=None, tls=None, users=None, proxies=0, settings=None):
         super().__init__(directory)
         self.tls, self.users = tls, users or {}
-        self._settings = SETTINGS | (settings or {})
+        self.settings = SETTINGS | (settings or {})
         self._listeners = {}
         self.brokers = self._listen("PLAIN", "PLAINTEXT")
         self.tls_brokers = self._listen("TLS", "SSL") if tls else None
@@ -65,7 +66,7 @@ class Kafka(Server):
         self.proxies = [Proxy(self.port_for(f"PROXY{i}")) for i in range(proxies)]
         for i, proxy in enumerate(self.proxies):
             self._listen(f"PROXY{i}", "PLAINTEXT", proxy.address)
-        self._controller = self._listen("CONTROLLER", "PLAINTEXT")
+        self.controller = self._listen("CONTROLLER", "PLAINTEXT")
 
     def _listen(self, name, protocol, advertised=None):
         address = f"127.0.0.1:{self.port_for(name)}"
@@ -76,7 +77,7 @@ class Kafka(Server):
         listeners = self._listeners.items()
         properties = {
             "log.dirs": self.data,
-            "controller.quorum.voters": f"1@{self._controller}",
+            "controller.quorum.voters": f"1@{self.controller}",
             "listeners": ",".join(f"{name}://{address}" for name, (_, address, _) in listeners),
             "advertised.listeners": ",".join(f"{name}://{address}" for name, (_, _, address) in listeners),
             "listener.security.protocol.map": ",".join(f"{name}:{protocol}" for name, (protocol, _, _) in listeners),
@@ -99,7 +100,7 @@ class Kafka(Server):
                 "listener.name.sasl.plain.sasl.jaas.config": f"{modules}.plain.PlainLoginModule required {users};",
                 "listener.name.sasl.scram-sha-256.sasl.jaas.config": f"{modules}.scram.ScramLoginModule required;",
             }
-        return properties | self._settings
+        return properties | self.settings
 
     def launch(self):
         java = [program("java", "default-jre-headless"), *JVM, *LOGGING, "-cp", f"{jars()}/*"]
@@ -118,3 +119,57 @@ class Kafka(Server):
         for proxy in self.proxies:
             proxy.close()
         super().close()
+
+
+class KafkaCluster:
+    """Three `nodes`, each a broker and a controller, of which any one may be down. It serves as a Fleet's `kafka`.
+
+    Topics have three replicas by default, and a write needs two. A broker's death takes Kafka's usual 9 s to notice.
+    """
+
+    def __init__(self):
+        replicated = {"default.replication.factor": 3, "min.insync.replicas": 2}
+        replicated |= {name: 3 for name in SETTINGS if name.endswith("replication.factor")}
+        replicated |= {name: 2 for name in SETTINGS if name.endswith("min.isr")}
+        self.nodes = [Kafka(settings=replicated | {"node.id": number}) for number in (1, 2, 3)]
+        voters = ",".join(f"{node.settings['node.id']}@{node.controller}" for node in self.nodes)
+        for node in self.nodes:
+            node.settings["controller.quorum.voters"] = voters
+            node.settings["initial.broker.registration.timeout.ms"] = 240_000  # The others may be slow to start.
+        self.brokers = ",".join(node.brokers for node in self.nodes)
+
+    @property
+    def pid(self):
+        """That of some node, unless too few are alive to serve."""
+        pids = [pid for node in self.nodes if (pid := node.pid)]
+        return pids[0] if len(pids) > 1 else None
+
+    def admin(self):
+        from confluent_kafka.admin import AdminClient  # noqa: PLC0415 - tests/services runs without it.
+
+        return AdminClient({"bootstrap.servers": self.brokers, "log_level": 2})
+
+    def coordinator(self, group):
+        """The node that coordinates a consumer group."""
+        admin = self.admin()
+        return self.nodes[admin.describe_consumer_groups([group], request_timeout=90)[group].result().coordinator.id - 1]
+
+    def start(self):
+        """Starts the nodes that are down, and returns once every replica has caught up."""
+        with ThreadPoolExecutor(len(self.nodes)) as pool:  # None is ready until a second one is there.
+            list(pool.map(Kafka.start, self.nodes))
+        admin = self.admin()
+
+        def in_sync():
+            cluster = admin.list_topics(timeout=90)
+            partitions = [each for topic in cluster.topics.values() for each in topic.partitions.values()]
+            return len(cluster.brokers) == len(self.nodes) and all(len(p.isrs) == len(p.replicas) for p in partitions)
+
+        wait_until(in_sync, "every replica to be in sync", timeout=240, interval=0.5)
+        return self
+
+    def close(self):
+        for node in self.nodes:
+            node.close()
+
+    __enter__, __exit__ = Server.__enter__, Server.__exit__

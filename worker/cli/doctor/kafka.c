@@ -1,6 +1,8 @@
 /* The doctor's checks of Kafka: that the brokers answer, and that each topic exists, has leaders and has settings
  * that suit a fleet. */
+#include <limits.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "common/base/memory.h"
 #include "common/net/kafka.h"
@@ -12,8 +14,38 @@
 #define MESSAGE_MIN_BYTES 1000000 /* A record of the largest size, with its key and headers. */
 #define RETENTION_MIN_MS 3600000
 
-static void judge_setting(struct doctor *doctor, const char *topic, const char *name, const char *value) {
+/* Producers wait for all the replicas that are in sync, and this setting says how few those may be. */
+static void judge_min_in_sync(struct doctor *doctor, const rd_kafka_metadata_topic_t *topic, long long least) {
+    int replicas = INT_MAX, refusing = 0;
+    for (int i = 0; i < topic->partition_cnt; i++) {
+        const rd_kafka_metadata_partition_t *partition = &topic->partitions[i];
+        replicas = MIN(replicas, partition->replica_cnt);
+        refusing += partition->leader >= 0 && partition->isr_cnt < MIN(least, partition->replica_cnt);
+    }
+    const char *harm = refusing                     ? "too few are in sync, so it refuses records"
+                       : least > replicas           ? "older brokers refuse every record"
+                       : replicas == 1              ? NULL
+                       : least == replicas          ? "it refuses records while any one of its brokers is down"
+                       : least == 1                 ? "a record may be on one broker only, and be lost with it"
+                                                    : NULL;
+    if (!harm || !topic->partition_cnt)
+        return;
+    scoped_text char *remedy = text_format(
+        "%skafka-configs.sh --bootstrap-server BROKER --alter --topic %s --add-config min.insync.replicas=%d",
+        refusing        ? "start the brokers that are down, or "
+        : replicas == 2 ? "add a third replica with kafka-reassign-partitions.sh, and then "
+                        : "",
+        topic->topic, replicas > 1 && !(refusing && least == 2) ? 2 : 1);
+    doctor_report(doctor, "kafka.topics", refusing ? VERDICT_FAIL : VERDICT_WARN, remedy,
+                  "%s has min.insync.replicas=%lld and %d replicas: %s", topic->topic, least, replicas, harm);
+}
+
+static void judge_setting(struct doctor *doctor, const rd_kafka_metadata_topic_t *described, const char *name,
+                          const char *value) {
+    const char *topic = described->topic;
     long long number = strtoll(value, NULL, 10);
+    if (strcmp(name, "min.insync.replicas") == 0)
+        judge_min_in_sync(doctor, described, number);
     const char *suffix = strrchr(topic, '.');
     bool is_audit = strcmp(suffix, ".audit") == 0; /* Its records are small, and each id has one. */
     enum verdict verdict = VERDICT_FAIL;
@@ -36,7 +68,8 @@ static void judge_setting(struct doctor *doctor, const char *topic, const char *
     doctor_report(doctor, "kafka.topics", verdict, remedy, "%s has %s=%s: %s", topic, name, value, harm);
 }
 
-static void check_settings(struct doctor *doctor, rd_kafka_t *kafka, const char *topic) {
+static void check_settings(struct doctor *doctor, rd_kafka_t *kafka, const rd_kafka_metadata_topic_t *described) {
+    const char *topic = described->topic;
     rd_kafka_ConfigResource_t *asked = rd_kafka_ConfigResource_new(RD_KAFKA_RESOURCE_TOPIC, topic);
     rd_kafka_AdminOptions_t *options = rd_kafka_AdminOptions_new(kafka, RD_KAFKA_ADMIN_OP_DESCRIBECONFIGS);
     rd_kafka_AdminOptions_set_request_timeout(options, WAIT_MS, NULL, 0);
@@ -55,7 +88,7 @@ static void check_settings(struct doctor *doctor, rd_kafka_t *kafka, const char 
         const rd_kafka_ConfigEntry_t **entries = rd_kafka_ConfigResource_configs(found[0], &count);
         for (size_t i = 0; i < count; i++)
             if (rd_kafka_ConfigEntry_value(entries[i]))
-                judge_setting(doctor, topic, rd_kafka_ConfigEntry_name(entries[i]),
+                judge_setting(doctor, described, rd_kafka_ConfigEntry_name(entries[i]),
                               rd_kafka_ConfigEntry_value(entries[i]));
     }
     rd_kafka_event_destroy(event);
@@ -94,7 +127,7 @@ static int check_topic(struct doctor *doctor, rd_kafka_t *kafka, const char *nam
                       name, rd_kafka_err2str(code));
     } else {
         judge_partitions(doctor, &metadata->topics[0], metadata->broker_cnt);
-        check_settings(doctor, kafka, name);
+        check_settings(doctor, kafka, &metadata->topics[0]);
     }
     if (metadata)
         rd_kafka_metadata_destroy(metadata);
