@@ -1,10 +1,17 @@
-"""Replacing every worker under load loses no job, runs none twice, and keeps each session's state and order."""
+"""Replacing every worker under load loses no job, runs none twice, and keeps each session's state and order.
+
+The same holds when the old workers are of the first release.
+"""
 
 import collections
 
 import pytest
 
+from harness import images
+from harness.client import unique
 from harness.monitoring import probe
+from harness.releases import release_prefix
+from harness.servers.effects import Effects
 
 SESSIONS = 4
 IN_FLIGHT = 3
@@ -12,16 +19,19 @@ STEP = "import time; time.sleep(0.02); steps.append({}); len(steps)"
 
 
 class Load:
-    """Keeps a few jobs in flight on each session, and one without a session."""
+    """Keeps a few jobs in flight on each session, and one without a session, which `effects` may count."""
 
-    def __init__(self, client):
-        self.client = client
-        self.sessions = [client.session() for _ in range(SESSIONS)]
+    def __init__(self, client, effects=None):
+        self.client, self.effects = client, effects
+        self.sessions, self.sessionless = [], []
         self.steps = collections.Counter()
         self.expected = {}
         self.lanes = collections.defaultdict(list)
-        for job in [session.send("steps = []") for session in self.sessions]:
-            assert client.result(job)["status"] == "ok"
+
+    def open(self, sessions):
+        results = [self.client.result(job) for job in [session.send("steps = []") for session in sessions]]
+        assert {result["status"] for result in results} == {"ok"}, results
+        self.sessions += sessions
 
     def _has_room(self, lane, limit):
         self.lanes[lane] = [job for job in self.lanes[lane] if not self.client.replies.results[job]]
@@ -37,7 +47,11 @@ class Load:
                 self.steps[session] += 1
                 self._add(session, session.send(STEP.format(self.steps[session]), continues=True), self.steps[session])
         if self._has_room(None, 1):
-            self._add(None, self.client.send({"code": str(len(self.expected))}), len(self.expected))
+            job = {"id": unique("job"), "code": str(len(self.expected))}
+            if self.effects:
+                job |= {"code": self.effects.code(job["id"]) + job["code"], "sandbox": {"network": True}}
+            self.sessionless.append(job["id"])
+            self._add(None, self.client.send(job), len(self.expected))
 
     def until(self, condition, what):
         """And then until every session has been answered again."""
@@ -46,6 +60,19 @@ class Load:
         moved = lambda: all(self.steps[each] > before[each] + IN_FLIGHT for each in self.sessions)  # noqa: E731
         self.client.replies.until(lambda: self.top_up() or moved(), f"the sessions to go on after {what}")
 
+    def assert_nothing_lost_or_doubled(self):
+        client = self.client
+        results = {job: client.result(job) for job in self.expected}
+        assert [result for job, result in results.items() if result.get("value") != self.expected[job]] == []
+        for session in self.sessions:
+            assert session.ok("steps")["value"] == list(range(1, self.steps[session] + 1))
+        if self.effects:
+            assert self.effects.counts() == dict.fromkeys(self.sessionless, 1)
+        client.replies.read_all()
+        assert all(copy == copies[0] for copies in client.replies.results.values() for copy in copies)
+        client.audit.until(lambda: {r.body["id"] for r in client.audit.records} >= set(results), "every audit record")
+        assert not client.dead.read_all()
+
 
 @pytest.mark.timeout(300)
 def test_a_rolling_restart_under_load_loses_nothing(new_fleet, backend):
@@ -53,6 +80,7 @@ def test_a_rolling_restart_under_load_loses_nothing(new_fleet, backend):
     old = [fleet.start_worker(), fleet.start_worker()]
     client = fleet.client()
     load = Load(client)
+    load.open([client.session() for _ in range(SESSIONS)])
     held = client.session()  # Its job outlasts every drain.
     long_job = held.send("print('once'); release(); 'released'", tools=["release"], timeout_s=280)
     call = client.event(long_job, "tool_call")["call"]
@@ -71,17 +99,60 @@ def test_a_rolling_restart_under_load_loses_nothing(new_fleet, backend):
     for step in (start_one, stop_one, stop_one, start_one):  # One pod is replaced with a surge, and one without.
         step()
 
-    assert {job: client.result(job).get("value") for job in load.expected} == load.expected
-    for session in load.sessions:
-        assert session.ok("steps")["value"] == list(range(1, load.steps[session] + 1))
     client.call({"op": "tool_result", "target": long_job, "call": call, "value": 1})
     result = client.result(long_job)
     assert (result["value"], result["stdout"], result["ran_on"]["attempt"]) == ("released", "once\n", 1)
     assert result["ran_on"]["worker"] in {worker.id for worker in new}
 
-    client.replies.read_all()
-    assert all(copy == copies[0] for copies in client.replies.results.values() for copy in copies)
+    load.assert_nothing_lost_or_doubled()
     assert len({client.result(job)["ran_on"]["worker"] for job in load.expected}) >= 3
-    client.audit.until(lambda: {r.body["id"] for r in client.audit.records} >= set(load.expected), "every audit record")
-    assert not client.dead.read_all()
+    assert not [entry for worker in fleet.processes for entry in worker.logs("sandbox_lost")]
+
+
+@pytest.mark.timeout(1200)  # Its first run builds the old release.
+def test_a_rolling_upgrade_from_the_first_release_loses_nothing(new_fleet, private):
+    first_release = release_prefix("0.1.0")
+    fleet = new_fleet("bwrap", images.minimal(), allow_network=True, drain_timeout="120s")
+    client = fleet.client()
+    load = Load(client, private(Effects()))
+
+    def open_sessions():
+        """Every second one is durable. Their names are fixed, and fall on every partition."""
+        numbers = range(len(load.sessions), len(load.sessions) + 6)
+        load.open([client.session(f"s{number}", sandbox={"durable": number % 2 == 1}) for number in numbers])
+
+    def start(site, prefix=()):
+        worker = fleet.start_worker(run_dir=fleet.directory / site, prefix=prefix, wait=False)
+        if load.sessions:
+            load.until(lambda: worker.logs("ready"), "a worker to be ready")
+        worker.wait_for("ready")
+        return worker
+
+    def stop(worker):
+        worker.terminate()
+        load.until(lambda: not worker.alive, "an old worker to exit")
+        assert worker.wait() == 0
+
+    def workers_since(count):
+        found = (client.replies.results[job] for job in list(load.expected)[count:])
+        return {copies[0]["ran_on"]["worker"] for copies in found if copies and copies[0].get("ran_on")}
+
+    old_a = start("a", first_release)
+    open_sessions()  # The workers that come later can only hand these over.
+    old_b, new_c = start("b", first_release), start("c")
+    open_sessions()
+    count, everyone = len(load.expected), {old_a.id, old_b.id, new_c.id}
+    load.until(lambda: workers_since(count) == everyone, "old and new workers to serve together")
+
+    start("a")  # One machine is upgraded in place, and the other is retired.
+    stop(old_a)
+    stop(old_b)
+    start("d")
+
+    load.assert_nothing_lost_or_doubled()
+    states = collections.defaultdict(set)
+    for job in load.expected:
+        states[client.result(job).get("session")].add(client.result(job).get("session_state"))
+    assert [states[session.name] for session in load.sessions[:6]] == [{"kept"}] * 6
+    assert any("restored" in states[session.name] for session in load.sessions[6:])
     assert not [entry for worker in fleet.processes for entry in worker.logs("sandbox_lost")]

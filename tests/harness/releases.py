@@ -1,0 +1,38 @@
+"""Earlier releases of the program, built from this repository's history."""
+
+import shutil
+
+from .machine import ROOT, cached, program, run, say
+
+COMMITS = {"0.1.0": "46eaa8c726aa07d7c5e8dc32a21040f050ae5f1b"}
+
+
+def build_release(version):
+    """Returns the path of its program, which is built once and then kept in the cache."""
+    commit = COMMITS[version]
+
+    def build(directory):
+        say(f"Building release {version} into {directory}")
+        git = [program("git", "git"), "-c", f"safe.directory={ROOT}", "-C", ROOT]
+        source, archive = directory / "source", directory / "source.tar"
+        try:
+            run(*git, "archive", "--output", archive, commit)
+        except RuntimeError as error:
+            raise RuntimeError(
+                f"release {version} is commit {commit}, which this checkout's history lacks; "
+                "use a full clone, or run `git fetch --unshallow`"
+            ) from error
+        source.mkdir()
+        run("tar", "-xf", archive, "-C", source)
+        run("cmake", "-S", source, "-B", source / "build", "-G", "Ninja", "-DBUILD_TESTING=OFF", "-DCMAKE_BUILD_TYPE=Debug")
+        run("cmake", "--build", source / "build", "--target", "sandfleet")
+        shutil.move(source / "build/sandfleet", directory)
+        shutil.rmtree(source)
+        archive.unlink()
+
+    return cached(f"release-{version}", commit, build) / "sandfleet"
+
+
+def release_prefix(version):
+    """A `prefix` for Fleet.start_worker() or spawn(), which runs that release in place of today's program."""
+    return ["sh", "-c", 'shift && exec "$0" "$@"', build_release(version)]
