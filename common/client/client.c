@@ -437,7 +437,8 @@ void client_note_workers(struct client *client, enum client_workers workers) {
 static const char *sign_of_failover(const struct client *client) {
     if (client->kafka_impaired && client->workers != WORKERS_ABSENT)
         return "a Kafka broker is down";
-    return client->workers == WORKERS_ALIVE && !client->undelivered ? "workers are alive but out of Kafka's reach" : NULL;
+    return client->workers == WORKERS_ALIVE && !client->undelivered ? "workers are alive but out of Kafka's reach"
+                                                                    : NULL;
 }
 
 static char *describe_silence(const struct client *client, const char *sign) {

@@ -24,7 +24,17 @@ def build_release(version):
             ) from error
         source.mkdir()
         run("tar", "-xf", archive, "-C", source)
-        run("cmake", "-S", source, "-B", source / "build", "-G", "Ninja", "-DBUILD_TESTING=OFF", "-DCMAKE_BUILD_TYPE=Debug")
+        run(
+            "cmake",
+            "-S",
+            source,
+            "-B",
+            source / "build",
+            "-G",
+            "Ninja",
+            "-DBUILD_TESTING=OFF",
+            "-DCMAKE_BUILD_TYPE=Debug",
+        )
         run("cmake", "--build", source / "build", "--target", "sandfleet")
         shutil.move(source / "build/sandfleet", directory)
         shutil.rmtree(source)

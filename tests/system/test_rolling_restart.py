@@ -116,10 +116,9 @@ def test_a_rolling_upgrade_from_the_first_release_loses_nothing(new_fleet, priva
     client = fleet.client()
     load = Load(client, private(Effects()))
 
-    def open_sessions():
-        """Every second one is durable. Their names are fixed, and fall on every partition."""
-        numbers = range(len(load.sessions), len(load.sessions) + 6)
-        load.open([client.session(f"s{number}", sandbox={"durable": number % 2 == 1}) for number in numbers])
+    def open_sessions(*names):
+        """The names fall on one partition each, so every reader gets some. Every second session is durable."""
+        load.open([client.session(name, sandbox={"durable": n % 2 == 1}) for n, name in enumerate(names)])
 
     def start(site, prefix=()):
         worker = fleet.start_worker(run_dir=fleet.directory / site, prefix=prefix, wait=False)
@@ -138,9 +137,9 @@ def test_a_rolling_upgrade_from_the_first_release_loses_nothing(new_fleet, priva
         return {copies[0]["ran_on"]["worker"] for copies in found if copies and copies[0].get("ran_on")}
 
     old_a = start("a", first_release)
-    open_sessions()  # The workers that come later can only hand these over.
+    open_sessions("s0", "s1", "s16", "s5")  # The workers that come later can only hand these over.
     old_b, new_c = start("b", first_release), start("c")
-    open_sessions()
+    open_sessions("s2", "s4", "s8", "s18")
     count, everyone = len(load.expected), {old_a.id, old_b.id, new_c.id}
     load.until(lambda: workers_since(count) == everyone, "old and new workers to serve together")
 
@@ -153,6 +152,6 @@ def test_a_rolling_upgrade_from_the_first_release_loses_nothing(new_fleet, priva
     states = collections.defaultdict(set)
     for job in load.expected:
         states[client.result(job).get("session")].add(client.result(job).get("session_state"))
-    assert [states[session.name] for session in load.sessions[:6]] == [{"kept"}] * 6
-    assert any("restored" in states[session.name] for session in load.sessions[6:])
+    assert [states[session.name] for session in load.sessions[:4]] == [{"kept"}] * 4
+    assert any("restored" in states[session.name] for session in load.sessions[4:])
     assert not [entry for worker in fleet.processes for entry in worker.logs("sandbox_lost")]

@@ -38,7 +38,7 @@ def test_free_memory_is_what_the_enclosing_cgroup_allows(private, new_fleet, bac
     roomy = memory_finding(fleet, "--memory-headroom-mb=300", prefix=prefix)
     assert (roomy["verdict"], 300 < free_mb(roomy) <= 600) == ("ok", True), roomy
 
-    session.ok("held = b'x' * (200 << 20); open('file', 'wb').write(bytes(50 << 20)); open('/tmp/file', 'wb').write(bytes(50 << 20))")
+    session.ok("held = b'x' * (200 << 20); [open(path, 'wb').write(bytes(50 << 20)) for path in ('file', '/tmp/file')]")
     short = memory_finding(fleet, "--memory-headroom-mb=300", prefix=prefix)
     assert (short["verdict"], 260 < free_mb(roomy) - free_mb(short) < 340) == ("warn", True), short
     assert "--memory-headroom-mb" in short["remedy"]

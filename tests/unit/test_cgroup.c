@@ -114,7 +114,8 @@ static void free_memory_on_version_1_counts_the_cache_of_children(void **state) 
     put("proc", "meminfo", MEMINFO);
     put("fs/memory", "memory.limit_in_bytes", "9223372036854771712\n");
     put("fs/memory", "memory.usage_in_bytes", "1073741824\n");
-    put("fs/memory", "memory.stat", "inactive_file 1048576\ntotal_inactive_file 104857600\ntotal_active_file 2097152\n");
+    put("fs/memory", "memory.stat",
+        "inactive_file 1048576\ntotal_inactive_file 104857600\ntotal_active_file 2097152\n");
     assert_int_equal(free_memory_mb("proc", "fs/memory"), 4096);
     put("fs/memory", "memory.limit_in_bytes", "1073741824\n");
     assert_int_equal(free_memory_mb("proc", "fs/memory"), 102);

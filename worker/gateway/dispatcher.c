@@ -257,7 +257,8 @@ void dispatcher_submit(struct dispatcher *dispatcher, const struct identity *ide
         return;
     struct limits *limits = &dispatcher->limits;
     bool control = op_traits(submission->op)->control;
-    enum limit places = control ? LIMIT_CONTROL_JOBS : LIMIT_JOBS, room = control ? LIMIT_CONTROL_BYTES : LIMIT_JOB_BYTES;
+    enum limit places = control ? LIMIT_CONTROL_JOBS : LIMIT_JOBS,
+               room = control ? LIMIT_CONTROL_BYTES : LIMIT_JOB_BYTES;
     struct error err;
     if (limits_take(limits, identity, places, 1, &submission->place, &err) < 0 ||
         limits_take(limits, identity, room, bytes.len, &submission->bytes, &err) < 0) {
@@ -302,11 +303,8 @@ int dispatcher_add_namespace(struct dispatcher *dispatcher, const char *namespac
     tenant->settings.namespaces = (struct text_list){&tenant->namespace, 1};
     tenant->lacks_workers = uv_is_active((uv_handle_t *)&dispatcher->worker_check);
     LL_APPEND(dispatcher->tenants, tenant);
-    struct client_options options = {.wait_ms = dispatcher->wait_ms,
-                                     .unlimited = true,
-                                     .forgetful = true,
-                                     .waiting = on_waiting,
-                                     .arg = tenant};
+    struct client_options options = {
+        .wait_ms = dispatcher->wait_ms, .unlimited = true, .forgetful = true, .waiting = on_waiting, .arg = tenant};
     if (!(tenant->client = client_open(dispatcher->loop, &tenant->settings, &options, err)))
         return -1;
     client_is_ready(tenant->client); /* So that the first job need not wait for the look-ups. */

@@ -65,9 +65,9 @@ int limits_take(struct limits *limits, const struct identity *user, enum limit l
     assert(!holding->share);
     struct share *share = limits_share(limits, user, limit);
     if (!share_has_room(share, amount))
-        return error_set(err, ERROR_FULL, "%s has %zu %s, and %s is %zu", share->limit->divided ? "this user" : "the gateway",
-                         share->used, units[limit], share->limit->divided ? "the user's share" : "the limit",
-                         share_most(share));
+        return error_set(err, ERROR_FULL, "%s has %zu %s, and %s is %zu",
+                         share->limit->divided ? "this user" : "the gateway", share->used, units[limit],
+                         share->limit->divided ? "the user's share" : "the limit", share_most(share));
     share_take(share, amount);
     *holding = (struct holding){share, amount};
     return 0;

@@ -32,7 +32,7 @@ struct creation {
 struct site_monitor {
     struct site *site;
     struct site_capacity capacity;
-    int64_t now_ms; /* The ticks so far, as a time. So are the other times here. */
+    int64_t now_ms;             /* The ticks so far, as a time. So are the other times here. */
     struct creation *creations; /* Those whose callers wait, oldest first. */
 
     bool probing, doubted; /* doubted: the last probe failed, and was not believed. */

@@ -145,14 +145,16 @@ class KafkaCluster:
         return pids[0] if len(pids) > 1 else None
 
     def admin(self):
-        from confluent_kafka.admin import AdminClient  # noqa: PLC0415 - tests/services runs without it.
+        from confluent_kafka.admin import AdminClient
 
         return AdminClient({"bootstrap.servers": self.brokers, "log_level": 2})
 
     def coordinator(self, group):
         """The node that coordinates a consumer group."""
         admin = self.admin()
-        return self.nodes[admin.describe_consumer_groups([group], request_timeout=90)[group].result().coordinator.id - 1]
+        return self.nodes[
+            admin.describe_consumer_groups([group], request_timeout=90)[group].result().coordinator.id - 1
+        ]
 
     def start(self):
         """Starts the nodes that are down, and returns once every replica has caught up."""

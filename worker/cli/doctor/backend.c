@@ -14,7 +14,7 @@
 
 #define CELL_TIMEOUT_MS 15000
 #define RESULT_TIMEOUT_MS (CELL_TIMEOUT_MS + 45000)
-#define MAX_OVERCOMMIT 2 /* Of unmeasured memory: the sum of the limits, over what the machine has. */
+#define MAX_OVERCOMMIT 2  /* Of unmeasured memory: the sum of the limits, over what the machine has. */
 #define TRIAL_IDLE_S 30.0 /* So that it soon ends itself if the doctor is stopped. */
 
 struct trial {

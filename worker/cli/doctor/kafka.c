@@ -22,12 +22,12 @@ static void judge_min_in_sync(struct doctor *doctor, const rd_kafka_metadata_top
         replicas = MIN(replicas, partition->replica_cnt);
         refusing += partition->leader >= 0 && partition->isr_cnt < MIN(least, partition->replica_cnt);
     }
-    const char *harm = refusing                     ? "too few are in sync, so it refuses records"
-                       : least > replicas           ? "older brokers refuse every record"
-                       : replicas == 1              ? NULL
-                       : least == replicas          ? "it refuses records while any one of its brokers is down"
-                       : least == 1                 ? "a record may be on one broker only, and be lost with it"
-                                                    : NULL;
+    const char *harm = refusing            ? "too few are in sync, so it refuses records"
+                       : least > replicas  ? "older brokers refuse every record"
+                       : replicas == 1     ? NULL
+                       : least == replicas ? "it refuses records while any one of its brokers is down"
+                       : least == 1        ? "a record may be on one broker only, and be lost with it"
+                                           : NULL;
     if (!harm || !topic->partition_cnt)
         return;
     scoped_text char *remedy = text_format(
