@@ -18,8 +18,8 @@ typedef void view_fn(void *arg, json_t *answer, const struct error *err);
 /* ERROR_INVALID for a bad URL, which is never quoted. */
 struct view *view_open(uv_loop_t *loop, const char *url, struct error *err);
 
-/* `workers`: those whose lease is running, each with `id`, `sites` and maybe `draining`. `sessions`, `sandboxes`: how
- * many there are. */
+/* `workers`: those whose lease is running, each with `id`, `sites` and maybe `draining`, `unhealthy` and the `room`
+ * that it last reported. `sessions`, `sandboxes`: how many there are. `demand`: against the capacity, as a ratio. */
 struct view_query *view_fleet(struct view *view, const char *namespace, view_fn *done, void *arg);
 /* `sessions`: up to `limit` (at most 1000) whose names begin with `prefix` and sort after `after`, without the lost
  * ones. `next`: the `after` of the next page, if there is one. Each has `session`, `state` (`idle`, `busy`, `suspended`

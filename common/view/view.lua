@@ -38,17 +38,36 @@ end
 
 local queries = {}
 
+-- What is asked of the fleet, over what it can give, in slots or in sandboxes, whichever is more. A worker that drains,
+-- or whose backend is unhealthy, gives nothing. One of release 0.1 reports no room, and is left out.
+local function demand_on(workers)
+    local jobs, slots, sandboxes, room, reported = 0, 0, 0, 0, false
+    for _, worker in ipairs(workers) do
+        local has, gives = worker.room, not worker.draining and not worker.unhealthy
+        if has then
+            reported = true
+            jobs = jobs + has.running + has.waiting
+            sandboxes = sandboxes + has.sandboxes + has.wanted_sandboxes
+            slots = slots + (gives and has.running + has.free_slots or 0)
+            room = room + (gives and has.sandboxes + has.free_sandboxes or 0)
+        end
+    end
+    return reported and math.max(jobs / math.max(slots, 1), sandboxes / math.max(room, 1)) or nil
+end
+
 function queries.fleet()
     local clock, workers = redis.call('TIME'), {}
     local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
     for _, id in ipairs(redis.call('ZRANGEBYSCORE', key('leases'), now, '+inf')) do
         local packed = redis.call('HGET', key('members'), id)
         local worker = packed and cmsgpack.unpack(packed) or {}
-        worker.id = id
+        local room = redis.call('GET', key('room:' .. id))
+        worker.id, worker.room = id, room and cmsgpack.unpack(room) or nil
         table.insert(workers, worker)
     end
     return {
         workers = workers,
+        demand = demand_on(workers),
         sessions = redis.call('ZCARD', key('sessions')),
         sandboxes = redis.call('SCARD', key('sandboxes')),
     }

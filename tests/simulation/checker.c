@@ -46,6 +46,8 @@ static void check_epoch(const char *member, const json_t *answer) {
 /* Only a partition's reader states a floor. */
 void check_offer(const struct node *node, const json_t *args) {
     const json_t *record = value_get(args, "record");
+    if (value_has_text(value_get(value_get(args, "refusal"), "error"), "name", "NoSandboxSlot"))
+        check_full(node);
     long partition = strtol(strchr(value_get_text(record, "log"), ':') + 1, NULL, 10);
     if (value_get_int(record, "floor", 0) && !node->readings[0][partition].assigned &&
         !value_has_text(args, "op", "cancel") && !value_has_text(args, "op", "tool_result"))

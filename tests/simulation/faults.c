@@ -14,6 +14,7 @@ static void tick(void *arg) {
     if (node->dead)
         return;
     fleet_tick(node->fleet);
+    check_room(node);
     if (node->generation < 0 && fleet_has_joined(node->fleet) && !node->left_group) {
         node->generation = 0;
         node->in_group = true;
@@ -31,12 +32,13 @@ static void tick(void *arg) {
     sim_after(FLEET_TICK_MS, node, tick, node);
 }
 
-static void node_start(void *sites) {
+void node_start(void *sites) {
     if (sim.over || sim.node_count == MAX_NODES ||
         sim.site_gone[site_number(json_string_value(json_array_get(sites, 0)))])
         return;
     struct node *node = &sim.nodes[sim.node_count];
-    *node = (struct node){.sites = sites, .generation = -1};
+    *node = (struct node){
+        .sites = sites, .images = sim_keep(json_array()), .generation = -1, .lacked_room_at_ms = sim.now_ms};
     (void)snprintf(node->id, sizeof node->id, "w%d", (int)sim.node_count++);
     void *port = node;
     struct fleet_io io = {.settings = &sim.settings, .redis = port, .producer = port, .sandboxes = port, .store = port};
@@ -181,6 +183,16 @@ static void fill_redis(void *unused) {
     sim_after(sim_between(100, 1500), NULL, mend_redis, NULL);
 }
 
+static void sicken(void *arg) {
+    struct node *node = arg;
+    node->sick_from_ms = sim.now_ms;
+    node->sick_until_ms = sim.now_ms + sim_between(1000, 6000);
+    sim_trace("%s loses its engine until %lld", node->id, (long long)(node->sick_until_ms - sim.began_at_ms));
+    for (struct guest *guest = sim.guests; guest < sim.guests + sim.guest_count; guest++)
+        if (guest->link && guest->link->node == node)
+            link_break(guest->link, ERROR_TRANSIENT);
+}
+
 static void take_snapshot(void *unused) {
     if (sim_chance(80))
         redis_model_snapshot();
@@ -199,6 +211,8 @@ void faults_plan(void) {
         for (int64_t i = has(trait) ? sim_between(1, trait == EXPIRY ? 12 : 3) : 0; i > 0; i--)
             sim_after(sim_between(100, BUSY_MS), NULL, strike, which);
     }
+    if (has(SICK))
+        sim_after(sim_between(0, BUSY_MS / 2), NULL, sicken, &sim.nodes[sim_between(0, 2)]);
     if (has(REDIS_FULL))
         sim_after(sim_between(100, BUSY_MS), NULL, fill_redis, NULL);
     if (has(DATA_LOSS))

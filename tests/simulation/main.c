@@ -1,5 +1,6 @@
 /* Usage: simulation [-v] FIRST_SEED COUNT [TRAIT...]
- * Exits 1 at the first schedule that breaks a promise. Named traits replace those that each seed would pick. */
+ * Exits 1 at the first schedule that breaks a promise. Named traits replace those that each seed would pick.
+ * `simulation scale` runs the trait `skewed` on a few workers and on many, and compares them. */
 #include <stdio.h>
 #include <string.h>
 #include <unistd.h>
@@ -10,20 +11,23 @@
 #define EPOCH_MS 1700000000000
 #define SETTLE_LIMIT_MS 300000 /* Jobs whose cancels Redis has lost time out one after another. */
 #define CLEAN_LIMIT_MS 25000
+#define FEW_WORKERS 12
+#define MAX_GROWTH 1.1      /* Of Redis's work for a job, from a few workers to many. */
 #define SCHEDULE_LIMIT_S 60 /* Of real time: a loop in which simulated time stands still would never end. */
 
 static const char *const trait_names[TRAIT_COUNT] = {
     "crashes",      "freezes",    "cuts",       "drains",        "rebalances",     "redis_outage", "redis_full",
     "data_loss",    "expiry",     "lost_mail",  "engine_outage", "sandbox_deaths", "host_loss",    "host_drain",
     "store_outage", "recreation", "truncation", "gaps",          "no_sweep",       "pool",         "tight",
-    "short_idle",   "repeats",    "signals",    "poison",        "durable",        "scattered"};
+    "short_idle",   "repeats",    "signals",    "poison",        "durable",        "scattered",    "sick",
+    "low_memory",   "caps",       "skewed",     "flood",         "capped",         "nested",       "rare_images"};
 
 static void drop(enum trait trait) {
     sim.traits &= ~((uint64_t)1 << trait);
 }
 
 static void pick_traits(void) {
-    for (enum trait trait = 0; trait < TRAIT_COUNT; trait++) {
+    for (enum trait trait = 0; trait < SKEWED; trait++) {
         bool common = trait <= REBALANCES || trait == REPEATS || trait == SIGNALS || trait == DURABLE || trait == POOL;
         sim.traits |= (uint64_t)sim_chance(common ? 35 : 10) << trait;
     }
@@ -54,6 +58,7 @@ static void configure(struct settings *settings) {
     settings->sweep_interval_ms = 1000;
     settings->unreachable_timeout_ms = has(HOST_LOSS) ? 1500 : 20000;
     settings->pool_size = has(POOL) ? sim_between(1, 2) : 0;
+    settings->user_concurrency = has(CAPS) ? sim_between(1, 3) : 0;
     if (has(SHORT_IDLE))
         settings->defaults.idle_timeout_ms = sim_between(200, 1200);
     if (has(TIGHT)) {
@@ -70,10 +75,14 @@ static void run_until(int64_t at_ms) {
         sim.now_ms = at_ms;
 }
 
-static void run_schedule(uint64_t seed, uint64_t traits) {
-    sim = (struct sim){.seed = seed, .traits = traits, .now_ms = EPOCH_MS, .began_at_ms = EPOCH_MS};
+static void run_schedule(uint64_t seed, uint64_t traits, int scale) {
+    memset(&sim, 0, sizeof sim); /* It is too large for a literal on the stack. */
+    sim.seed = seed;
+    sim.traits = traits;
+    sim.scale = scale;
+    sim.now_ms = sim.began_at_ms = EPOCH_MS;
     sim_seed(seed);
-    alarm(SCHEDULE_LIMIT_S);
+    alarm(SCHEDULE_LIMIT_S * (unsigned)(scale / FEW_WORKERS));
     json_t **tables[] = {&sim.objects, &sim.checkpoints, &sim.dead_members, &sim.epochs};
     for (size_t i = 0; i < COUNT_OF(tables); i++)
         *tables[i] = sim_keep(json_object());
@@ -81,13 +90,16 @@ static void run_schedule(uint64_t seed, uint64_t traits) {
         pick_traits();
     configure(&sim.settings);
     redis_model_command("FLUSHALL");
-    faults_plan();
-    workload_plan();
+    if (!scenario_plan()) {
+        faults_plan();
+        workload_plan();
+    }
 
     run_until(EPOCH_MS + BUSY_MS);
     while (!kafka_is_settled() && sim.now_ms < EPOCH_MS + SETTLE_LIMIT_MS && !sim.violation[0])
         run_until(sim.now_ms + FLEET_TICK_MS);
     check_replies();
+    scenario_check();
     if (!kafka_is_settled())
         sim_violation("an answered record was never committed");
 
@@ -116,19 +128,38 @@ static uint64_t read_traits(char **names) {
     return traits;
 }
 
+static int compare_scales(void) {
+    static const int scales[] = {FEW_WORKERS, MAX_NODES};
+    double commands[COUNT_OF(scales)];
+    redis_model_start();
+    for (size_t i = 0; i < COUNT_OF(scales) && !sim.violation[0]; i++) {
+        run_schedule(1, (uint64_t)1 << SKEWED, scales[i]);
+        commands[i] = (double)sim.redis_commands / (double)sim.job_count;
+        printf("%d workers: slots %.1f%% busy, %.0f Redis commands a job\n", scales[i], sim.busy_share * 100,
+               commands[i]);
+        if (commands[i] > commands[0] * MAX_GROWTH)
+            sim_violation("Redis's work for a job grows with the number of workers");
+    }
+    redis_model_stop();
+    printf("%s\n", sim.violation);
+    return sim.violation[0] != 0;
+}
+
 int main(int argc, char **argv) {
     sim_verbose = argc > 1 && strcmp(argv[1], "-v") == 0;
     argv += sim_verbose;
+    log_set_level(LOG_LEVEL_OFF);
+    if (argv[1] && strcmp(argv[1], "scale") == 0)
+        return compare_scales();
     if (argc - sim_verbose < 3) {
-        (void)fputs("usage: simulation [-v] FIRST_SEED COUNT [TRAIT...]\n", stderr);
+        (void)fputs("usage: simulation [-v] FIRST_SEED COUNT [TRAIT...], or simulation scale\n", stderr);
         return 2;
     }
     uint64_t first = strtoull(argv[1], NULL, 10), count = strtoull(argv[2], NULL, 10), traits = read_traits(argv + 3);
-    log_set_level(LOG_LEVEL_OFF);
     redis_model_start();
     size_t records = 0;
     for (uint64_t seed = first; seed < first + count && !sim.violation[0]; seed++) {
-        run_schedule(seed, traits);
+        run_schedule(seed, traits, FEW_WORKERS);
         records += sim.entry_count;
     }
     redis_model_stop();

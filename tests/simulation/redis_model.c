@@ -128,6 +128,8 @@ static void deliver_letter(void *arg) {
 }
 
 static void post(const char *channel, struct bytes message) {
+    scoped_json json_t *decoded = codec_decode(ENCODING_MSGPACK, message.data, message.len, &(struct error){0});
+    sim.records_mailed += value_has_text(decoded, "type", "job");
     const char *recipient = channel + strlen(NAMESPACE ":mail");
     for (struct node *node = sim.nodes; node < sim.nodes + sim.node_count; node++) {
         if ((*recipient && strcmp(recipient + 1, node->id) != 0) || (has(LOST_MAIL) && sim_chance(50)))

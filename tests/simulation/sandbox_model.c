@@ -31,6 +31,18 @@ static bool site_answers(int site) {
     return !sim.site_gone[site] && sim.now_ms >= sim.engine_down_until_ms[site];
 }
 
+static bool site_answers_to(const struct node *node, int site) {
+    return site_answers(site) && sim.now_ms >= node->sick_until_ms;
+}
+
+static int site_of(const struct node *node) {
+    return site_number(json_string_value(json_array_get(node->sites, 0)));
+}
+
+bool site_lacks_memory(const struct node *node) {
+    return has(LOW_MEMORY) && site_of(node) == 1;
+}
+
 static bool reaches(const struct node *node, int site) {
     size_t index;
     const json_t *name;
@@ -42,6 +54,17 @@ static bool reaches(const struct node *node, int site) {
 
 const json_t *sandboxes_sites(const struct sandboxes *all) {
     return ((const struct node *)all)->sites;
+}
+
+struct site_capacity sandboxes_capacity(const struct sandboxes *all, const char *backend) {
+    const struct node *node = (const struct node *)all;
+    return (struct site_capacity){.healthy = site_answers_to(node, site_of(node)),
+                                  .free_mb = site_lacks_memory(node) ? sim.settings.memory_headroom_mb : 8192,
+                                  .measured_at_ms = sim.now_ms};
+}
+
+const json_t *sandboxes_images(const struct sandboxes *all) {
+    return ((const struct node *)all)->images;
 }
 
 void sandboxes_discover(struct sandboxes *all, const struct sandbox_ref *ref) {}
@@ -97,8 +120,8 @@ static void end_call(void *arg) {
 
 static void create(void *arg) {
     struct call *call = arg;
-    int site = site_number(json_string_value(json_array_get(call->node->sites, 0)));
-    call->failed = !site_answers(site);
+    int site = site_of(call->node);
+    call->failed = !site_answers_to(call->node, site);
     if (!call->failed) {
         call->guest = guest_create(site, call->ref.id, call->fleet);
         call->guest->creator = call->node;
@@ -108,6 +131,7 @@ static void create(void *arg) {
 
 void sandboxes_create(struct sandboxes *all, const struct sandbox_spec *spec, created_fn *created, void *arg) {
     struct call *call = call_open(all, arg);
+    check_creation(call->node);
     call->created = created;
     (void)snprintf(call->ref.id, sizeof call->ref.id, "%s", spec->id);
     (void)snprintf(call->fleet, sizeof call->fleet, "%s", spec->fleet);
@@ -122,12 +146,12 @@ static bool is_wanted_spare(const struct guest *guest) {
 static void destroy(void *arg) {
     struct call *call = arg;
     struct guest *guest = call->guest;
-    call->failed = !site_answers(guest->site) || call->node->dead;
+    call->failed = !site_answers_to(call->node, guest->site) || call->node->dead;
     if (!call->failed) {
         sim_trace("%s destroys %s", call->node->id, guest->ref.id);
         if (!guest->creator)
             sim_violation("another fleet's sandbox was destroyed");
-        else if (is_wanted_spare(guest) && !has(DATA_LOSS) && !has(ENGINE_OUTAGE) && !has(HOST_LOSS))
+        else if (is_wanted_spare(guest) && !has(DATA_LOSS) && !has(ENGINE_OUTAGE) && !has(SICK) && !has(HOST_LOSS))
             sim_violation("a live worker's spare sandbox was destroyed");
         guest_kill(guest);
     }
@@ -182,7 +206,7 @@ static void greet(void *arg) {
     struct guest *guest = link->guest;
     if (link->closed)
         return;
-    if (!site_answers(guest->site)) {
+    if (!site_answers_to(link->node, guest->site)) {
         link_break(link, ERROR_TRANSIENT);
     } else if (!guest->alive || link->epoch < guest->epoch) {
         link_break(link, guest->alive ? ERROR_STALE : ERROR_GONE);

@@ -11,11 +11,11 @@
 #define NAMESPACE "sim"
 #define PARTITIONS 3 /* Of each topic. */
 #define SITES 2
-#define MAX_NODES 32
-#define MAX_JOBS 96
-#define MAX_OFFSETS 512
+#define MAX_NODES 200
+#define MAX_JOBS 3200
+#define MAX_OFFSETS 3200
 #define MAX_SESSIONS 8
-#define MAX_GUESTS 512
+#define MAX_GUESTS 4096
 #define LEASE_MS 1000
 #define BUSY_MS 3000 /* Jobs and faults begin within it. */
 
@@ -47,7 +47,15 @@ enum trait {
     SIGNALS,
     POISON,
     DURABLE,
-    SCATTERED, /* A session's jobs go to any partition, as when partitions are added. */
+    SCATTERED,  /* A session's jobs go to any partition, as when partitions are added. */
+    SICK,       /* One worker is cut off from its engine. */
+    LOW_MEMORY, /* One site has no memory to spare. */
+    CAPS,       /* The user may run few jobs at once. */
+    SKEWED,     /* From here on, each is a scenario of scenarios.c, and no seed picks it. */
+    FLOOD,
+    CAPPED,
+    NESTED,
+    RARE_IMAGES,
     TRAIT_COUNT,
 };
 
@@ -102,9 +110,10 @@ struct node {
     long incarnation; /* Its latest. It abandons a name whose joining was not answered. */
     char id[8];
     struct fleet *fleet;
-    json_t *sites;
+    json_t *sites, *images;
     bool dead, draining, leaving, troubled; /* A fault has made it miss heartbeats. */
     int64_t frozen_until_ms, redis_cut_until_ms, kafka_cut_until_ms, drain_deadline_ms;
+    int64_t sick_from_ms, sick_until_ms, lacked_room_at_ms;
     int64_t request_at_ms, reply_at_ms; /* Of its last, to keep the connection in order. */
     bool in_group, left_group, pumping;
     int generation;
@@ -168,6 +177,11 @@ struct sim {
     size_t guest_count;
     int64_t engine_down_until_ms[SITES], redis_down_until_ms, store_down_until_ms;
     bool site_gone[SITES], redis_full;
+    int scale; /* The number of workers under SKEWED, and what that measures. */
+    int64_t redis_commands;
+    size_t records_mailed;
+    double busy_share;
+
     json_t *objects, *checkpoints, *dead_members, *epochs;
 };
 
@@ -217,17 +231,30 @@ void guest_kill(struct guest *guest);
 void link_break(struct link *link, enum error_kind kind);
 bool link_is_live(const struct link *link);
 int site_number(const char *name);
+bool site_lacks_memory(const struct node *node);
 
 /* workload.c */
 void workload_plan(void);
+/* Takes fields. */
+struct planned *workload_send(enum kind kind, json_t *fields, int64_t duration_ms, int64_t at_ms, int partition);
 void workload_replied(struct entry *entry);
 void workload_saw_call(struct planned *job);
 
 /* faults.c */
 void faults_plan(void);
+void node_start(void *sites);
 void node_crash(void *arg);
 void nodes_end(void);
 struct node *node_named(const char *member);
+
+/* scenarios.c */
+bool scenario_plan(void); /* False if the traits name none. */
+void scenario_check(void);
+
+/* room_checker.c */
+void check_room(struct node *node); /* On each tick. */
+void check_full(const struct node *refuser);
+void check_creation(const struct node *creator);
 
 /* checker.c */
 void check_offer(const struct node *node, const json_t *args);

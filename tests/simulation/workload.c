@@ -59,6 +59,13 @@ static struct planned *plan_cell(enum kind kind, struct session *session) {
     return plan(kind, session, fields);
 }
 
+struct planned *workload_send(enum kind kind, json_t *fields, int64_t duration_ms, int64_t at_ms, int partition) {
+    struct planned *job = plan(kind, NULL, fields);
+    job->duration_ms = duration_ms;
+    send_later(job, at_ms, partition);
+    return job;
+}
+
 static void send_signal(struct planned *target, int64_t delay_ms) {
     json_t *fields = target->kind == KIND_TOOL ? value_pack("{sssssi}", "op", "tool_result", "call", "1", "value", 1)
                                                : value_pack("{ss}", "op", "cancel");
@@ -78,7 +85,7 @@ static void plan_blocker(struct session *session, int64_t at_ms) {
     struct planned *blocker = plan_cell(KIND_BLOCKER, session);
     int partition = partition_for(session);
     send_later(blocker, at_ms, partition);
-    if (has(TIGHT) || sim_chance(50)) {
+    if (has(TIGHT) || has(CAPS) || sim_chance(50)) {
         send_signal(blocker, at_ms + sim_between(-300, 1000));
         return;
     }

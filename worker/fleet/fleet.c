@@ -19,6 +19,7 @@ struct part {
     struct lease *lease;
     struct reaper *reaper;
     struct pool *pool;
+    struct placement *placement;
     struct backlog *backlog;
     struct drain_saves *saves;
     struct tasks tasks;
@@ -74,11 +75,28 @@ static bool has_tasks(void *tasks) {
     return tasks_count(tasks) > 0;
 }
 
-static void evict_spare(void *arg) {
+static bool evict_spare(void *arg) {
     const struct fleet *fleet = arg;
     FOR_PARTS (fleet, part)
         if (pool_evict_spare(part->pool))
-            return;
+            return true;
+    return false;
+}
+
+/* Its own namespace's sessions go first. */
+static void suspend_idle(void *arg, const struct tenant *tenant, int64_t count) {
+    const struct fleet *fleet = arg;
+    for (size_t i = 0; i < fleet->count && count > 0; i++) {
+        const struct part *part = &fleet->parts[(tenant->index + i) % fleet->count];
+        if (room_may_reclaim(scheduler_room(fleet->scheduler), tenant, part->tenant))
+            count -= pool_suspend_idle(part->pool, count);
+    }
+}
+
+static void on_scheduled(void *arg) {
+    const struct fleet *fleet = arg;
+    FOR_PARTS (fleet, part)
+        placement_update(part->placement);
 }
 
 static void part_open(struct part *part, struct fleet *fleet, struct tenant *tenant) {
@@ -92,10 +110,12 @@ static void part_open(struct part *part, struct fleet *fleet, struct tenant *ten
     part->lease = lease_open(tenant, &hooks, part);
     part->reaper = reaper_open(tenant, on_destroyed, part);
     part->pool = pool_open(tenant, fleet->scheduler, part->reaper);
+    part->placement = placement_open(tenant, fleet->scheduler);
     part->backlog = backlog_open(tenant, fleet->scheduler, &tasks_backlog_hooks, &part->tasks);
     part->saves = drain_saves_open(tenant, part->reaper, has_tasks, &part->tasks);
     part->tasks.services = (struct task_services){.tenant = tenant,
                                                   .scheduler = fleet->scheduler,
+                                                  .placement = part->placement,
                                                   .pool = part->pool,
                                                   .reaper = part->reaper,
                                                   .lease = part->lease};
@@ -117,7 +137,8 @@ struct fleet *fleet_open(const struct fleet_io *io, const char *worker_id) {
     for (size_t i = 0; i < fleet->count; i++)
         fleet->tenants[i] =
             (struct tenant){.context = &fleet->context, .namespace = settings->namespaces.items[i], .index = i};
-    fleet->scheduler = scheduler_open(fleet->tenants, evict_spare, fleet);
+    static const struct scheduler_hooks hooks = {evict_spare, suspend_idle, on_scheduled};
+    fleet->scheduler = scheduler_open(fleet->tenants, &hooks, fleet);
     for (size_t i = 0; i < fleet->count; i++)
         part_open(&fleet->parts[i], fleet, &fleet->tenants[i]);
     return fleet;
@@ -137,7 +158,10 @@ struct fleet_gauges fleet_gauges(const struct fleet *fleet, size_t index) {
                                  .waiting_jobs = (int64_t)tasks_count_waiting(&part->tasks),
                                  .longest_wait_ms = tasks_longest_wait_ms(&part->tasks),
                                  .sandboxes = scheduler_used(fleet->scheduler, part->tenant, USAGE_SANDBOXES),
-                                 .spares = pool_spare_count(part->pool),
+                                 .free_slots = room_free_slots(scheduler_room(fleet->scheduler), part->tenant),
+                                 .free_sandboxes = placement_free_sandboxes(part->placement),
+                                 .healthy = context_site(&fleet->context).healthy,
+                                 .spares = scheduler_used(fleet->scheduler, part->tenant, USAGE_SPARES),
                                  .partitions = (int64_t)backlog_assigned_count(part->backlog),
                                  .backlog_bytes = (int64_t)backlog_held_bytes(part->backlog)};
 }
@@ -162,6 +186,7 @@ void fleet_tick(struct fleet *fleet) {
         scheduler_tick(fleet->scheduler, part->tenant);
         tasks_tick(&part->tasks);
         pool_tick(part->pool);
+        placement_tick(part->placement);
         reaper_tick(part->reaper);
         drain_saves_tick(part->saves);
     }
@@ -174,7 +199,7 @@ void fleet_mail(struct fleet *fleet, const char *channel, struct bytes message) 
         return;
     scoped_json json_t *decoded = codec_decode(ENCODING_MSGPACK, message.data, message.len, &(struct error){0});
     FOR_PARTS (fleet, part)
-        if (mail_is_for(part->tenant, channel))
+        if (mail_is_for(part->tenant, channel) && !placement_read_mail(part->placement, decoded))
             tasks_read_mail(&part->tasks, decoded);
     scheduler_run(fleet->scheduler);
 }
@@ -258,6 +283,7 @@ void fleet_close(struct fleet *fleet) {
     FOR_PARTS (fleet, part) {
         drain_saves_close(part->saves);
         backlog_close(part->backlog);
+        placement_close(part->placement);
         pool_close(part->pool);
         reaper_close(part->reaper);
         lease_close(part->lease);

@@ -12,6 +12,7 @@ struct fleet;
 /* One namespace's present state, for the metrics. */
 struct fleet_gauges {
     int64_t running_jobs, waiting_jobs, longest_wait_ms, sandboxes, spares, partitions, backlog_bytes;
+    int64_t free_slots, free_sandboxes, healthy;
 };
 
 /* Borrows what io points to. The id has no '+'. */

@@ -6,6 +6,10 @@
 
 #define OUTAGE_LOG_INTERVAL_MS 5000
 
+struct site_capacity context_site(const struct context *context) {
+    return sandboxes_capacity(context->io.sandboxes, context->settings->backend);
+}
+
 void fleet_log_outage(int64_t *logged_at_ms, const char *dependency, const struct error *err) {
     outages_count(dependency);
     int64_t now_ms = clock_steady_ms();

@@ -6,6 +6,7 @@
 #include "common/base/settings.h"
 #include "worker/checkpoint/checkpoint.h"
 #include "worker/fleet/metrics/counters.h"
+#include "worker/sandbox/sandboxes.h"
 
 #define FLEET_TICK_MS 100
 #define WORKER_ID_SIZE 80
@@ -49,6 +50,8 @@ struct tenant {
     char fleet_id[FLEET_ID_SIZE];
     bool joined; /* It holds a lease. */
 };
+
+struct site_capacity context_site(const struct context *context); /* Of the default backend. */
 
 /* Counts each outage, and logs at most one every few seconds for each *logged_at_ms. */
 void fleet_log_outage(int64_t *logged_at_ms, const char *dependency, const struct error *err);

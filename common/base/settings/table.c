@@ -117,7 +117,7 @@ const struct setting settings_table[] = {
      .most = 100000},
     {"max-sandboxes", SETTING_INTEGER, AT(max_sandboxes), "256", "Sandboxes that a worker holds, busy or idle", WORKING,
      .least = 1, .most = 100000},
-    {"memory-headroom-mb", SETTING_INTEGER, AT(memory_headroom_mb), "512",
+    {"memory-headroom-mb", SETTING_INTEGER, AT(memory_headroom_mb), "256",
      "Memory that must stay free on the sandboxes' machine for a worker to create another there", WORKING, .most = 1e9},
     {"total-memory-mb", SETTING_INTEGER, AT(total_memory_mb), "0",
      "The most that the memory limits of a worker's sandboxes may add up to; 0 is no limit", WORKING, .most = 1e9},

@@ -1,3 +1,3 @@
 """One module for each section, with a function run(bench)."""
 
-NAMES = "cell load pool sessionless memory languages gateway failover scaling replay durable backlog endurance".split()
+NAMES = "cell load pool sessionless memory languages gateway failover fleet scaling replay durable backlog endurance".split()

@@ -32,6 +32,20 @@ static json_t *describe_session(const json_t *session, const json_t *workers) {
     return shown;
 }
 
+/* A worker of release 0.1 reports no room. */
+static json_t *describe_worker(const json_t *worker) {
+    const json_t *room = value_get(worker, "room");
+    json_t *shown =
+        value_pack("{sOsbsbsO?sn}", "id", value_get(worker, "id"), "draining", value_get_flag(worker, "draining"),
+                   "healthy", !value_get_flag(worker, "unhealthy"), "sites", value_get(worker, "sites"), "room");
+    static const char *const fields[] = {"running", "free_slots", "waiting", "sandboxes", "free_sandboxes", "free_mb"};
+    if (room)
+        json_object_set_new(shown, "room", json_object());
+    for (size_t i = 0; room && i < COUNT_OF(fields); i++)
+        json_object_update_new(value_get(shown, "room"), value_pack("{sO?}", fields[i], value_get(room, fields[i])));
+    return shown;
+}
+
 static json_t *list_sessions(const struct status_request *request, struct view *view, const char *namespace,
                              const json_t *workers, bool *more, struct error *err) {
     scoped_json json_t *sessions = must(json_array());
@@ -64,20 +78,19 @@ static json_t *describe_fleet(const struct status_request *request, struct view 
         size_t index;
         workers = must(json_array());
         json_array_foreach (value_get(counted, "workers"), index, worker)
-            json_array_append_new(workers,
-                                  value_pack("{sOsbsO?}", "id", value_get(worker, "id"), "draining",
-                                             value_get_flag(worker, "draining"), "sites", value_get(worker, "sites")));
+            json_array_append_new(workers, describe_worker(worker));
         struct error err;
         if (!(sessions = list_sessions(request, view, namespace, workers, &more, &err)))
             json_array_append_new(errors, json_string(err.message));
     }
     char now[CLOCK_TEXT_SIZE];
     clock_format(now, clock_wall_ms());
-    return value_pack("{si ss ss so? sO? sO? sO? sO? sO? so? sb so}", "v", 1, "namespace", namespace, "time", now,
-                      "workers", workers, "session_count", value_get(counted, "sessions"), "sandbox_count",
-                      value_get(counted, "sandboxes"), "lag", value_get(counted, "lag"), "partition_lag",
-                      value_get(counted, "partition_lag"), "dead_letters", value_get(counted, "dead_letters"),
-                      "sessions", sessions, "more_sessions", more, "errors", errors);
+    return value_pack("{si ss ss so? sO? sO? sO? sO? sO? sO? so? sb so}", "v", 1, "namespace", namespace, "time", now,
+                      "workers", workers, "demand", value_get(counted, "demand"), "session_count",
+                      value_get(counted, "sessions"), "sandbox_count", value_get(counted, "sandboxes"), "lag",
+                      value_get(counted, "lag"), "partition_lag", value_get(counted, "partition_lag"), "dead_letters",
+                      value_get(counted, "dead_letters"), "sessions", sessions, "more_sessions", more, "errors",
+                      errors);
 }
 
 static json_t *show_seconds(const json_t *seconds) {
@@ -98,16 +111,27 @@ static void print_table(struct buffer *out, json_t *rows) {
     json_decref(rows);
 }
 
+static json_t *show_share(const json_t *room, const char *used, const char *unused) {
+    int64_t count = value_get_int(room, used, 0);
+    return room ? json_sprintf("%" PRId64 "/%" PRId64, count, count + value_get_int(room, unused, 0)) : NULL;
+}
+
 static void print_workers(struct buffer *out, const json_t *workers) {
-    json_t *rows = value_pack("[[sss]]", "WORKER", "STATE", "SITES"), *worker, *site;
+    json_t *rows = value_pack("[[sssssss]]", "WORKER", "STATE", "JOBS", "WAITING", "SANDBOXES", "FREE MB", "SITES");
+    const json_t *worker, *site;
     size_t index, number;
     json_array_foreach (workers, index, worker) {
         scoped_buffer struct buffer sites = {0};
         json_array_foreach (value_get(worker, "sites"), number, site)
             buffer_printf(&sites, "%s%s", number ? "," : "", value_is_text(site) ? json_string_value(site) : "?");
-        json_array_append_new(rows,
-                              value_pack("[Oss?]", value_get(worker, "id"),
-                                         value_get_flag(worker, "draining") ? "draining" : "serving", sites.data));
+        const json_t *room = value_get(worker, "room");
+        const char *state = value_get_flag(worker, "draining")  ? "draining"
+                            : value_get_flag(worker, "healthy") ? "serving"
+                                                                : "unhealthy";
+        json_array_append_new(rows, value_pack("[Oso?O?o?O?s?]", value_get(worker, "id"), state,
+                                               show_share(room, "running", "free_slots"), value_get(room, "waiting"),
+                                               show_share(room, "sandboxes", "free_sandboxes"),
+                                               value_get(room, "free_mb"), sites.data));
     }
     print_table(out, rows);
 }
@@ -137,12 +161,12 @@ static void print_sessions(struct buffer *out, const json_t *sessions) {
 }
 
 static void print_fleet(struct buffer *out, const json_t *fleet) {
-    const json_t *workers = value_get(fleet, "workers");
-    scoped_json json_t *rows =
-        value_pack("[[ssssss][Oo?O?O?O?O?]]", "NAMESPACE", "WORKERS", "SESSIONS", "SANDBOXES", "LAG", "DEAD LETTERS",
-                   value_get(fleet, "namespace"), workers ? json_integer((json_int_t)json_array_size(workers)) : NULL,
-                   value_get(fleet, "session_count"), value_get(fleet, "sandbox_count"), value_get(fleet, "lag"),
-                   value_get(fleet, "dead_letters"));
+    const json_t *workers = value_get(fleet, "workers"), *demand = value_get(fleet, "demand");
+    scoped_json json_t *rows = value_pack(
+        "[[sssssss][Oo?O?O?O?O?o?]]", "NAMESPACE", "WORKERS", "SESSIONS", "SANDBOXES", "LAG", "DEAD LETTERS", "DEMAND",
+        value_get(fleet, "namespace"), workers ? json_integer((json_int_t)json_array_size(workers)) : NULL,
+        value_get(fleet, "session_count"), value_get(fleet, "sandbox_count"), value_get(fleet, "lag"),
+        value_get(fleet, "dead_letters"), demand ? json_sprintf("%.0f%%", json_number_value(demand) * 100) : NULL);
     terminal_table(out, rows);
     size_t index;
     json_t *error;

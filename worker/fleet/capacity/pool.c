@@ -3,13 +3,18 @@
 #include <assert.h>
 #include <stdio.h>
 #include <uthash.h>
+#include <utlist.h>
 
 #include "common/base/clock.h"
+#include "common/base/log.h"
 #include "common/base/random.h"
+#include "common/wire/policy.h"
 #include "worker/fleet/redis/stored.h"
 
 #define REFILL_PAUSE_MS 5000  /* After a spare has failed. */
 #define SHRINK_AFTER_MS 30000 /* Without a miss, what the pool has grown by is halved. */
+#define SETTLE_MS 1000        /* After which a new sandbox uses about as much memory as it is going to. */
+#define SUSPEND_MAX_MS 5000   /* A suspended session's sandbox should be gone by then. */
 
 enum stage { STAGE_RESERVED, STAGE_CREATING, STAGE_LINKING, STAGE_RESTORING, STAGE_READY };
 
@@ -26,6 +31,19 @@ struct held_sandbox {
     bool pooled;      /* It is one of the spares that wait for a job. */
     bool sessionless; /* It serves a job with no session. */
     bool closed;      /* It is off the table, and is freed once its creation ends. */
+
+    /* From its options. */
+    char backend[sizeof((struct sandbox_ref){0}).backend];
+    int64_t memory_mb;
+    bool durable;
+
+    char *session;               /* If that is durable, unless Redis has refused to suspend it since its last job. */
+    int64_t suspending_until_ms; /* Redis has been asked to do that. */
+    int64_t used_at_ms;          /* When a job last returned it. */
+    bool unmeasured;             /* The site's free memory may not show it yet. */
+    int64_t ready_at_ms;
+    int64_t counted[USAGE_OFFERS]; /* What the scheduler has been told of it. */
+    struct held_sandbox *unmeasured_prev, *unmeasured_next;
     UT_hash_handle hh;
 };
 
@@ -34,7 +52,8 @@ struct pool {
     struct scheduler *scheduler;
     struct reaper *reaper;
     struct held_sandbox *sandboxes; /* By id. */
-    int64_t spares, creating, refill_at_ms;
+    struct held_sandbox *unmeasured;
+    int64_t creating, refill_at_ms;
     int64_t extra_spares, shrink_at_ms; /* Wanted beyond --pool-size, because jobs found the pool empty. */
 };
 
@@ -55,35 +74,71 @@ static struct held_sandbox *find(const struct pool *pool, const char *id) {
     return sandbox;
 }
 
-/* With a NULL id, it gets a new one. */
+static int64_t spare_count(const struct pool *pool) {
+    return scheduler_used(pool->scheduler, pool->tenant, USAGE_SPARES);
+}
+
+/* Tells the scheduler of a change in any of the fields that it reads here. */
+static void recount(struct held_sandbox *sandbox, bool exists) {
+    int64_t uses[COUNT_OF(sandbox->counted)] = {
+        [USAGE_SANDBOXES] = 1,
+        [USAGE_SPARES] = sandbox->pooled,
+        [USAGE_READY_SPARES] = sandbox->pooled && sandbox->stage == STAGE_READY,
+        [USAGE_RECLAIMABLE] = sandbox->pooled || sandbox->sessionless || sandbox->closed || sandbox->session,
+        [USAGE_LIMITS_MB] = sandbox->memory_mb,
+        [USAGE_UNMEASURED_MB] = sandbox->unmeasured ? room_allowance_mb(sandbox->memory_mb) : 0,
+    };
+    for (enum usage usage = 0; usage < COUNT_OF(uses); usage++) {
+        int64_t change = (exists ? uses[usage] : 0) - sandbox->counted[usage];
+        sandbox->counted[usage] += change;
+        if (change)
+            scheduler_count(sandbox->pool->scheduler, sandbox->pool->tenant, usage, change);
+    }
+}
+
+static struct site_capacity site_of(const struct held_sandbox *sandbox) {
+    return sandboxes_capacity(sandbox->pool->tenant->context->io.sandboxes, sandbox->backend);
+}
+
+static void set_measured(struct held_sandbox *sandbox) {
+    if (sandbox->unmeasured)
+        DL_DELETE2(sandbox->pool->unmeasured, sandbox, unmeasured_prev, unmeasured_next);
+    sandbox->unmeasured = false;
+}
+
+/* With a NULL id, it is a new sandbox, and gets one. */
 static struct held_sandbox *sandbox_open(struct pool *pool, const char *id, const char *options) {
+    const struct context *context = pool->tenant->context;
+    scoped_json json_t *decoded = strcmp(options, context->default_options_text) == 0
+                                      ? json_incref(context->default_options)
+                                      : stored_value(options);
+    const char *backend = value_get_text(decoded, "backend");
     struct held_sandbox *sandbox = memory_zeroed(sizeof *sandbox);
-    *sandbox = (struct held_sandbox){.pool = pool, .request.options = text_copy(options)};
+    *sandbox = (struct held_sandbox){.pool = pool,
+                                     .request.options = text_copy(options),
+                                     .memory_mb = value_get_int(decoded, "memory_mb", 0),
+                                     .durable = value_get_flag(decoded, "durable")};
+    (void)snprintf(sandbox->backend, sizeof sandbox->backend, "%s", backend ? backend : "");
     (void)snprintf(sandbox->ref.id, sizeof sandbox->ref.id, "%s", id ? id : "sandfleet-");
     if (!id)
         random_hex(sandbox->ref.id + strlen(sandbox->ref.id), 20);
+    sandbox->unmeasured = !id && site_of(sandbox).free_mb >= 0;
+    if (sandbox->unmeasured)
+        DL_APPEND2(pool->unmeasured, sandbox, unmeasured_prev, unmeasured_next);
     HASH_ADD_STR(pool->sandboxes, ref.id, sandbox);
-    scheduler_count(pool->scheduler, pool->tenant, USAGE_SANDBOXES, 1);
     return sandbox;
-}
-
-static void remove_from_spares(struct held_sandbox *sandbox) {
-    sandbox->pool->spares -= sandbox->pooled;
-    sandbox->pooled = false;
-}
-
-static void set_sessionless(struct held_sandbox *sandbox, bool sessionless) {
-    const struct pool *pool = sandbox->pool;
-    scheduler_count(pool->scheduler, pool->tenant, USAGE_SESSIONLESS_SANDBOXES, sessionless - sandbox->sessionless);
-    sandbox->sessionless = sessionless;
 }
 
 static void lend(struct held_sandbox *sandbox, struct borrower *borrower) {
     assert(sandbox->borrower == borrower || (!sandbox->borrower && !borrower->sandbox));
-    remove_from_spares(sandbox);
-    set_sessionless(sandbox, borrower->sessionless);
+    sandbox->pooled = false;
+    sandbox->sessionless = borrower->sessionless;
+    if (sandbox->durable && !sandbox->sessionless && !sandbox->session)
+        sandbox->session = text_copy(borrower->session);
+    sandbox->suspending_until_ms = 0;
     sandbox->borrower = borrower;
     borrower->sandbox = sandbox;
+    recount(sandbox, true);
 }
 
 static void lend_spare(struct held_sandbox *sandbox, struct borrower *borrower, const struct sandbox_request *request) {
@@ -96,13 +151,15 @@ static void end_loan(struct held_sandbox *sandbox) {
     if (sandbox->borrower)
         sandbox->borrower->sandbox = NULL;
     sandbox->borrower = NULL;
+    sandbox->used_at_ms = clock_steady_ms();
 }
 
 static void sandbox_free(struct held_sandbox *sandbox) {
     struct pool *pool = sandbox->pool;
     if (!sandbox->bound && sandbox->stage != STAGE_RESERVED)
         reaper_discard(pool->reaper, &sandbox->ref);
-    scheduler_count(pool->scheduler, pool->tenant, USAGE_SANDBOXES, -1);
+    recount(sandbox, false);
+    free(sandbox->session);
     free(sandbox->request.options);
     free(sandbox->request.checkpoint);
     json_decref(sandbox->request.stated);
@@ -112,14 +169,15 @@ static void sandbox_free(struct held_sandbox *sandbox) {
 
 static void sandbox_close(struct held_sandbox *sandbox) {
     end_loan(sandbox);
-    remove_from_spares(sandbox);
-    set_sessionless(sandbox, false);
+    sandbox->pooled = false;
+    set_measured(sandbox);
     HASH_DEL(sandbox->pool->sandboxes, sandbox);
     if (sandbox->restore)
         transfer_abandon(sandbox->restore);
     if (sandbox->link)
         link_close(sandbox->link);
     sandbox->closed = true;
+    recount(sandbox, true);
     if (sandbox->stage != STAGE_CREATING)
         sandbox_free(sandbox);
 }
@@ -144,6 +202,7 @@ static void on_restored(void *arg, const struct transfer_outcome *outcome, const
         borrower->hooks->restore_failed(borrower->owner, err);
     } else {
         sandbox->stage = STAGE_READY;
+        sandbox->ready_at_ms = clock_steady_ms();
         sandbox->lost = stored_text(outcome->lost);
         borrower->hooks->ready(borrower->owner);
     }
@@ -167,6 +226,8 @@ static void on_linked(void *arg) {
     struct held_sandbox *sandbox = arg;
     struct scheduler *scheduler = sandbox->pool->scheduler;
     sandbox->stage = STAGE_READY;
+    sandbox->ready_at_ms = clock_steady_ms();
+    recount(sandbox, true);
     if (sandbox->borrower && !start_restore(sandbox))
         sandbox->borrower->hooks->ready(sandbox->borrower->owner);
     scheduler_run(scheduler);
@@ -245,7 +306,7 @@ static void start_creation(struct held_sandbox *sandbox) {
 }
 
 static struct held_sandbox *find_spare(const struct pool *pool, enum stage least) {
-    for (struct held_sandbox *sandbox = pool->spares ? pool->sandboxes : NULL; sandbox; sandbox = sandbox->hh.next)
+    for (struct held_sandbox *sandbox = spare_count(pool) ? pool->sandboxes : NULL; sandbox; sandbox = sandbox->hh.next)
         if (sandbox->pooled && sandbox->stage >= least)
             return sandbox;
     return NULL;
@@ -257,34 +318,35 @@ static bool fits_spares(const struct pool *pool, const struct sandbox_request *r
            !json_object_size(request->stated);
 }
 
-bool pool_take_spare(struct borrower *borrower, const struct sandbox_request *request) {
-    struct pool *pool = borrower->pool;
-    struct held_sandbox *sandbox = fits_spares(pool, request) ? find_spare(pool, STAGE_READY) : NULL;
-    if (sandbox)
-        lend_spare(sandbox, borrower, request);
-    pool->tenant->counters.pool_hits += sandbox != NULL;
-    return sandbox;
+struct sandbox_kind pool_kind_of(const struct pool *pool, const struct sandbox_request *request, json_t **options) {
+    const struct context *context = pool->tenant->context;
+    bool usual = strcmp(request->options, context->default_options_text) == 0;
+    *options = usual ? json_incref(context->default_options) : stored_value(request->options);
+    const char *backend = value_get_text(*options, "backend"), *image = value_get_text(*options, "image");
+    scoped_json json_t *only_backend = value_pack("{ss?}", "backend", backend);
+    scoped_json json_t *defaults = usual ? NULL : policy_options(context->settings, only_backend);
+    int64_t memory_mb = value_get_int(*options, "memory_mb", 0);
+    return (struct sandbox_kind){.backend = backend ? backend : "",
+                                 .image = usual || (image && value_has_text(defaults, "image", image)) ? NULL : image,
+                                 .memory_mb = memory_mb > 0 ? memory_mb : 1,
+                                 .fits_spares = fits_spares(pool, request)};
 }
 
-void pool_reserve(struct borrower *borrower, const struct sandbox_request *request) {
+bool pool_provide(struct borrower *borrower, const struct sandbox_request *request) {
     struct pool *pool = borrower->pool;
     const struct settings *settings = pool->tenant->context->settings;
+    struct held_sandbox *spare = fits_spares(pool, request) ? find_spare(pool, STAGE_READY) : NULL;
+    lend_spare(spare ? spare : sandbox_open(pool, NULL, request->options), borrower, request);
+    if (spare) {
+        pool->tenant->counters.pool_hits++;
+        return !start_restore(spare);
+    }
     if (settings->pool_size && fits_spares(pool, request)) {
         pool->extra_spares += pool->extra_spares < settings->pool_size * (settings->pool_growth - 1);
         pool->shrink_at_ms = clock_steady_ms() + SHRINK_AFTER_MS;
     }
     pool->tenant->counters.pool_misses++;
-    lend_spare(sandbox_open(pool, NULL, request->options), borrower, request);
-}
-
-bool pool_prepare(struct borrower *borrower) {
-    struct held_sandbox *sandbox = borrower->sandbox;
-    if (!sandbox)
-        return true;
-    assert(sandbox->stage == STAGE_RESERVED || sandbox->stage == STAGE_READY);
-    if (sandbox->stage == STAGE_READY)
-        return !start_restore(sandbox);
-    start_creation(sandbox);
+    start_creation(borrower->sandbox);
     return false;
 }
 
@@ -373,26 +435,87 @@ bool pool_evict_spare(struct pool *pool) {
     return true;
 }
 
+static void on_suspended(void *arg, const struct script_reply *reply, const struct error *err) {
+    struct pool *pool = arg;
+    if (!script_says(reply, "suspended") || pool->tenant->context->stopped)
+        return;
+    size_t index;
+    const json_t *item;
+    json_array_foreach (value_get(reply->answer, "suspended"), index, item)
+        log_info("suspended", "{ssss}", "namespace", pool->tenant->namespace, "session",
+                 strchr(json_string_value(item), ':') + 1);
+    pool->tenant->counters.suspended += index;
+    json_array_foreach (value_get(reply->answer, "kept"), index, item) {
+        struct held_sandbox *sandbox = find(pool, json_string_value(item));
+        if (sandbox && !sandbox->borrower && sandbox->suspending_until_ms) {
+            text_replace(&sandbox->session, NULL);
+            recount(sandbox, true);
+        }
+    }
+    reaper_carry_out(pool->reaper, reply, NULL, NULL);
+}
+
+/* Also counts those that are being suspended. */
+static struct held_sandbox *find_longest_idle(const struct pool *pool, int64_t *suspending) {
+    struct held_sandbox *longest = NULL;
+    *suspending = 0;
+    for (struct held_sandbox *sandbox = pool->sandboxes; sandbox; sandbox = sandbox->hh.next) {
+        if (!sandbox->session || sandbox->borrower)
+            continue;
+        if (sandbox->suspending_until_ms > clock_steady_ms())
+            ++*suspending;
+        else if (!longest || sandbox->used_at_ms < longest->used_at_ms)
+            longest = sandbox;
+    }
+    return longest;
+}
+
+int64_t pool_suspend_idle(struct pool *pool, int64_t count) {
+    scoped_json json_t *idle = must(json_array());
+    int64_t suspending;
+    for (struct held_sandbox *sandbox; (sandbox = find_longest_idle(pool, &suspending)) && suspending < count;) {
+        sandbox->suspending_until_ms = clock_steady_ms() + SUSPEND_MAX_MS;
+        json_array_append_new(idle, value_pack("{ssss}", "session", sandbox->session, "sandbox", sandbox->ref.id));
+    }
+    if (json_array_size(idle))
+        script_call(pool->tenant, SCRIPT_SUSPEND, value_pack("{sO}", "idle", idle), NULL, 0, on_suspended, pool);
+    return suspending;
+}
+
+static void note_measured(struct pool *pool) {
+    struct held_sandbox *sandbox, *next;
+    DL_FOREACH_SAFE2 (pool->unmeasured, sandbox, next, unmeasured_next) {
+        if (sandbox->stage == STAGE_READY && site_of(sandbox).measured_at_ms >= sandbox->ready_at_ms + SETTLE_MS) {
+            set_measured(sandbox);
+            recount(sandbox, true);
+        }
+    }
+}
+
+static bool has_room_for_spare(const struct pool *pool) {
+    const struct settings *settings = pool->tenant->context->settings;
+    struct sandbox_kind kind = {.backend = settings->backend, .memory_mb = settings->defaults.memory_mb};
+    return !scheduler_waiting(pool->scheduler, pool->tenant, NEED_SANDBOX) &&
+           room_left(scheduler_room(pool->scheduler), pool->tenant, &kind);
+}
+
 void pool_tick(struct pool *pool) {
     const struct context *context = pool->tenant->context;
+    note_measured(pool);
     if (clock_steady_ms() >= pool->shrink_at_ms) {
         pool->extra_spares /= 2;
         pool->shrink_at_ms = clock_steady_ms() + SHRINK_AFTER_MS;
     }
     int64_t wanted = context->draining ? 0 : context->settings->pool_size + pool->extra_spares;
-    for (struct held_sandbox *sandbox; pool->spares > wanted && (sandbox = find_spare(pool, STAGE_RESERVED));)
+    for (struct held_sandbox *sandbox; spare_count(pool) > wanted && (sandbox = find_spare(pool, STAGE_RESERVED));)
         sandbox_close(sandbox);
-    while (pool->spares < wanted && pool->tenant->joined && clock_steady_ms() >= pool->refill_at_ms &&
-           scheduler_has_free(pool->scheduler, pool->tenant, NEED_ROOM)) {
+    while (spare_count(pool) < wanted && pool->tenant->joined && clock_steady_ms() >= pool->refill_at_ms &&
+           has_room_for_spare(pool)) {
         struct held_sandbox *sandbox = sandbox_open(pool, NULL, context->default_options_text);
         sandbox->pooled = true;
-        pool->spares++;
+        recount(sandbox, true);
         start_creation(sandbox);
     }
-}
-
-int64_t pool_spare_count(const struct pool *pool) {
-    return pool->spares;
 }
 
 bool pool_is_creating(const struct pool *pool) {

@@ -20,6 +20,7 @@ struct borrower {
     struct pool *pool;
     const struct borrower_hooks *hooks;
     void *owner;
+    const char *session; /* The name of its Redis key. */
     bool sessionless;
     struct held_sandbox *sandbox; /* Only the pool sets it. */
 };
@@ -35,12 +36,11 @@ struct pool *pool_open(struct tenant *tenant, struct scheduler *scheduler, struc
 void pool_tick(struct pool *pool); /* Creates spares, or in a drain discards them. */
 void pool_close(struct pool *pool);
 
-/* To get a spare, take a ready one or else reserve room for a new one, and then prepare it. */
-bool pool_take_spare(struct borrower *borrower, const struct sandbox_request *request);
-void pool_reserve(struct borrower *borrower, const struct sandbox_request *request);
-/* Creates and restores the borrower's spare as needed. True if there is nothing to wait for; otherwise a hook follows.
- */
-bool pool_prepare(struct borrower *borrower);
+/* The kind borrows from *options, which the caller must release if it is set. */
+struct sandbox_kind pool_kind_of(const struct pool *pool, const struct sandbox_request *request, json_t **options);
+/* Lends a ready spare or else creates one, for which there must be room, and restores it if need be. True if there is
+ * nothing to wait for; otherwise a hook follows. */
+bool pool_provide(struct borrower *borrower, const struct sandbox_request *request);
 json_t *pool_describe_spare(const struct borrower *borrower); /* For the offer script, or NULL if it has none ready. */
 
 /* The ref of a bound sandbox that the pool holds, which saves parsing it for each job, or NULL. */
@@ -56,5 +56,6 @@ void pool_forget_destroyed(struct pool *pool, const char *id);
 void pool_disconnect_all(struct pool *pool, const struct error *why); /* Each borrower is told that it failed. */
 void pool_destroy_all(struct pool *pool);                             /* For the embedded stack, with nothing lent. */
 bool pool_evict_spare(struct pool *pool);                             /* False if it has none ready. */
-int64_t pool_spare_count(const struct pool *pool);
+/* Sees that up to `count` idle durable sessions are being suspended, the longest idle first. Returns how many are. */
+int64_t pool_suspend_idle(struct pool *pool, int64_t count);
 bool pool_is_creating(const struct pool *pool);

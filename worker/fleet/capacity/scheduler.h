@@ -1,61 +1,75 @@
-/* Decides which waiting job goes next. It shares the worker's slots (--concurrency) and its room for sandboxes
- * (--max-sandboxes) among the namespaces, and limits how many offers and unsent replies are in memory at once.
+/* Decides which waiting job goes next. It shares what room.h says is free among the namespaces, and within each among
+ * its users, and limits how many offers and unsent replies are in memory at once.
  *
  * A job holds a ticket and says what it waits for. The scheduler knows nothing else of it, and answers through hooks.
  */
 #pragma once
 
-#include "worker/fleet/tenant.h"
+#include "worker/fleet/capacity/sandbox_queue.h"
 
 struct scheduler;
 struct ticket;
 
 enum need {
-    NEED_OFFER,     /* Permission to call the offer script. */
-    NEED_ROOM,      /* Room for one more sandbox. */
-    NEED_SLOT,      /* The ticket holds the slot once it is granted. */
-    NEED_EXCLUSIVE, /* A slot that only one ticket has at a time, for a job's last attempt. Other jobs run beside it. */
-    NEED_COUNT,
+    NEED_OFFER,      /* Permission to call the offer script. */
+    NEED_SLOT,       /* The ticket holds the slot once it is granted. */
+    NEED_EXCLUSIVE,  /* A slot that only one ticket has at a time, for a job's last attempt. Others run beside it. */
+    NEED_JOB_PERMIT, /* Its user is at --user-concurrency. It is granted as NEED_OFFER is, to ask again. */
+    NEED_SANDBOX_PERMIT, /* Likewise, for --user-sandboxes. */
+    NEED_SANDBOX,        /* A slot, and with it a spare or the room for a new sandbox. */
 };
 
-/* What the worker has in use. The scheduler counts slots, and the modules that use the others report them. */
-enum usage {
-    USAGE_SLOTS,
-    USAGE_SANDBOXES,
-    USAGE_SESSIONLESS_SANDBOXES, /* Each frees its room when its job ends. */
-    USAGE_OFFERS,
-    USAGE_REPLY_BYTES,
-    USAGE_COUNT,
+/* How a wait stands. */
+enum prospect {
+    PROSPECT_GOOD,
+    PROSPECT_ELSEWHERE, /* It was placed on this worker, and should go back to its reader. */
+    PROSPECT_NONE,      /* No worker has accepted its sandbox for --slot-timeout. */
 };
 
-/* They run only inside scheduler_run() and scheduler_tick(). */
 struct ticket_hooks {
-    void (*granted)(void *owner, enum need need); /* The ticket no longer waits. */
-    bool (*take_spare)(void *owner);              /* True if it took a sandbox from the pool, and so needs no room. */
-    /* On each tick, for a ticket that waits for room or a slot. `starved`: no room came free for --slot-timeout. */
-    void (*still_waiting)(void *owner, bool starved);
+    void (*granted)(void *owner); /* The ticket no longer waits. With NEED_SANDBOX, the owner must take its room now. */
+    void (*placed)(void *owner, const char *worker, const char *token); /* Instead: that worker should run the job. */
+    /* On each tick, for a ticket that waits for a slot, a sandbox or a permit. `limit` is a flag, for PROSPECT_NONE. */
+    void (*still_waiting)(void *owner, enum prospect prospect, const char *limit);
     /* On each tick, once it has had NEED_EXCLUSIVE for its turn and another ticket waits for that. */
     void (*turn_over)(void *owner);
 };
 
-/* Borrows all. There is a tenant for each namespace. evict_spare should close one of the pool's sandboxes. */
-struct scheduler *scheduler_open(const struct tenant *tenants, void (*evict_spare)(void *arg), void *arg);
+struct scheduler_hooks {
+    bool (*evict_spare)(void *arg); /* Closes one of the pools' ready spares. False if there is none. */
+    /* Sees that `count` idle durable sessions are being suspended, to make room for the tenant. */
+    void (*suspend_idle)(void *arg, const struct tenant *tenant, int64_t count);
+    void (*ran)(void *arg); /* Ends each scheduler_run(), so that placement can look at what still waits. */
+};
+
+/* Borrows all. There is a tenant for each namespace. */
+struct scheduler *scheduler_open(const struct tenant *tenants, const struct scheduler_hooks *hooks, void *arg);
 /* Grants whatever can be granted. Every callback that enters the fleet calls it last. It ends no job. */
 void scheduler_run(struct scheduler *scheduler);
 void scheduler_tick(struct scheduler *scheduler, const struct tenant *tenant);
 void scheduler_close(struct scheduler *scheduler);
 
+const struct room *scheduler_room(const struct scheduler *scheduler);
 void scheduler_count(struct scheduler *scheduler, const struct tenant *tenant, enum usage usage, int64_t change);
 int64_t scheduler_used(const struct scheduler *scheduler, const struct tenant *tenant, enum usage usage);
-/* Whether the tenant could have a slot, or room, now and without overtaking a job that waits for it. */
-bool scheduler_has_free(const struct scheduler *scheduler, const struct tenant *tenant, enum need need);
+int64_t scheduler_waiting(const struct scheduler *scheduler, const struct tenant *tenant, enum need need);
 
-struct ticket *ticket_open(struct scheduler *scheduler, const struct tenant *tenant, const struct ticket_hooks *hooks,
-                           void *owner);
-void ticket_wait(struct ticket *ticket, enum need need); /* It must not be waiting already. */
-void ticket_stop_waiting(struct ticket *ticket);         /* Idempotent, as are the next two. */
-void ticket_take_slot(struct ticket *ticket);            /* Even past the limit: an adopted job runs already. */
+/* For placement.c. The queues are lent until the next tick. */
+struct sandbox_queue *scheduler_sandbox_queues(const struct scheduler *scheduler, const struct tenant *tenant);
+void scheduler_place_first(struct sandbox_queue *queue, const char *worker, const char *token); /* It must have one. */
+
+/* Copies user, which may be NULL. */
+struct ticket *ticket_open(struct scheduler *scheduler, const struct tenant *tenant, const char *user,
+                           const struct ticket_hooks *hooks, void *owner);
+void ticket_wait(struct ticket *ticket, enum need need); /* It must not be waiting already. Not for NEED_SANDBOX. */
+/* `placed`: another worker has placed the job here, so it is not placed again. */
+void ticket_wait_for_sandbox(struct ticket *ticket, const struct sandbox_kind *kind, bool placed);
+void ticket_stop_waiting(struct ticket *ticket); /* Idempotent, as are the next four. */
+void ticket_take_slot(struct ticket *ticket);    /* Even past the limit: an adopted job runs already. */
 void ticket_release_slot(struct ticket *ticket);
+void ticket_lend_slot(struct ticket *ticket);           /* Until it takes it again. It stays exclusive if it is. */
+void ticket_set_away(struct ticket *ticket, bool away); /* Its job counts for its user while another worker has it. */
+void ticket_retry_permits(struct ticket *ticket);       /* A permit of its user's may be free. */
 bool ticket_has_slot(const struct ticket *ticket);
-bool ticket_is_exclusive(const struct ticket *ticket); /* It has been granted NEED_EXCLUSIVE, and holds that slot. */
+bool ticket_is_exclusive(const struct ticket *ticket); /* It has been granted NEED_EXCLUSIVE. */
 void ticket_close(struct ticket *ticket);              /* It must neither wait nor hold a slot. */

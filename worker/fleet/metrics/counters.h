@@ -12,7 +12,7 @@ extern const char *const counted_statuses[COUNTED_STATUSES];
 struct counters {
     uint64_t results[COUNTED_STATUSES], repeats, dead_letters;
     uint64_t pool_hits, pool_misses, adopted_jobs, adopted_sessions;
-    uint64_t reaped, swept, lost, fenced, dead_workers, failed_checkpoints;
+    uint64_t reaped, suspended, swept, lost, fenced, dead_workers, failed_checkpoints;
     struct histogram queue, run;
 };
 

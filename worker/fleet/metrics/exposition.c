@@ -19,6 +19,7 @@ static const struct {
      "job"},
     {"sandfleet_adoptions_total", AT(adopted_sessions), .label = "kind", "session"},
     {"sandfleet_reaped_sessions_total", AT(reaped), .help = "Sessions whose sandbox was ended for idleness"},
+    {"sandfleet_suspended_sessions_total", AT(suspended), .help = "Idle durable sessions suspended to make room"},
     {"sandfleet_swept_sandboxes_total", AT(swept), .help = "Sandboxes found that no session owned"},
     {"sandfleet_lost_sandboxes_total", AT(lost), .help = "Sandboxes that a job found gone or unusable"},
     {"sandfleet_failed_checkpoints_total", AT(failed_checkpoints),
@@ -62,10 +63,13 @@ static const struct {
     const char *help;
 } gauges[] = {
     {"sandfleet_running_jobs", GAUGE(running_jobs), 1, "Jobs that hold one of this worker's slots"},
-    {"sandfleet_waiting_jobs", GAUGE(waiting_jobs), 1, "Jobs that this worker has read and not started"},
+    {"sandfleet_free_slots", GAUGE(free_slots), 1, "Jobs that this worker could start now"},
+    {"sandfleet_waiting_jobs", GAUGE(waiting_jobs), 1, "Jobs that wait in this worker"},
     {"sandfleet_longest_wait_seconds", GAUGE(longest_wait_ms), 1000,
      "Since the oldest of those that is first in its session was read"},
     {"sandfleet_sandboxes", GAUGE(sandboxes), 1, "Sandboxes that this worker holds or is making"},
+    {"sandfleet_free_sandboxes", GAUGE(free_sandboxes), 1, "Sandboxes that it has the room and the memory for"},
+    {"sandfleet_backend_healthy", GAUGE(healthy), 1, "Whether its default backend answers"},
     {"sandfleet_pool_sandboxes", GAUGE(spares), 1, "Those of them that are in the pool"},
     {"sandfleet_assigned_partitions", GAUGE(partitions), 1, "Partitions of the jobs topic that this worker reads"},
     {"sandfleet_backlog_bytes", GAUGE(backlog_bytes), 1, "Memory taken by unanswered records"},
@@ -101,6 +105,8 @@ void exposition_write_census(const json_t *namespaces, struct buffer *out) {
         {"sandfleet_fleet_workers", "workers", "Workers whose lease is running"},
         {"sandfleet_fleet_sessions", "sessions", "Sessions that are live or suspended"},
         {"sandfleet_fleet_sandboxes", "sandboxes", "Sandboxes that a session or a job has"},
+        {"sandfleet_fleet_demand_ratio", "demand",
+         "Slots or sandboxes in use and waited for, over those that there are"},
         {"sandfleet_fleet_lag_records", "lag", "Job records from each partition's first unanswered one on"},
     };
     size_t index;

@@ -19,21 +19,23 @@ EMBEDDED(lua_register);
 EMBEDDED(lua_reap);
 EMBEDDED(lua_sweep);
 EMBEDDED(lua_drain);
+EMBEDDED(lua_caps);
+EMBEDDED(lua_place);
+EMBEDDED(lua_suspend);
 
 static const char *const scripts[SCRIPT_COUNT] = {
     [SCRIPT_HEARTBEAT] = lua_heartbeat, [SCRIPT_OFFER] = lua_offer,     [SCRIPT_FINISH] = lua_finish,
     [SCRIPT_CONTROL] = lua_control,     [SCRIPT_SIGNALS] = lua_signals, [SCRIPT_PROGRESS] = lua_progress,
     [SCRIPT_REGISTER] = lua_register,   [SCRIPT_REAP] = lua_reap,       [SCRIPT_SWEEP] = lua_sweep,
-    [SCRIPT_DRAIN] = lua_drain,
+    [SCRIPT_DRAIN] = lua_drain,         [SCRIPT_PLACE] = lua_place,     [SCRIPT_SUSPEND] = lua_suspend,
 };
 
 /* Each takes only from those after it. */
 static const struct {
     const char *mention, *source;
 } shared[] = {
-    {"\n-- From sessions.lua:", lua_sessions},
-    {"\n-- From records.lua:", lua_records},
-    {"\n-- From state.lua:", lua_state},
+    {"\n-- From caps.lua:", lua_caps},       {"\n-- From sessions.lua:", lua_sessions},
+    {"\n-- From records.lua:", lua_records}, {"\n-- From state.lua:", lua_state},
     {"\n-- From prelude.lua:", lua_prelude},
 };
 

@@ -13,6 +13,8 @@ enum script {
     SCRIPT_REAP,
     SCRIPT_SWEEP,
     SCRIPT_DRAIN,
+    SCRIPT_PLACE,
+    SCRIPT_SUSPEND,
     SCRIPT_COUNT,
 };
 

@@ -6,6 +6,7 @@
 #include "common/base/log.h"
 #include "worker/fleet/kafka/replies.h"
 #include "worker/fleet/task/claim.h"
+#include "worker/fleet/task/handover.h"
 #include "worker/fleet/task/offer.h"
 #include "worker/fleet/task/publish.h"
 #include "worker/fleet/task/result.h"
@@ -17,7 +18,7 @@ struct input {
     const struct script_reply *reply;
     const struct error *err;
     json_t *result;
-    const char *checkpoint;
+    const char *checkpoint, *worker, *token;
 };
 
 static void advance(struct task *task, enum task_event event, struct input input);
@@ -75,12 +76,16 @@ static void on_timer(void *task) {
     task_advance(task, EVENT_TIMER);
 }
 
-static void on_granted(void *task, enum need need) {
+static void on_granted(void *task) {
     task_advance(task, EVENT_GRANTED);
 }
 
-static void on_still_waiting(void *task, bool starved) {
-    task_advance(task, offer_judge_wait(task, starved));
+static void on_placed(void *task, const char *worker, const char *token) {
+    advance(task, EVENT_PLACED, (struct input){.worker = worker, .token = token});
+}
+
+static void on_still_waiting(void *task, enum prospect prospect, const char *limit) {
+    task_advance(task, offer_judge_wait(task, prospect, limit));
 }
 
 static void on_turn_over(void *task) {
@@ -99,26 +104,32 @@ static void on_restore_failed(void *task, const struct error *err) {
     advance(task, EVENT_RESTORE_FAILED, (struct input){.err = err});
 }
 
-static bool take_spare(void *owner) {
-    struct task *task = owner;
-    return pool_take_spare(&task->borrower, &task->wanted);
-}
-
 static const struct run_hooks run_hooks = {.event = signals_send_event, .finished = on_ran, .failed = on_run_failed};
-static const struct ticket_hooks ticket_hooks = {on_granted, take_spare, on_still_waiting, on_turn_over};
+static const struct ticket_hooks ticket_hooks = {on_granted, on_placed, on_still_waiting, on_turn_over};
 static const struct borrower_hooks borrower_hooks = {on_sandbox_ready, on_sandbox_failed, on_restore_failed};
 
 void task_connect(struct task *task) {
     const struct task_services *services = &task->tasks->services;
-    task->ticket = ticket_open(services->scheduler, task->tenant, &ticket_hooks, task);
-    task->borrower = (struct borrower){
-        .pool = services->pool, .hooks = &borrower_hooks, .owner = task, .sessionless = task->sessionless};
+    task->ticket = ticket_open(services->scheduler, task->tenant, task_job(task)->user, &ticket_hooks, task);
+    task->borrower = (struct borrower){.pool = services->pool,
+                                       .hooks = &borrower_hooks,
+                                       .owner = task,
+                                       .session = task->session,
+                                       .sessionless = task->sessionless};
 }
 
 static enum task_event await(struct task *task, enum need need) {
     ticket_wait(task->ticket, need);
     if (need != NEED_OFFER)
         task_forget_job(task);
+    return EVENT_NONE;
+}
+
+static enum task_event await_sandbox(struct task *task) {
+    scoped_json json_t *options = NULL;
+    struct sandbox_kind kind = pool_kind_of(task->borrower.pool, &task->wanted, &options);
+    ticket_wait_for_sandbox(task->ticket, &kind, !task_is_read_here(task));
+    task_forget_job(task);
     return EVENT_NONE;
 }
 
@@ -145,14 +156,16 @@ static enum task_event back_off(struct task *task) {
 }
 
 /* The result is safe in Redis. The record's reader publishes it, but in a drain there may be no reader for long. */
-static enum task_event deliver(const struct task *task) {
-    task_wake_reader(task);
+static enum task_event deliver(struct task *task) {
+    handover_wake_reader(task);
     return task_is_read_here(task) || (task->tenant->context->draining && !task->reader) ? EVENT_REPLY : EVENT_END;
 }
 
 /* Gives back what it holds, and lets its session's next job go ahead. */
 static void make_way(struct task *task) {
     claim_release(task);
+    handover_forget(task);
+    ticket_retry_permits(task->ticket);
     struct task *next = session_queue_leave(task);
     if (next)
         task_advance(next, EVENT_TURN);
@@ -164,6 +177,7 @@ static enum task_event end(struct task *task) {
     reply_abandon(task->reply);
     task->reply = NULL;
     result_cancel(task);
+    handover_close(task);
     make_way(task);
     ticket_close(task->ticket);
     task->ticket = NULL;
@@ -180,7 +194,8 @@ static enum task_event perform(struct task *task, enum task_action action, const
         return await(task, NEED_OFFER);
     case DO_TAKE_SLOT_AND_OFFER:
         /* A session's job most likely has a sandbox waiting, and with a slot in hand it takes one round trip. */
-        if (task->queue && !task->sessionless && scheduler_has_free(services->scheduler, task->tenant, NEED_SLOT))
+        if (task->queue && !task->sessionless && !task->handover.runner &&
+            room_free_slots(scheduler_room(services->scheduler), task->tenant))
             ticket_take_slot(task->ticket);
         return offer(task);
     case DO_OFFER:
@@ -199,23 +214,25 @@ static enum task_event perform(struct task *task, enum task_action action, const
         return EVENT_NONE;
     case DO_BACK_OFF:
         return back_off(task);
-    case DO_AWAIT_ROOM:
-        return await(task, NEED_ROOM);
-    case DO_RESERVE_AND_AWAIT_SLOT:
-        if (!task->borrower.sandbox)
-            pool_reserve(&task->borrower, &task->wanted);
-        return await(task, NEED_SLOT);
+    case DO_AWAIT_PERMIT:
+        return await(task, offer_wanted_permit(input->reply));
+    case DO_AWAIT_SANDBOX:
+        return await_sandbox(task);
+    case DO_PLACE:
+        handover_place(task, input->worker, input->token);
+        return back_off(task);
     case DO_AWAIT_SLOT:
         return await(task, NEED_SLOT);
     case DO_AWAIT_EXCLUSIVE:
         return await(task, NEED_EXCLUSIVE);
     case DO_PROVISION:
-        return pool_prepare(&task->borrower) ? EVENT_SANDBOX_READY : EVENT_NONE;
+        return pool_provide(&task->borrower, &task->wanted) ? EVENT_SANDBOX_READY : EVENT_NONE;
     case DO_JUDGE_FAILED_SANDBOX:
         return offer_judge_failed_sandbox(task, input->err);
     case DO_JUDGE_FAILED_RESTORE:
         return offer_judge_failed_restore(task, input->err);
     case DO_OPEN_CLAIM:
+        handover_forget(task);
         claim_open(task, input->reply);
         return result_load_history(task, input->reply, on_store_done) ? EVENT_DONE : EVENT_NONE;
     case DO_LINK:

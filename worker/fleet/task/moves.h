@@ -10,8 +10,9 @@ enum task_state {
     TASK_QUEUED,          /* New, or behind another job of its session. */
     TASK_READY,           /* Waits for the scheduler to let it be offered. */
     TASK_OFFERING,        /* Waits for the offer script's verdict. */
-    TASK_BACKING_OFF,     /* Waits a moment before it is offered again. */
-    TASK_NEEDS_ROOM,      /* Waits for a spare sandbox, or for room to create one. */
+    TASK_BACKING_OFF,     /* Waits a moment before it is offered again. Another worker may be running it. */
+    TASK_NEEDS_PERMIT,    /* Its user is at a cap. */
+    TASK_NEEDS_SANDBOX,   /* Waits for a slot and a new sandbox's room, or for another worker that has them. */
     TASK_NEEDS_SLOT,      /* Waits for a slot to run in. */
     TASK_NEEDS_EXCLUSIVE, /* Is on its last attempt, and waits for its turn among those that are. */
     TASK_PROVISIONING,    /* Its new sandbox is being created and restored. */
@@ -36,6 +37,7 @@ enum task_event {
     EVENT_TURN,       /* It is the first of its session. */
     EVENT_UNREADABLE, /* Its record has no id to reply to. */
     EVENT_GRANTED,    /* The scheduler gives it what it waited for. */
+    EVENT_PLACED,     /* Another worker is to create its sandbox. */
     EVENT_OVERDUE,    /* It has expired or been refused while it waited for the scheduler. */
     EVENT_HINT,       /* Redis may have news of it. */
     EVENT_TIMER,
@@ -55,6 +57,7 @@ enum task_event {
     EVENT_RESULT,   /* Redis had a result for the record already. */
     EVENT_ANSWERED, /* The broker has the record's reply already. */
     EVENT_CLAIMED,
+    EVENT_WANTS_PERMIT,
     EVENT_WANTS_SANDBOX,
     EVENT_WANTS_SLOT,
     EVENT_WANTS_EXCLUSIVE,
@@ -78,8 +81,9 @@ enum task_action {
     DO_READ_EARLY_VERDICT,
     DO_WAKE_FIRST_IN_SESSION,
     DO_BACK_OFF,
-    DO_AWAIT_ROOM,
-    DO_RESERVE_AND_AWAIT_SLOT,
+    DO_AWAIT_PERMIT,
+    DO_AWAIT_SANDBOX,
+    DO_PLACE,
     DO_AWAIT_SLOT,
     DO_AWAIT_EXCLUSIVE,
     DO_PROVISION,

@@ -6,6 +6,7 @@
 #include "common/wire/reply.h"
 #include "worker/fleet/redis/stored.h"
 #include "worker/fleet/task/claim.h"
+#include "worker/fleet/task/handover.h"
 #include "worker/fleet/task/session_queue.h"
 #include "worker/fleet/upkeep/lease.h"
 
@@ -47,6 +48,8 @@ static void add_job(json_t *args, struct task *task) {
     set_flag(args, "slot", has_slot);
     set_flag(args, "exclusive", ticket_is_exclusive(task->ticket));
     set_flag(args, "may_adopt", !context->draining);
+    set_flag(args, "may_move", has_slot && placement_may_adopt(task->tasks->services.placement));
+    set_flag(args, "unhealthy", !context_site(context).healthy);
     set_flag(args, "renew_epoch", task->renew_epoch);
     if (task->unusable)
         json_object_set_new(args, "unusable", json_string(task->unusable));
@@ -58,6 +61,7 @@ static void add_job(json_t *args, struct task *task) {
     if (spare)
         json_object_set_new(args, "spare", spare);
     add_options(args, task);
+    task_add_caps(task, args);
 }
 
 void offer_send(struct task *task, bool early, script_fn *done) {
@@ -130,10 +134,14 @@ enum task_event offer_judge_failed_restore(struct task *task, const struct error
     return judge_failure(task, "StoreUnavailable", &why);
 }
 
-enum task_event offer_judge_wait(struct task *task, bool starved) {
-    if (starved && !task->refusal)
-        task->refusal = result_failure("unavailable", "NoSandboxSlot",
-                                       "the worker has as many sandboxes as --max-sandboxes allows");
+enum task_event offer_judge_wait(struct task *task, enum prospect prospect, const char *limit) {
+    if (prospect == PROSPECT_ELSEWHERE)
+        return task_is_read_here(task) ? EVENT_OVERDUE : EVENT_END;
+    if (prospect == PROSPECT_NONE && !task->refusal) {
+        scoped_text char *message =
+            text_format("no worker has room for the sandbox; the one that read the job has reached its %s", limit);
+        task->refusal = result_failure("unavailable", "NoSandboxSlot", message);
+    }
     return task->refusal || task->expires_at_ms <= clock_wall_ms() ? EVENT_OVERDUE : EVENT_NONE;
 }
 
@@ -144,7 +152,7 @@ static enum task_event read_outcome(struct task *task, const struct script_reply
     reaper_carry_out(task->tasks->services.reaper, reply, NULL, NULL);
     if (!script_says(reply, "answered"))
         return EVENT_NONE;
-    task_wake_reader(task);
+    handover_wake_reader(task);
     return EVENT_ANSWERED;
 }
 
@@ -158,7 +166,7 @@ static enum task_event wait_for_others(struct task *task, const json_t *answer) 
         sandboxes_discover(task->tenant->context->io.sandboxes, &unreached);
     }
     if (worker)
-        task_hand_over(task, worker);
+        handover_send(task, worker);
     return EVENT_NOT_YET;
 }
 
@@ -176,24 +184,45 @@ static enum task_event want_exclusive(struct task *task) {
     return EVENT_WANTS_EXCLUSIVE;
 }
 
+/* A user whose sandboxes are all those of sessions may never free one. */
+static enum task_event want_permit(struct task *task, const json_t *answer) {
+    if (value_get_flag(answer, "passing"))
+        task->failing_since_ms = 0;
+    else if (task_failing_for_ms(task) >= task->tenant->context->settings->slot_timeout_ms)
+        return try_again(task,
+                         result_failure("unavailable", "UserSandboxLimit",
+                                        "the user has as many sessions with a sandbox as --user-sandboxes allows"));
+    return EVENT_WANTS_PERMIT;
+}
+
+enum need offer_wanted_permit(const struct script_reply *verdict) {
+    return value_has_text(verdict->answer, "cap", "jobs") ? NEED_JOB_PERMIT : NEED_SANDBOX_PERMIT;
+}
+
 /* The job is not this worker's to run yet, and perhaps no longer. */
 static enum task_event read_postponement(struct task *task, const struct script_reply *reply) {
     claim_release(task);
-    bool provision = script_says(reply, "provision");
-    bool runs_here = script_says(reply, "slot") || script_says(reply, "exclusive");
-    /* A handed-over job is kept only while it is to run in this worker's sandbox. All else is for its reader. */
+    bool provision = script_says(reply, "provision") && value_get_text(reply->answer, "options");
+    bool runs_here =
+        script_says(reply, "slot") || script_says(reply, "exclusive") || (provision && task->handover.placed_here);
+    /* A handed-over job is kept only while it is to run on this worker. All else is for its reader. */
     if (!task_is_wanted(task) || (!task_is_read_here(task) && !runs_here)) {
-        if (provision)
-            task_wake_reader(task);
+        if (provision && !task->handover.placed_here)
+            handover_wake_reader(task);
         return EVENT_END;
     }
-    if (provision && value_get_text(reply->answer, "options"))
+    if (script_says(reply, "wait"))
+        return wait_for_others(task, reply->answer);
+    if (provision && handover_remind_placed(task))
+        return EVENT_NOT_YET;
+    handover_forget(task);
+    if (provision)
         return want_sandbox(task, reply->answer);
     if (script_says(reply, "slot"))
         return EVENT_WANTS_SLOT;
     if (script_says(reply, "exclusive"))
         return want_exclusive(task);
-    return wait_for_others(task, reply->answer);
+    return script_says(reply, "capped") ? want_permit(task, reply->answer) : EVENT_NOT_YET;
 }
 
 enum task_event offer_read_verdict(struct task *task, const struct script_reply *reply, const struct error *err) {
@@ -203,6 +232,9 @@ enum task_event offer_read_verdict(struct task *task, const struct script_reply 
         lease_renew_now(task->tasks->services.lease);
         return try_again(task, NULL);
     }
+    handover_spend_token(task);
+    if (!script_says(reply, "capped"))
+        ticket_retry_permits(task->ticket);
     enum task_event outcome = read_outcome(task, reply);
     if (outcome)
         return outcome;

@@ -12,9 +12,10 @@ bool offer_was_answered(struct task *task); /* done calls it first. False if the
 /* Either reply or err is NULL. */
 enum task_event offer_read_verdict(struct task *task, const struct script_reply *reply, const struct error *err);
 enum task_event offer_read_early_verdict(struct task *task, const struct script_reply *reply);
+enum need offer_wanted_permit(const struct script_reply *verdict); /* After EVENT_WANTS_PERMIT. */
 
 /* The sandbox that the verdict asked for could not be had. The job is tried again, or in the end refused. */
 enum task_event offer_judge_failed_sandbox(struct task *task, const struct error *err);
 enum task_event offer_judge_failed_restore(struct task *task, const struct error *err);
-/* It waits for the scheduler. Returns EVENT_OVERDUE if it should wait no longer. */
-enum task_event offer_judge_wait(struct task *task, bool starved);
+/* It waits for the scheduler. Returns an event if it should wait no longer. */
+enum task_event offer_judge_wait(struct task *task, enum prospect prospect, const char *limit);

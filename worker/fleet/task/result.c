@@ -5,7 +5,6 @@
 #include "common/wire/reply.h"
 #include "worker/fleet/task/claim.h"
 
-#define INLINE_MAX_BYTES (16 * KIB)
 #define HISTORY_MAX_BYTES (8 * MIB) /* Past that, older entries come without their output. */
 
 /* One wait. The store may call back after the fleet has closed, so a cancelled one refers to nothing. */
@@ -75,7 +74,7 @@ static void on_stored(void *arg, const char *uri, const struct error *err) {
 bool result_store(struct task *task, result_fn *done) {
     struct buffer *packed = &task->claim->packed;
     codec_encode(ENCODING_MSGPACK, task->claim->result, packed);
-    if (packed->len <= INLINE_MAX_BYTES)
+    if (packed->len <= RESULT_INLINE_MAX_BYTES)
         return true;
     store_put(task->tenant->context->io.store, task->tenant->namespace, packed->data, packed->len, on_stored,
               call_open(task, done));

@@ -5,6 +5,8 @@
 
 #include "worker/fleet/task/task.h"
 
+#define RESULT_INLINE_MAX_BYTES (16 * KIB)
+
 typedef void result_fn(void *task);
 
 /* Fills the claim's `packed` and, if the store took a copy, its `pointer`. */

@@ -17,7 +17,9 @@ void signals_send_event(void *owner, const json_t *event) {
     reply_send_event(task->tenant, task->record, task_job(task), event);
     if (call && !json_object_get(open_calls, call) && json_object_size(open_calls) < GUEST_MAX_OPEN_CALLS) {
         json_object_set_new(open_calls, call, json_true());
-        signals_poll(task); /* The answer may have come first. */
+        signals_poll(task);             /* The answer may have come first. */
+        ticket_lend_slot(task->ticket); /* The tool may need to run a job. */
+        scheduler_run(task->tasks->services.scheduler);
     }
 }
 
@@ -35,6 +37,8 @@ static void on_signals(void *arg, const struct script_reply *reply, const struct
         if (call && json_object_del(claim->open_calls, call) == 0)
             run_answer(claim->run, answer);
     }
+    if (!json_object_size(claim->open_calls))
+        ticket_take_slot(task->ticket);
     if (task->hinted)
         signals_poll(task);
 }
@@ -50,8 +54,9 @@ void signals_poll(struct task *task) {
     const char *call;
     json_object_foreach (task->claim->open_calls, call, value)
         json_array_append_new(calls, json_string(call));
-    json_t *args = value_pack("{ssss*sosi}", "id", task->id, "user", task_job(task)->user, "calls", calls, "max_open",
-                              GUEST_MAX_OPEN_CALLS);
+    json_t *args = value_pack("{ssssss*sosi}", "id", task->id, "session", task->session, "user", task_job(task)->user,
+                              "calls", calls, "max_open", GUEST_MAX_OPEN_CALLS);
+    task_add_caps(task, args);
     script_call(task->tenant, SCRIPT_SIGNALS, args, NULL, 0, on_signals, task_retain(task));
 }
 

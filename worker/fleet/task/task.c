@@ -5,7 +5,6 @@
 #include "common/base/clock.h"
 #include "common/wire/policy.h"
 #include "common/wire/reply.h"
-#include "worker/fleet/redis/mail.h"
 
 #define ENVELOPE_MAX_BYTES (64 * KIB) /* The reply repeats it, and must fit the broker's 1 MB. */
 
@@ -164,6 +163,15 @@ json_t *task_script_args(struct task *task) {
                       task->record->replaced ? json_true() : NULL);
 }
 
+void task_add_caps(const struct task *task, json_t *args) {
+    const struct settings *settings = task->tenant->context->settings;
+    int64_t jobs = settings->user_concurrency, sandboxes = settings->user_sandboxes;
+    if (jobs || sandboxes)
+        json_object_set_new(args, "caps",
+                            value_pack("{so*so*}", "jobs", jobs ? json_integer(jobs) : NULL, "sandboxes",
+                                       sandboxes ? json_integer(sandboxes) : NULL));
+}
+
 bool task_is_read_here(const struct task *task) {
     return backlog_is_reader(task->entry) || task->orphaned;
 }
@@ -176,22 +184,4 @@ int64_t task_failing_for_ms(struct task *task) {
     if (!task->failing_since_ms)
         task->failing_since_ms = clock_steady_ms();
     return clock_steady_ms() - task->failing_since_ms;
-}
-
-void task_hand_over(const struct task *task, const char *member) {
-    mail_send(task->tenant, member,
-              value_pack("{ssssso}", "type", "job", "reader", task->tenant->context->worker_id, "record",
-                         record_to_value(task->record)));
-}
-
-void task_set_reader(struct task *task, const char *reader) {
-    if (!task->reader)
-        task->tasks->handed_bytes += record_cost_bytes(task->record);
-    text_replace(&task->reader, reader);
-}
-
-void task_wake_reader(const struct task *task) {
-    if (task->reader)
-        mail_send(task->tenant, task->reader,
-                  value_pack("{ssso}", "type", "wake", "place", record_place_to_value(&task->record->place)));
 }

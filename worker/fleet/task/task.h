@@ -6,6 +6,7 @@
 
 #include "common/wire/job.h"
 #include "common/wire/trace.h"
+#include "worker/fleet/capacity/placement.h"
 #include "worker/fleet/capacity/pool.h"
 #include "worker/fleet/kafka/backlog.h"
 #include "worker/fleet/retry.h"
@@ -15,6 +16,7 @@
 struct task_services {
     struct tenant *tenant;
     struct scheduler *scheduler;
+    struct placement *placement;
     struct pool *pool;
     struct reaper *reaper;
     struct lease *lease;
@@ -28,6 +30,19 @@ struct tasks {
     struct session_queue *queues;
     size_t handed_bytes; /* Of the records that other workers have handed over. */
     uint64_t serials;
+};
+
+/* See handover.h. */
+struct handover {
+    /* At the reader. */
+    char *runner;     /* The worker that has been sent the record, or NULL. */
+    bool placed_away; /* That worker is to create the sandbox. */
+    unsigned unanswered, returns;
+    int64_t heard_at_ms;
+
+    /* At the runner. */
+    bool placed_here, told_reader;
+    char *token; /* Until it is spent. */
 };
 
 struct task {
@@ -51,6 +66,7 @@ struct task {
     struct backlog_entry *entry; /* NULL unless this worker has read the record, in its latest assignment. */
     bool orphaned;               /* This worker read it from a partition that has been replaced, so no other will. */
     char *reader;                /* The worker that handed it over, or NULL. */
+    struct handover handover;
 
     /* What it holds. */
     struct session_queue *queue;
@@ -97,11 +113,7 @@ void task_forget_job(struct task *task); /* Unless it has a claim, whose run bor
 int64_t task_timeout_ms(struct task *task);
 const char *task_trace(const struct task *task); /* Its record's traceparent, for the log, or NULL. */
 json_t *task_script_args(struct task *task);     /* The fields that tell a script which job and record it is. */
-bool task_is_read_here(const struct task *task); /* Whether this worker is the one to reply. */
-bool task_is_wanted(const struct task *task);    /* Whether this worker should still try to start it. */
-int64_t task_failing_for_ms(struct task *task);  /* Counts from the first call since failing_since_ms was cleared. */
-
-/* Mail about a job that is handed over. */
-void task_hand_over(const struct task *task, const char *member); /* Asks that worker to run it. */
-void task_set_reader(struct task *task, const char *reader);
-void task_wake_reader(const struct task *task); /* Tells its reader, if it has one, that Redis has news of it. */
+void task_add_caps(const struct task *task, json_t *args); /* For caps.lua, if the operator has set any. */
+bool task_is_read_here(const struct task *task);           /* Whether this worker is the one to reply. */
+bool task_is_wanted(const struct task *task);              /* Whether this worker should still try to start it. */
+int64_t task_failing_for_ms(struct task *task); /* Counts from the first call since failing_since_ms was cleared. */

@@ -5,10 +5,11 @@
 #include "common/base/clock.h"
 #include "common/base/log.h"
 #include "worker/fleet/task/advance.h"
+#include "worker/fleet/task/handover.h"
 #include "worker/fleet/task/session_queue.h"
 #include "worker/fleet/task/signals.h"
 
-#define HANDED_MAX_BYTES (16 * MIB)
+#define HANDED_MAX_MB 16 /* Besides a record of the largest size for each slot. */
 
 static struct task *open_connected(struct tasks *tasks, struct record *record) {
     struct task *task = task_open(tasks, record);
@@ -52,17 +53,23 @@ static void on_forgotten(void *owner, bool replaced) {
 
 const struct backlog_hooks tasks_backlog_hooks = {on_received, on_revoked, on_forgotten};
 
+static bool takes_handed_jobs(const struct tasks *tasks) {
+    const struct context *context = tasks->services.tenant->context;
+    return !context->draining && tasks->handed_bytes <= (size_t)(HANDED_MAX_MB + context->settings->concurrency) * MIB;
+}
+
 static void take_handed_job(struct tasks *tasks, const json_t *message) {
-    const struct tenant *tenant = tasks->services.tenant;
-    const char *reader = value_get_text(message, "reader");
-    struct record *record = reader ? record_from_value(value_get(message, "record")) : NULL;
+    struct record *record = record_from_value(value_get(message, "record"));
     if (!record)
         return;
     struct task *task = task_of(tasks, record);
-    if (task || tenant->context->draining || tasks->handed_bytes > HANDED_MAX_BYTES) {
+    if (task || !takes_handed_jobs(tasks)) {
         if (task) {
-            task_set_reader(task, reader);
+            handover_accept(task, message);
+            handover_spend_token(task);
             task->record->replaced = record->replaced;
+        } else {
+            handover_answer(&tasks->services, NULL, message);
         }
         free(record);
         return;
@@ -72,22 +79,27 @@ static void take_handed_job(struct tasks *tasks, const json_t *message) {
         task_advance(task, EVENT_END);
         return;
     }
-    log_debug("handed_over", "{ssssss}", "namespace", tenant->namespace, "id", task->id, "reader", reader);
-    task_set_reader(task, reader);
+    log_debug("handed_over", "{ssssss}", "namespace", tasks->services.tenant->namespace, "id", task->id, "reader",
+              value_get_text(message, "reader"));
+    handover_accept(task, message);
     begin(task);
 }
 
 void tasks_read_mail(struct tasks *tasks, const json_t *message) {
-    struct task *task = NULL;
-    if (value_has_text(message, "type", "job")) {
+    struct record_place place = record_place_from_value(value_get(message, "place"));
+    struct task *task = task_at(tasks, &place);
+    bool from_reader = value_get_text(message, "reader");
+    if (value_has_text(message, "type", "job") && from_reader)
         take_handed_job(tasks, message);
-    } else if (value_has_text(message, "type", "wake")) {
-        struct record_place place = record_place_from_value(value_get(message, "place"));
-        task = task_at(tasks, &place);
-    } else if (value_has_text(message, "type", "signal") && value_get_text(message, "id")) {
-        task = session_queue_find(tasks, value_get_text(message, "id"));
-    }
-    if (task)
+    else if (value_has_text(message, "type", "reminder") && from_reader)
+        handover_answer(&tasks->services, task && task->id && value_has_text(message, "id", task->id) ? task : NULL,
+                        message);
+    else if (value_has_text(message, "type", "held") && task)
+        task_advance(task, handover_read_answer(task, message));
+    else if (value_has_text(message, "type", "wake") && task)
+        task_advance(task, handover_read_wake(task, message));
+    else if (value_has_text(message, "type", "signal") && value_get_text(message, "id") &&
+             (task = session_queue_find(tasks, value_get_text(message, "id"))))
         task_advance(task, EVENT_HINT);
 }
 
@@ -121,7 +133,7 @@ size_t tasks_count(const struct tasks *tasks) {
 }
 
 static bool is_waiting(const struct task *task) {
-    return !ticket_has_slot(task->ticket) && task->state < TASK_CONCLUDING;
+    return !task->claim && !ticket_has_slot(task->ticket) && !task->handover.runner && task->state < TASK_CONCLUDING;
 }
 
 size_t tasks_count_waiting(const struct tasks *tasks) {

@@ -91,9 +91,9 @@ void lease_tick(struct lease *lease) {
     lease->renewing = true;
     lease->renew_at_ms = now_ms + context->settings->lease_ms / HEARTBEATS_PER_LEASE - FLEET_TICK_MS / 2;
     lease->said_draining = context->draining;
-    json_t *args =
-        value_pack("{sssbsbso*}", "fleet", tenant->fleet_id, "joining", !tenant->joined, "draining", context->draining,
-                   "leaving", context->leaving ? lease->hooks->claimed_sessions(lease->arg) : NULL);
+    json_t *args = value_pack("{sssbsbsbso*}", "fleet", tenant->fleet_id, "joining", !tenant->joined, "draining",
+                              context->draining, "unhealthy", !context_site(context).healthy, "leaving",
+                              context->leaving ? lease->hooks->claimed_sessions(lease->arg) : NULL);
     script_call(tenant, SCRIPT_HEARTBEAT, args, NULL, 0, on_heartbeat, lease);
 }
 

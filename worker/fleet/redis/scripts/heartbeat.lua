@@ -44,5 +44,6 @@ if args.leaving then
 end
 
 redis.call('ZADD', key('leases'), now + args.lease_ms, args.worker)
-redis.call('HSET', key('members'), args.worker, cmsgpack.pack({ sites = args.sites, draining = args.draining }))
+redis.call('HSET', key('members'), args.worker,
+    cmsgpack.pack({ sites = args.sites, draining = args.draining, unhealthy = args.unhealthy or nil }))
 return reply({ verdict = 'alive', fleet = fleet.id, workers = redis.call('ZCARD', key('leases')), dead = dead })

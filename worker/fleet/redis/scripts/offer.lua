@@ -7,6 +7,7 @@
 --   provision  come back with a sandbox that has these options, restored from `checkpoint` if there is one
 --   slot       come back with a slot to run it in
 --   exclusive  this is the job's last attempt; come back when the caller runs no other job's
+--   capped     the job's user is at the `cap` of jobs or sandboxes. If that is `passing`, no session has to be closed
 --   run        the job is the caller's
 --
 -- From prelude.lua: allow_when_full, args, contains, is_alive, is_sessionless, is_steady, key, now, read, reply
@@ -14,6 +15,7 @@
 -- From state.lua: has_sandbox, state_of
 -- From records.lua: conclude, earlier_use, failure, outcome, settle, signal
 -- From sessions.lua: CAUSES, keep_until, lose, mark_lost, MAX_ATTEMPTS, remove_session, rewrite
+-- From caps.lua: cancel_reservations, end_reservations, reserve_permits
 
 local name = args.session
 local job, session
@@ -39,6 +41,7 @@ local function keep_alive(answer)
 end
 
 local function stop_keeping_alive()
+    cancel_reservations()
     if session.held == args.id then
         redis.call('HDEL', key(name), 'holder', 'held', 'held_log', 'held_token')
     end
@@ -119,6 +122,7 @@ local function claim()
     if job.hash then
         redis.call('PERSIST', key('job', args.id))
     end
+    end_reservations()
     return grant()
 end
 
@@ -126,7 +130,10 @@ end
 local function bind()
     local options = session.options and session.options ~= '' and session.options or args.options
     local spare, checkpoint = args.spare, session.checkpoint
-    if not spare or spare.options ~= options or spare.checkpoint ~= checkpoint
+    local capped = reserve_permits(true)
+    if capped then
+        return reply(capped)
+    elseif not spare or spare.options ~= options or spare.checkpoint ~= checkpoint
         or redis.call('SISMEMBER', key('spares', args.worker), spare.id) == 0 then
         return reply({ verdict = 'provision', options = options, checkpoint = checkpoint })
     end
@@ -211,24 +218,31 @@ local function wait_until_reached()
     return refuse(failure('unavailable', 'SandboxUnreachable', CAUSES.SandboxUnreachable))
 end
 
+local function healthy_worker_on(site)
+    for _, worker in ipairs(workers_on(site)) do
+        if worker ~= args.worker and not member(worker).unhealthy then
+            return worker
+        end
+    end
+end
+
 -- The session has a sandbox. Decides which worker runs the job in it.
 local function place()
-    local reached = contains(args.sites, session.site)
-    if reached and not is_current then
-        return args.slot and claim() or keep_alive({ verdict = 'slot' })
-    elseif is_current and session.owner == args.worker then
+    if is_current and session.owner == args.worker then
         return resume()
     end
-    local owner = member(session.owner)
-    local ref = not reached and session.ref or nil
-    if owner and not owner.draining then
-        return keep_alive({ verdict = 'wait', worker = session.owner, ref = ref })
-    elseif reached then
+    local reached = contains(args.sites, session.site)
+    local owner = session.owner ~= args.worker and member(session.owner)
+    local worker = owner and not owner.draining and (is_current or not owner.unhealthy) and session.owner
+        or (args.unhealthy or not reached) and healthy_worker_on(session.site)
+    if reached and not is_current and (args.may_move or not worker) then
+        return args.slot and claim() or keep_alive({ verdict = 'slot' })
+    elseif reached and not worker then
         return adopt()
     end
-    local worker = workers_on(session.site)[1]
+    worker = worker or workers_on(session.site)[1]
     if worker or (owner and is_current) then
-        return keep_alive({ verdict = 'wait', worker = worker, ref = ref })
+        return keep_alive({ verdict = 'wait', worker = worker, ref = not reached and session.ref or nil })
     end
     return wait_until_reached()
 end
@@ -276,7 +290,8 @@ local function admit()
         remove_session(name, session)
         return conclude({ status = 'ok', session_state = state == 'idle' and 'kept' or nil })
     elseif state == 'idle' then
-        return place()
+        local capped = reserve_permits(false)
+        return capped and keep_alive(capped) or place()
     elseif state == 'suspended' and session.checkpoint == args.unusable then
         return start_over('CheckpointUnusable')
     elseif state == 'suspended' then

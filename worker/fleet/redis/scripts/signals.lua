@@ -2,6 +2,7 @@
 --
 -- From prelude.lua: allow_when_full, args, key, reply
 -- From records.lua: signal, signal_field
+-- From caps.lua: lend_job_permit
 
 -- An answer stays after it is given, for a worker that adopts the job, but only until as many have followed as a
 -- guest can be waiting for. If an older one is wanted, its call is repeated.
@@ -24,4 +25,5 @@ for _, call in ipairs(args.calls) do
         note_given('call:' .. call)
     end
 end
+lend_job_permit(#answers < #args.calls)
 return reply({ cancelled = signal('cancel') ~= false }, answers)

@@ -1,0 +1,23 @@
+-- Suspends durable sessions that are idle, to make room. args.idle lists them as {session, sandbox}. The answer's `kept`
+-- has the sandboxes of those that have no checkpoint or have a job waiting.
+--
+-- From prelude.lua: args, is_alive, key, read, reply
+-- From state.lua: state_of
+-- From sessions.lua: holder_of, lose
+
+if not is_alive(args.worker) then
+    return reply({ verdict = 'fenced' })
+end
+
+local suspended, kept = {}, {}
+for _, idle in ipairs(args.idle) do
+    local session = read(key(idle.session))
+    if session.sandbox == idle.sandbox and state_of(session) == 'idle' and session.durable and session.checkpoint
+        and not is_alive(holder_of(session)) then
+        lose(idle.session, session, 'SessionIdle')
+        table.insert(suspended, idle.session)
+    else
+        table.insert(kept, idle.sandbox)
+    end
+end
+return reply({ verdict = 'suspended', suspended = suspended, kept = kept })
