@@ -37,6 +37,21 @@ def test_a_worker_that_never_reached_anything_stops_cleanly(new_fleet):
     assert worker.logs("stopped")
 
 
+def test_a_drain_waits_for_redis_to_save_its_sessions(new_fleet, private, services):
+    redis = private(Proxy(services.redis.port))
+    fleet = new_fleet("bwrap")
+    worker = fleet.start_worker(redis=f"redis://{redis.address}", drain_timeout="2m")
+    session = fleet.client().session()
+    session.ok("x = 1")
+    redis.cut()
+    worker.wait_for("dependency_error", dependency="redis")
+    worker.terminate()
+    worker.wait_for("draining")
+    redis.restore()
+    assert worker.wait() == 0
+    assert worker.logs("rescued", session=session.name)
+
+
 def test_nobody_dies_and_nothing_is_lost_while_redis_is_down(new_fleet, private):
     redis = private(Redis())
     fleet = new_fleet("bwrap", redis=redis, lease="3s")

@@ -219,9 +219,16 @@ void fleet_drain(struct fleet *fleet) {
     fleet_tick(fleet);
 }
 
+static bool holds_sessions(const struct part *part) {
+    return scheduler_used(part->fleet->scheduler, part->tenant, USAGE_SANDBOXES) > 0; /* A drain discards the spares. */
+}
+
 bool fleet_is_drained(const struct fleet *fleet) {
     FOR_PARTS (fleet, part) {
         bool reported = reaper_is_idle(part->reaper) && backlog_is_noted(part->backlog);
+        /* Without Redis it cannot save its sessions, so it waits for that as long as it may. */
+        if (!script_can_call(part->tenant) && holds_sessions(part) && !fleet->context.settings->embedded)
+            return false;
         if (tasks_count(&part->tasks) || pool_is_creating(part->pool) || reaper_is_destroying(part->reaper) ||
             !drain_saves_are_done(part->saves) || (!reported && script_can_call(part->tenant)))
             return false;
@@ -250,7 +257,7 @@ int fleet_report_drain(const struct fleet *fleet, struct error *err) {
     FOR_PARTS (fleet, part) {
         const char *namespace = part->tenant->namespace;
         int64_t jobs = (int64_t)tasks_count(&part->tasks), unsaved = drain_saves_unsaved(part->saves);
-        bool unknown = unsaved < 0 && scheduler_used(fleet->scheduler, part->tenant, USAGE_SANDBOXES);
+        bool unknown = unsaved < 0 && holds_sessions(part);
         if (jobs || unsaved > 0 || unknown)
             log_warn("drain_incomplete", "{sssIso?}", "namespace", namespace, "unfinished_jobs", (json_int_t)jobs,
                      "unsaved_sessions", unsaved < 0 ? NULL : json_integer(unsaved));
