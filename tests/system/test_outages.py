@@ -193,3 +193,4 @@ def test_a_full_store_leaves_the_true_status_and_marks_the_artifacts(new_fleet):
     assert (artifact["path"], artifact.get("uri")) == ("big", None)
     assert "space" in json.dumps(artifact["error"])
     assert session.ok("open('small', 'w').write(str(x))")["artifacts"][0]["uri"]
+    session.ok(op="close")  # The drain could not save it.

@@ -33,6 +33,7 @@ def test_the_manual_names_each_mutant_and_none_accepts_any_violation():
     assert [rule for rule, mutant in MUTANTS.items() if re.search(mutant["violation"], unrelated)] == []
 
 
+@pytest.mark.timeout(1800)  # Each step waits for Redis, which a busy machine makes slow. A schedule has its own limit.
 @pytest.mark.parametrize("rule", MUTANTS)
 def test_the_simulation_fails_without(tree, rule):
     mutant = MUTANTS[rule]
