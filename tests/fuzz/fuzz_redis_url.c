@@ -1,4 +1,4 @@
-/* Any text, as --redis. What is accepted names exactly one place to connect to. */
+/* Any text, as --redis. What is accepted names a socket or hosts, and never both. */
 #include <assert.h>
 #include <stdint.h>
 #include <string.h>
@@ -15,6 +15,8 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         assert(!url.port || (strtol(url.port, NULL, 10) >= 1 && strtol(url.port, NULL, 10) <= 65535));
         assert(!url.db || (*url.db && !url.db[strspn(url.db, "0123456789")]));
         assert(!url.user || url.password);
+        assert(url.address_count >= 1 && url.address_count <= REDIS_URL_MAX_HOSTS);
+        assert(url.primary_name ? *url.primary_name && !url.path : !url.sentinel_password);
     } else {
         assert(err.kind == ERROR_INVALID && *err.message);
     }

@@ -14,14 +14,25 @@ static char *summary(const char *text) {
         assert_int_equal(err.kind, ERROR_INVALID);
         return text_format("!%s", err.message);
     }
-    const char *parts[][2] = {{"host", url.host},  {"port", url.port},         {"path", url.path},
-                              {"user", url.user},  {"password", url.password}, {"db", url.db},
-                              {"ca", url.ca_file}, {"cert", url.cert_file},    {"key", url.key_file}};
+    const char *parts[][2] = {{"host", url.host},
+                              {"port", url.port},
+                              {"path", url.path},
+                              {"user", url.user},
+                              {"password", url.password},
+                              {"db", url.db},
+                              {"ca", url.ca_file},
+                              {"cert", url.cert_file},
+                              {"key", url.key_file},
+                              {"name", url.primary_name},
+                              {"sentinel_user", url.sentinel_user},
+                              {"sentinel_password", url.sentinel_password}};
     struct buffer out = {0};
     buffer_printf(&out, "%s", url.tls ? "tls" : "plain");
     for (size_t i = 0; i < COUNT_OF(parts); i++)
         if (parts[i][1])
             buffer_printf(&out, " %s=%s", parts[i][0], parts[i][1]);
+    for (size_t i = 1; i < url.address_count; i++)
+        buffer_printf(&out, " and=%s/%s", url.addresses[i].host, url.addresses[i].port);
     return out.data;
 }
 
@@ -39,6 +50,10 @@ static void good_urls_give_their_parts(void **state) {
         {"redis://m%65:p%40%2F%23@cache", "plain host=cache port=6379 user=me password=p@/#"},
         {"rediss://cache?ssl_ca_certs=/a%20b&ssl_certfile=c&ssl_keyfile=k",
          "tls host=cache port=6379 ca=/a b cert=c key=k"},
+        {"redis://:a,b@one,[::1]:7000", "plain host=one port=6379 password=a,b and=::1/7000"},
+        {"redis+sentinel://one,two:1/my%2Fname/2", "plain host=one port=26379 db=2 name=my/name and=two/1"},
+        {"rediss+sentinel://one/n?sentinel_user=u&sentinel_password=p%26,@",
+         "tls host=one port=26379 name=n sentinel_user=u sentinel_password=p&,@"},
         {"unix:///run/my redis.sock", "plain path=/run/my redis.sock"},
         {"redis+unix://me:pw@/run/r.sock?db=2", "plain path=/run/r.sock user=me password=pw db=2"},
     };
@@ -66,6 +81,12 @@ static void bad_urls_name_their_fault_and_never_the_password(void **state) {
         {"redis://:hunter2%00x@cache", "NUL"},
         {"redis://cache?db=1%00x", "NUL"},
         {"redis://cache?ssl_ca_certs=ca", "need rediss://"},
+        {"redis://:hunter2@one,,two", "names no host"},
+        {"redis://a,b,c,d,e,f,g,h,i,j,k,l,m,n,o,p,q", "at most 16"},
+        {"redis+sentinel://:hunter2@one", "/NAME"},
+        {"redis+sentinel://one/name/x", "must be a number"},
+        {"redis+sentinel://one/name?sentinel_user=hunter2", "no sentinel_password"},
+        {"redis://one?sentinel_password=hunter2", "needs redis+sentinel://"},
         {"unix://run/r.sock", "must be absolute"},
         {"unix://:hunter2@/", "names no socket"},
     };
