@@ -6,7 +6,7 @@
 -- From prelude.lua: allow_when_full, args, DESTROY_CLAIM_MS, is_alive, is_steady, key, now, order_destruction, read
 -- From prelude.lua: reply, to_destroy
 -- From state.lua: state_of
--- From sessions.lua: holder_of, keep_until, lose
+-- From sessions.lua: keep_until, lose
 
 if not is_alive(args.worker) then
     return reply({ verdict = 'fenced' })
@@ -23,6 +23,12 @@ for _, spare in ipairs(args.discarded) do
     if spare.ref and redis.call('SISMEMBER', key('sandboxes'), spare.id) == 0 then
         order_destruction(spare.ref)
     end
+end
+
+-- The worker that holds a waiting job of the session. See keep_alive() in offer.lua.
+local function holder_of(session)
+    local token = session.held_log and (redis.call('HGET', key('progress', session.held_log), 'token') or '')
+    return token == session.held_token and session.holder
 end
 
 local reaped = {}

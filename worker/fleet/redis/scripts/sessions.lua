@@ -21,12 +21,6 @@ local function keep_until(name, deadline)
     redis.call('ZADD', key('idle'), deadline, name)
 end
 
--- The worker that holds a waiting job of the session. See keep_alive() in offer.lua.
-local function holder_of(session)
-    local token = session.held_log and (redis.call('HGET', key('progress', session.held_log), 'token') or '')
-    return token == session.held_token and session.holder
-end
-
 local function rewrite(name, session)
     local flat = {}
     for field, value in pairs(session) do
