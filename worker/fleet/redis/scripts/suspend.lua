@@ -15,7 +15,7 @@ for _, idle in ipairs(args.idle) do
     if session.sandbox == idle.sandbox and state_of(session) == 'idle' and session.durable and session.checkpoint then
         lose(idle.session, session, 'SessionIdle')
         table.insert(suspended, idle.session)
-    else
+    elseif session.sandbox == idle.sandbox then -- Otherwise its destruction has been ordered already.
         table.insert(kept, idle.sandbox)
     end
 end
