@@ -22,7 +22,8 @@ void check_room(struct node *node) {
 /* A fault that has silenced a worker leaves the others with old news of it, or it with old news of them. */
 static const struct node *find_roomy(const struct node *asker, int64_t for_ms) {
     for (const struct node *node = sim.nodes; node < sim.nodes + sim.node_count && !asker->troubled; node++)
-        if (!node->dead && !node->troubled && sim.now_ms - node->lacked_room_at_ms > for_ms + NOTICE_MS)
+        if (!node->dead && !node->troubled && sim.now_ms - node->lacked_room_at_ms > for_ms + NOTICE_MS &&
+            has_room(node))
             return node;
     return NULL;
 }
