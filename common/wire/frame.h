@@ -10,6 +10,12 @@
 /* A checkpoint travels in pieces, each with a key that the guest derives from its content. */
 #define GUEST_PIECE_MAX_BYTES ((size_t)1056 << 10)
 #define GUEST_KEY_BYTES 16
+/* The bounds of a guest's journal: its jobs, one job's first note, any other note, and the jobs' last notes together.
+ */
+#define JOURNAL_MAX_JOBS 1000
+#define JOURNAL_START_MAX_BYTES ((size_t)2 << 10)
+#define JOURNAL_NOTE_MAX_BYTES ((size_t)128 << 10)
+#define JOURNAL_ENDINGS_MAX_BYTES ((size_t)512 << 10)
 
 /* Appends. Fails with ERROR_INVALID, and appends nothing, if it would pass FRAME_MAX_BYTES. */
 int frame_encode(const json_t *frame, struct buffer *out, struct error *err);

@@ -55,7 +55,7 @@ void check_offer(const struct node *node, const json_t *args) {
 }
 
 void check_verdict(enum script script, const json_t *args, const json_t *answer) {
-    if (script == SCRIPT_HEARTBEAT && !has(DATA_LOSS))
+    if (script == SCRIPT_HEARTBEAT)
         check_heartbeat(value_get_text(args, "worker"), answer);
     else if (value_has_text(answer, "verdict", "run"))
         check_epoch(value_get_text(args, "worker"), answer);
@@ -75,6 +75,10 @@ static bool uses_id(const struct entry *entry) {
 
 static bool is_excused(const struct entry *entry) {
     const struct planned *job = entry->job;
+    if (job->forgotten || (job->session && job->session->forgotten && !is_named(entry, "ResultLost")))
+        return true;
+    if (is_named(entry, "ResultLost") || is(entry, "timeout"))
+        return is(entry, "timeout") ? job->signal_lost : job->result_lost && job->finished;
     if (is_named(entry, "TooManyAttempts") && is(entry, "interrupted"))
         return job->kind == KIND_POISON || sim.other_deaths >= (has(POISON) ? 1 : MAX_ATTEMPTS);
     if (is_named(entry, "SandboxGone"))
@@ -82,7 +86,7 @@ static bool is_excused(const struct entry *entry) {
     if (is_named(entry, "SandboxUnreachable") || is_named(entry, "BackendUnavailable"))
         return has(HOST_LOSS) || (has(SANDBOX_DEATHS) && is(entry, "unavailable"));
     if (is_named(entry, "StateMismatch")) /* Its session waited in vain for a job whose record was deleted. */
-        return job->session && job->session->disordered;
+        return job->session && job->session->disordered && !sim.rollbacks;
     if (is_named(entry, "StoreUnavailable") || is_named(entry, "CheckpointFailed"))
         return has(STORE_OUTAGE);
     return is_named(entry, "TooManyAttempts") || (is_named(entry, "NoSandboxSlot") && has(TIGHT)) ||
@@ -141,17 +145,26 @@ static void follow(const struct entry *entry, struct belief *belief) {
 }
 
 static void check_executions(const struct planned *job) {
-    if (job->kind == KIND_FORK || job->kind == KIND_HISTORY) /* Neither changes its session. */
+    if (job->kind == KIND_FORK || job->kind == KIND_HISTORY || job->forgotten) /* The first two change nothing. */
         return;
     bool invisible = job->kind != KIND_TOOL && (!job->session || job->session->durable);
     int most = invisible ? MAX_ATTEMPTS : job->first_result || job->unaccounted ? 1 : 0;
-    if (job->executions > most || job->kills > MAX_ATTEMPTS + sim.other_deaths + sim.drains + has(HOST_LOSS))
+    if (job->executions > most ||
+        job->kills > MAX_ATTEMPTS * (1 + sim.rollbacks) + sim.other_deaths + sim.drains + has(HOST_LOSS))
         sim_violation("j%d ran %d times and killed %d workers", job->number, job->executions, job->kills);
     else if (job->executions > 1 && !has(SANDBOX_DEATHS) && !has(HOST_LOSS))
         sim_violation("j%d ran again, though its sandbox was there", job->number);
     if (job->big && !has(STORE_OUTAGE) &&
         redis_model_command("HSTRLEN " NAMESPACE ":job:j%d result", job->number)->integer > 1000)
         sim_violation("Redis holds all of j%d's large result", job->number);
+}
+
+/* A result that a worker made again from the guest's own differs in who ran it, and when. */
+bool check_results_agree(const struct planned *job, const json_t *first, const json_t *second) {
+    bool lost = value_has_text(value_get(first, "error"), "name", "ResultLost") ||
+                value_has_text(value_get(second, "error"), "name", "ResultLost");
+    return json_equal(first, second) || job->forgotten || !can_recover() ||
+           (job->result_lost && (lost || json_equal(value_get(first, "value"), value_get(second, "value"))));
 }
 
 void check_replies(void) {
@@ -166,31 +179,34 @@ void check_replies(void) {
             sim_violation("j%d got no result", job->number);
             return;
         }
-        if (has(DATA_LOSS)) /* Jobs may then run again, though never on a state that has them already. */
+        if (!can_recover())
             continue;
         check_status(entry);
-        if (job->first_result && uses_id(entry) && !json_equal(job->first_result, entry->reply))
+        if (job->session && !job->first_result && is_named(entry, "ResultLost")) /* Its state is not known. */
+            job->session->disordered = true;
+        if (job->first_result && uses_id(entry) && !check_results_agree(job, job->first_result, entry->reply))
             sim_violation("a repeat of j%d got another result", job->number);
         if (job->session && !job->first_result && !has(SCATTERED) && !job->session->disordered)
             follow(entry, &beliefs[job->session - sim.sessions]);
         if (uses_id(entry))
             job->first_result = entry->reply;
     }
-    for (size_t i = 0; i < sim.job_count && !has(DATA_LOSS); i++)
+    for (size_t i = 0; i < sim.job_count && can_recover(); i++)
         check_executions(&sim.jobs[i]);
 }
 
 static const char *leftover(void) {
+    if (sim.fleet_replaced) /* The old sandboxes are left to their guests' own timers. */
+        return NULL;
     for (const struct guest *guest = sim.guests; guest < sim.guests + sim.guest_count; guest++) {
         bool pooled = !guest->epoch && guest->link && link_is_live(guest->link);
-        bool needs_sweep = !guest->count || has(DATA_LOSS);
-        /* A Redis that lost the fleet's id leaves some to the guest's own timer. */
-        if (guest->alive && guest->creator && !pooled && !(has(NO_SWEEP) && needs_sweep) && !has(DATA_LOSS))
+        bool needs_sweep = !guest->count || sim.rollbacks;
+        if (guest->alive && guest->creator && !pooled && !(has(NO_SWEEP) && needs_sweep))
             return guest->ref.id;
     }
     for (int partition = 0; partition < PARTITIONS; partition++)
-        if (sim.logs[0][partition].losses) /* The pins of deleted records stay for days. */
-            redis_model_command("DEL " NAMESPACE ":pins:jobs:%d", partition);
+        if (sim.logs[0][partition].losses || sim.rollbacks) /* Stray pins stay for days, or until the next job. */
+            redis_model_command("DEL " NAMESPACE ":pins:jobs:%d " NAMESPACE ":pins:control:%d", partition, partition);
     const redisReply *keys = redis_model_command(
         "EVAL %s 0", "for _, key in ipairs(redis.call('KEYS', '*')) do "
                      "local kind = key:match(':([%a-]+)') "
@@ -198,7 +214,7 @@ static const char *leftover(void) {
                      "if redis.call('EXISTS', '" NAMESPACE ":' .. name) == 0 then return name end end "
                      "elseif redis.call('PTTL', key) < 0 and not ('fleet leases members spares progress "
                      "answered answered-until'):find(kind, 1, true) then return key end end");
-    return keys->type == REDIS_REPLY_STRING && !has(DATA_LOSS) ? keys->str : NULL;
+    return keys->type == REDIS_REPLY_STRING ? keys->str : NULL;
 }
 
 bool check_is_clean(bool complain) {

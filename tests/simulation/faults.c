@@ -86,6 +86,7 @@ static void harm(struct guest *guest) {
     sim_trace("%s dies", guest->ref.id);
     for (size_t i = 0; i < sim.session_count; i++) /* A sandbox that is not yet used could be anyone's. */
         sim.sessions[i].harmed |= !guest->job || guest->job->session == &sim.sessions[i];
+    rollback_note_death(guest);
     guest_kill(guest);
 }
 
@@ -125,19 +126,16 @@ static void lose_host(void *unused) {
         return;
     }
     sim.site_gone[1] = true;
-    for (struct guest *guest = sim.guests; guest < sim.guests + sim.guest_count; guest++)
-        if (guest->site == 1)
+    for (struct guest *guest = sim.guests; guest < sim.guests + sim.guest_count; guest++) {
+        if (guest->site == 1 && guest->alive) {
+            rollback_note_death(guest);
             guest_kill(guest);
+        }
+    }
 }
 
 static void mend_redis(void *unused) {
     redis_model_set_full(false);
-}
-
-static void lose_data(void *unused) {
-    sim_trace("Redis loses data");
-    sim.redis_down_until_ms = sim.now_ms + sim_between(60, 300);
-    redis_model_roll_back();
 }
 
 static void harm_engine(int site, int64_t until_ms) {
@@ -193,12 +191,6 @@ static void sicken(void *arg) {
             link_break(guest->link, ERROR_TRANSIENT);
 }
 
-static void take_snapshot(void *unused) {
-    if (sim_chance(80))
-        redis_model_snapshot();
-    sim_after(sim_between(0, 2000), NULL, lose_data, NULL);
-}
-
 void faults_plan(void) {
     json_t *on[SITES] = {sim_keep(value_pack("[s]", "site0")), sim_keep(value_pack("[s]", "site1"))};
     bool one_engine = !has(HOST_LOSS) && !has(HOST_DRAIN) && sim_chance(35);
@@ -215,8 +207,6 @@ void faults_plan(void) {
         sim_after(sim_between(0, BUSY_MS / 2), NULL, sicken, &sim.nodes[sim_between(0, 2)]);
     if (has(REDIS_FULL))
         sim_after(sim_between(100, BUSY_MS), NULL, fill_redis, NULL);
-    if (has(DATA_LOSS))
-        sim_after(sim_between(100, BUSY_MS / 2), NULL, take_snapshot, NULL);
     if (has(HOST_LOSS) || has(HOST_DRAIN))
         sim_after(sim_between(300, BUSY_MS), NULL, lose_host, NULL);
 }

@@ -12,7 +12,7 @@ struct run {
     const struct run_hooks *hooks;
     void *arg;
     bool closed, finished;
-    json_t *result;
+    json_t *result, *note;
 };
 
 struct deadline {
@@ -95,7 +95,7 @@ static void receive_run(void *arg) {
     struct guest *guest = link->guest;
     if (link->broken || !guest->alive || guest->link != link)
         return;
-    if (run->order.epoch < guest->epoch) {
+    if (run->order.epoch < guest->epoch || run->order.era < guest->era) {
         link_break(link, ERROR_STALE);
         return;
     }
@@ -117,6 +117,8 @@ static void receive_run(void *arg) {
         if (!run->order.cancelled)
             execute(guest, run->job);
     }
+    journal_note_run(guest, run->order.notes, fresh);
+    rollback_note_start(guest);
     if (!guest->running)
         send_result(guest);
     else if (run->order.cancelled)
@@ -129,6 +131,7 @@ struct run *run_start(struct runner *runner, const struct run_order *order, cons
     struct run *run = sim_allocate(sizeof *run);
     *run = (struct run){
         .order = *order, .job = &sim.jobs[strtol(order->job->id + 1, NULL, 10)], .hooks = hooks, .arg = arg};
+    sim_keep(json_incref(order->notes));
     sim_after(2, NULL, receive_run, run);
     if (run->job->kind == KIND_POISON) {
         run->job->kills++;
@@ -160,9 +163,19 @@ void run_answer(struct run *run, const json_t *body) {
     sim_after(2, NULL, receive_answer, run);
 }
 
-void run_acknowledge(struct run *run) {
-    if (is_current(run))
-        run->order.link->guest->acknowledged = true;
+/* A worker that dies takes with it an acknowledgement that it still holds. */
+static void receive_acknowledgement(void *arg) {
+    const struct run *run = arg;
+    struct guest *guest = run->order.link->guest;
+    if (!is_current(run) || run->order.link->node->dead || (has(LOST_ACKS) && sim_chance(50)))
+        return;
+    guest->acknowledged = run->order.era >= guest->era;
+    journal_note_ending(guest, run->note);
+}
+
+void run_acknowledge(struct run *run, json_t *note) {
+    run->note = sim_keep(note);
+    sim_after(2, NULL, receive_acknowledgement, run); /* Before the next job. */
 }
 
 void run_close(struct run *run) {

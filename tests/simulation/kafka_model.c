@@ -297,7 +297,7 @@ void intake_commit(struct intake *intake, bool control, int32_t partition, int64
 
 void intake_restart(struct intake *intake, bool control, int32_t partition, int64_t offset) {
     struct node *node = (struct node *)intake;
-    if (!can_lose_records() && !has(DATA_LOSS))
+    if (!can_lose_records() && !sim.rollbacks)
         sim_violation("%s read a partition again that had not changed", node->id);
     sim_trace("%s reads %d:%d again from %lld", node->id, control, partition, (long long)offset);
     set_position(node, control, partition, (size_t)offset);
@@ -391,7 +391,7 @@ static void take_reply(struct entry *entry, json_t *body) {
         entry->reply = body;
         entry->replied_at_ms = sim.now_ms;
         workload_replied(entry);
-    } else if (!json_equal(entry->reply, body) && !has(DATA_LOSS) && !entry->forgettable) {
+    } else if (!check_results_agree(entry->job, entry->reply, body) && !entry->forgettable) {
         sim_violation("two replies to one record of j%d differ: %s, then %s", entry->job->number,
                       value_get_text(entry->reply, "status"), value_get_text(body, "status"));
     }

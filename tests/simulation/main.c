@@ -16,11 +16,12 @@
 #define SCHEDULE_LIMIT_S 60 /* Of real time: a loop in which simulated time stands still would never end. */
 
 static const char *const trait_names[TRAIT_COUNT] = {
-    "crashes",      "freezes",    "cuts",       "drains",        "rebalances",     "redis_outage", "redis_full",
-    "data_loss",    "expiry",     "lost_mail",  "engine_outage", "sandbox_deaths", "host_loss",    "host_drain",
-    "store_outage", "recreation", "truncation", "gaps",          "no_sweep",       "pool",         "tight",
-    "short_idle",   "repeats",    "signals",    "poison",        "durable",        "scattered",    "sick",
-    "low_memory",   "caps",       "skewed",     "flood",         "capped",         "nested",       "rare_images"};
+    "crashes",       "freezes",    "cuts",       "drains",        "rebalances",     "redis_outage", "redis_full",
+    "data_loss",     "expiry",     "lost_mail",  "engine_outage", "sandbox_deaths", "host_loss",    "host_drain",
+    "store_outage",  "recreation", "truncation", "gaps",          "no_sweep",       "pool",         "tight",
+    "short_idle",    "repeats",    "signals",    "poison",        "durable",        "scattered",    "sick",
+    "low_memory",    "caps",       "rollback",   "two_primaries", "slow_listing",   "lost_acks",    "old_guests",
+    "short_journal", "forgery",    "skewed",     "flood",         "capped",         "nested",       "rare_images"};
 
 static void drop(enum trait trait) {
     sim.traits &= ~((uint64_t)1 << trait);
@@ -28,9 +29,14 @@ static void drop(enum trait trait) {
 
 static void pick_traits(void) {
     for (enum trait trait = 0; trait < SKEWED; trait++) {
-        bool common = trait <= REBALANCES || trait == REPEATS || trait == SIGNALS || trait == DURABLE || trait == POOL;
+        bool common = trait <= REBALANCES || trait == REPEATS || trait == SIGNALS || trait == DURABLE ||
+                      trait == POOL || trait == ROLLBACK;
         sim.traits |= (uint64_t)sim_chance(common ? 35 : 10) << trait;
     }
+    if (has(RECREATION) || has(TRUNCATION) || has(REDIS_FULL) || has(HOST_DRAIN) || has(EXPIRY))
+        drop(ROLLBACK);
+    if (has(SHORT_JOURNAL)) /* The repeat of an id that it has dropped runs again. */
+        drop(REPEATS);
     if (has(EXPIRY)) /* A repeat may then run again. */
         drop(REPEATS);
     /* A lost record's job can neither unblock nor answer another, and one that is read again needs its result. */
@@ -89,9 +95,10 @@ static void run_schedule(uint64_t seed, uint64_t traits, int scale) {
     if (!traits)
         pick_traits();
     configure(&sim.settings);
-    redis_model_command("FLUSHALL");
+    redis_model_reset();
     if (!scenario_plan()) {
         faults_plan();
+        rollback_plan();
         workload_plan();
     }
 
@@ -106,6 +113,11 @@ static void run_schedule(uint64_t seed, uint64_t traits, int scale) {
     for (int64_t end_ms = sim.now_ms + CLEAN_LIMIT_MS; !sim.violation[0] && !check_is_clean(sim.now_ms >= end_ms);) {
         if (!sim.redis_full) /* As if each session's idle timeout had passed. */
             redis_model_command("ZUNIONSTORE " NAMESPACE ":idle 1 " NAMESPACE ":idle WEIGHTS 0");
+        if (sim.rollbacks) /* And as if each job that Redis still takes for running had been claimed long ago. */
+            redis_model_command(
+                "EVAL %s 0",
+                "for _, key in ipairs(redis.call('KEYS', '" NAMESPACE ":s[eo][sl]*:*')) do "
+                "if redis.call('HEXISTS', key, 'job') == 1 then redis.call('HSET', key, 'patience_ms', 0) end end");
         run_until(sim.now_ms + 300);
     }
     nodes_end();

@@ -9,6 +9,7 @@
 #include "tests/simulation/sim.h"
 
 #define OUTBOX "outbox"
+#define INFO "info"
 
 struct request {
     struct node *node;
@@ -74,6 +75,7 @@ void redis_model_start(void) {
     for (enum script script = 0; script < SCRIPT_COUNT; script++) {
         scoped_text char *source = script_source(script);
         replace(&source, "redis.call('TIME')", "KEYS");
+        replace(&source, "redis.pcall('INFO', 'replication')", "redis.call('GET', '" INFO "')");
         replace(&source, "redis.call('PUBLISH', key('mail')", "redis.call('RPUSH', '" OUTBOX "'");
         memcpy(hashes[script], redis_model_command("SCRIPT LOAD %s", source)->str, 40);
     }
@@ -87,14 +89,25 @@ void redis_model_stop(void) {
     rmdir(directory);
 }
 
+static void set_replication_id(void) {
+    redis_model_command("SET " INFO " master_replid:%d EX 86400", sim.rollbacks);
+}
+
+void redis_model_reset(void) {
+    redis_model_command("FLUSHALL");
+    set_replication_id();
+}
+
+/* Database 1 is the replica, and after a failover the old primary. */
 void redis_model_snapshot(void) {
+    redis_model_command("EVAL %s 0", "redis.call('SELECT', 1) redis.call('FLUSHDB')");
     redis_model_command("EVAL %s 0", "for _, key in ipairs(redis.call('KEYS', '*')) do "
                                      "redis.call('COPY', key, key, 'DB', 1, 'REPLACE') end");
 }
 
 void redis_model_roll_back(void) {
-    redis_model_command("FLUSHDB");
     redis_model_command("SWAPDB 0 1");
+    set_replication_id();
 }
 
 void redis_model_expire_results(void) {
@@ -113,7 +126,8 @@ static struct bytes copy_bytes(struct bytes bytes) {
 }
 
 static bool is_connected(const struct node *node) {
-    return sim.now_ms >= node->redis_cut_until_ms && sim.now_ms >= sim.redis_down_until_ms;
+    return sim.now_ms >= node->redis_cut_until_ms &&
+           (sim.now_ms >= sim.redis_down_until_ms || node == sim.on_old_primary);
 }
 
 bool redis_is_up(const struct redis *redis, size_t tenant) {
@@ -157,7 +171,7 @@ static void inspect(const struct request *request) {
             sim_violation("script %d failed: %s", request->script, reply->str);
         return;
     }
-    if (request->script != SCRIPT_OFFER && request->script != SCRIPT_HEARTBEAT && !sim_verbose)
+    if (request->script != SCRIPT_OFFER && request->script != SCRIPT_HEARTBEAT && !sim_verbose && !loses_writes())
         return;
     scoped_json json_t *args = decode(request->args[0]);
     scoped_json json_t *answer = decode((struct bytes){reply->element[0]->str, reply->element[0]->len});
@@ -166,7 +180,12 @@ static void inspect(const struct request *request) {
         const char *id = value_get_text(args, "id");
         sim_trace("%s script %d %s -> %s", value_get_text(args, "worker"), request->script, id ? id : "", text);
     }
-    check_verdict(request->script, args, answer);
+    if (request->node != sim.on_old_primary)
+        check_verdict(request->script, args, answer);
+    const redisReply *blob =
+        reply->elements > 1 && value_has_text(answer, "verdict", "result") ? reply->element[1] : NULL;
+    scoped_json json_t *result = blob ? decode((struct bytes){blob->str, blob->len}) : NULL;
+    rollback_note_verdict(request->script, args, answer, result);
 }
 
 static void evaluate(struct request *request) {
@@ -181,11 +200,16 @@ static void evaluate(struct request *request) {
         argv[5 + i] = request->args[i].data;
         lengths[5 + i] = request->args[i].len;
     }
+    bool on_old_primary = request->node == sim.on_old_primary;
+    if (on_old_primary)
+        redis_model_command("SELECT 1");
     request->reply = must(redisCommandArgv(connection, 5 + (int)request->count, argv, lengths));
     inspect(request);
     const redisReply *mail = request->script == SCRIPT_CONTROL ? redis_model_command("LPOP " OUTBOX) : NULL;
     if (mail && mail->type == REDIS_REPLY_STRING)
         post(NAMESPACE ":mail", (struct bytes){mail->str, mail->len});
+    if (on_old_primary)
+        redis_model_command("SELECT 0");
 }
 
 static void answer(void *arg) {

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "tests/simulation/sim.h"
+#include "worker/sandbox/listing.h"
 
 struct call {
     struct node *node;
@@ -13,6 +14,7 @@ struct call {
     created_fn *created;
     done_fn *done;
     listed_fn *listed;
+    listing_fn *listing;
     struct sandbox_ref *refs;
     size_t count;
     void *arg;
@@ -27,7 +29,7 @@ int site_number(const char *name) {
     return name[strlen("site")] - '0';
 }
 
-static bool site_answers(int site) {
+bool site_answers(int site) {
     return !sim.site_gone[site] && sim.now_ms >= sim.engine_down_until_ms[site];
 }
 
@@ -75,7 +77,12 @@ struct guest *guest_create(int site, const char *id, const char *fleet) {
         sim.guest_count--;
     }
     struct guest *guest = &sim.guests[sim.guest_count++];
-    *guest = (struct guest){.ref = {.backend = "docker"}, .site = site, .alive = true, .state = sim_keep(json_array())};
+    *guest = (struct guest){.ref = {.backend = "docker"},
+                            .site = site,
+                            .alive = true,
+                            .state = sim_keep(json_array()),
+                            .journal = sim_keep(json_array()),
+                            .unchecked = sim.on_old_primary};
     (void)snprintf(guest->ref.id, sizeof guest->ref.id, "%s", id);
     (void)snprintf(guest->ref.site, sizeof guest->ref.site, "site%d", site);
     (void)snprintf(guest->fleet, sizeof guest->fleet, "%s", fleet);
@@ -88,15 +95,18 @@ void guest_kill(struct guest *guest) {
         link_break(guest->link, site_answers(guest->site) ? ERROR_GONE : ERROR_TRANSIENT);
 }
 
-static struct guest *guest_at(const struct node *node, const struct sandbox_ref *ref) {
-    for (struct guest *guest = sim.guests; guest < sim.guests + sim.guest_count; guest++) {
-        if (strcmp(guest->ref.id, ref->id) != 0)
-            continue;
-        if (!reaches(node, guest->site))
-            sim_violation("%s tried a sandbox that it cannot reach", node->id);
-        return guest;
-    }
+struct guest *guest_named(const char *id) {
+    for (struct guest *guest = sim.guests; guest < sim.guests + sim.guest_count; guest++)
+        if (strcmp(guest->ref.id, id) == 0)
+            return guest;
     abort();
+}
+
+static struct guest *guest_at(const struct node *node, const struct sandbox_ref *ref) {
+    struct guest *guest = guest_named(ref->id);
+    if (!reaches(node, guest->site))
+        sim_violation("%s tried a sandbox that it cannot reach", node->id);
+    return guest;
 }
 
 static struct call *call_open(struct sandboxes *all, void *arg) {
@@ -112,6 +122,8 @@ static void end_call(void *arg) {
         call->guest->handed_out = true;
     if (call->created)
         call->created(call->arg, err ? NULL : &call->guest->ref, err);
+    else if (call->listing)
+        call->listing(call->arg, call->refs, call->count, err);
     else if (call->listed)
         call->listed(call->arg, call->refs, err ? 0 : call->count);
     else
@@ -151,7 +163,7 @@ static void destroy(void *arg) {
         sim_trace("%s destroys %s", call->node->id, guest->ref.id);
         if (!guest->creator)
             sim_violation("another fleet's sandbox was destroyed");
-        else if (is_wanted_spare(guest) && !has(DATA_LOSS) && !has(ENGINE_OUTAGE) && !has(SICK) && !has(HOST_LOSS))
+        else if (is_wanted_spare(guest) && !sim.rollbacks && !has(ENGINE_OUTAGE) && !has(SICK) && !has(HOST_LOSS))
             sim_violation("a live worker's spare sandbox was destroyed");
         guest_kill(guest);
     }
@@ -174,6 +186,18 @@ void sandboxes_list(struct sandboxes *all, const char *fleet, const char *namesp
             strcmp(guest->fleet, fleet) == 0)
             call->refs[call->count++] = guest->ref;
     sim_after(sim_between(5, 150), call->node, end_call, call);
+}
+
+void listing_start(struct sandboxes *all, const char *site, const char *fleet, const char *namespace, listing_fn *done,
+                   void *arg) {
+    struct call *call = call_open(all, arg);
+    call->listing = done;
+    call->failed = !site_answers_to(call->node, site_number(site));
+    call->refs = sim_allocate(sim.guest_count * sizeof *call->refs);
+    for (struct guest *guest = sim.guests; guest < sim.guests + sim.guest_count; guest++)
+        if (guest->alive && guest->site == site_number(site) && strcmp(guest->fleet, fleet) == 0)
+            call->refs[call->count++] = guest->ref;
+    sim_after(sim_between(5, has(SLOW_LISTING) ? 3 * LEASE_MS : 150), call->node, end_call, call);
 }
 
 bool link_is_live(const struct link *link) {
@@ -208,6 +232,8 @@ static void greet(void *arg) {
         return;
     if (!site_answers_to(link->node, guest->site)) {
         link_break(link, ERROR_TRANSIENT);
+    } else if (guest->alive && link->observer) {
+        sim_after(sim_latency_ms(), link->node, tell_ready, link);
     } else if (!guest->alive || link->epoch < guest->epoch) {
         link_break(link, guest->alive ? ERROR_STALE : ERROR_GONE);
     } else {
@@ -223,12 +249,17 @@ struct link *link_open(struct sandboxes *all, const struct sandbox_ref *ref, con
                        const struct link_hooks *hooks, void *arg) {
     struct link *link = sim_allocate(sizeof *link);
     struct node *node = (struct node *)all;
-    *link =
-        (struct link){.node = node, .guest = guest_at(node, ref), .hooks = hooks, .arg = arg, .epoch = hello->epoch};
+    *link = (struct link){.node = node,
+                          .guest = guest_at(node, ref),
+                          .hooks = hooks,
+                          .arg = arg,
+                          .epoch = hello->epoch,
+                          .observer = hello->observer};
     sim_after(sim_between(2, 80), node, greet, link);
     return link;
 }
 
 void link_close(struct link *link) {
     link->closed = true;
+    link_end_recall(link, NULL);
 }

@@ -28,7 +28,7 @@ enum trait {
     REBALANCES,
     REDIS_OUTAGE,
     REDIS_FULL,
-    DATA_LOSS, /* Redis rolls back, or comes back empty. */
+    DATA_LOSS, /* Redis comes back empty. */
     EXPIRY,    /* Results outlive their TTL. */
     LOST_MAIL,
     ENGINE_OUTAGE,
@@ -47,11 +47,18 @@ enum trait {
     SIGNALS,
     POISON,
     DURABLE,
-    SCATTERED,  /* A session's jobs go to any partition, as when partitions are added. */
-    SICK,       /* One worker is cut off from its engine. */
-    LOW_MEMORY, /* One site has no memory to spare. */
-    CAPS,       /* The user may run few jobs at once. */
-    SKEWED,     /* From here on, each is a scenario of scenarios.c, and no seed picks it. */
+    SCATTERED,     /* A session's jobs go to any partition, as when partitions are added. */
+    SICK,          /* One worker is cut off from its engine. */
+    LOW_MEMORY,    /* One site has no memory to spare. */
+    CAPS,          /* The user may run few jobs at once. */
+    ROLLBACK,      /* Redis fails over, and loses its last writes. */
+    TWO_PRIMARIES, /* After each failover, one worker goes on with the old primary for a while. */
+    SLOW_LISTING,  /* A survey takes longer than a lease. */
+    LOST_ACKS,     /* A guest may not hear that its result is safe. */
+    OLD_GUESTS,    /* They keep no journal. */
+    SHORT_JOURNAL, /* A journal holds fewer jobs than Redis loses. */
+    FORGERY,       /* A guest gives another's journal as its own. */
+    SKEWED,        /* From here on, each is a scenario of scenarios.c, and no seed picks it. */
     FLOOD,
     CAPPED,
     NESTED,
@@ -77,6 +84,7 @@ struct session {
     char name[8];
     bool durable, harmed; /* A fault has taken a sandbox of its. */
     bool disordered;      /* Kafka lost a job of its, or gave one out of order. */
+    bool forgotten;       /* Redis lost something of it that no guest could make up for. */
     struct planned *fork; /* What made it, if a fork did. */
     json_t *forked_state;
 };
@@ -89,8 +97,11 @@ struct planned {
     char *text;
     int64_t duration_ms, ended_at_ms;
     bool big, restart, signalled;
-    bool unaccounted;         /* It may have run with no reply that says so. */
-    struct planned *unblocks; /* Is cancelled only once this one has its reply. */
+    bool unaccounted;            /* It may have run with no reply that says so. */
+    bool forgotten, signal_lost; /* By Redis, beyond recovery. */
+    bool finished;               /* A Redis has taken its result. */
+    bool result_lost;            /* Its guest's journal was read while that did not have its result. */
+    struct planned *unblocks;    /* Is cancelled only once this one has its reply. */
     json_t *first_result;
 };
 
@@ -132,7 +143,10 @@ struct guest {
     int site;
     struct node *creator;
     bool alive, handed_out, acknowledged, running;
-    int64_t epoch, count;
+    bool unchecked, order_lost; /* Since Redis lost writes: its journal is unread; one of them ordered it destroyed. */
+    int64_t era, epoch, count;
+    json_t *journal, *session_note;
+    struct planned *claimed_for;
     struct link *link;
     struct planned *job;
     json_t *state, *before, *result; /* A state is the numbers of the jobs that made it. */
@@ -144,8 +158,12 @@ struct link {
     const struct link_hooks *hooks;
     void *arg;
     int64_t epoch;
-    bool closed, broken;
+    bool closed, broken, observer;
     struct run *run;
+    frame_fn *recalled; /* The rest is for a recall. */
+    void *recalled_arg;
+    int64_t era, after;
+    json_t *journal;
 };
 
 struct sim {
@@ -176,7 +194,12 @@ struct sim {
     struct guest guests[MAX_GUESTS];
     size_t guest_count;
     int64_t engine_down_until_ms[SITES], redis_down_until_ms, store_down_until_ms;
-    bool site_gone[SITES], redis_full;
+    bool site_gone[SITES], redis_full, losing_writes;
+    int rollbacks;
+    bool site_heard[SITES];       /* A worker on it has renewed its lease since Redis was emptied. */
+    char fleet_id[FLEET_ID_SIZE]; /* The first. */
+    bool fleet_replaced; /* A new worker found Redis empty before an old one did, so old sandboxes are strangers. */
+    struct node *on_old_primary;
     int scale; /* The number of workers under SKEWED, and what that measures. */
     int64_t redis_commands;
     size_t records_mailed;
@@ -208,10 +231,20 @@ static inline bool has(enum trait trait) {
     return sim.traits >> trait & 1;
 }
 
+static inline bool loses_writes(void) {
+    return has(ROLLBACK) || has(DATA_LOSS);
+}
+
+/* If not, jobs may run again, though never on a state that has them already. */
+static inline bool can_recover(void) {
+    return !sim.rollbacks || (!has(OLD_GUESTS) && !sim.fleet_replaced);
+}
+
 /* redis_model.c */
 void redis_model_start(void);
 void redis_model_stop(void);
 redisReply *redis_model_command(const char *format, ...); /* Lent until the next. */
+void redis_model_reset(void);
 void redis_model_snapshot(void);
 void redis_model_roll_back(void);
 void redis_model_expire_results(void);
@@ -232,6 +265,19 @@ void link_break(struct link *link, enum error_kind kind);
 bool link_is_live(const struct link *link);
 int site_number(const char *name);
 bool site_lacks_memory(const struct node *node);
+bool site_answers(int site);
+struct guest *guest_named(const char *id);
+
+/* journal_model.c */
+void journal_note_run(struct guest *guest, json_t *notes, bool fresh);
+void journal_note_ending(struct guest *guest, json_t *note);
+void link_end_recall(struct link *link, json_t *journal);
+
+/* rollback.c */
+void rollback_plan(void);
+void rollback_note_verdict(enum script script, const json_t *args, const json_t *answer, const json_t *result);
+void rollback_note_start(struct guest *guest); /* Of a job. */
+void rollback_note_death(struct guest *guest); /* By a fault. */
 
 /* workload.c */
 void workload_plan(void);
@@ -259,5 +305,6 @@ void check_creation(const struct node *creator);
 /* checker.c */
 void check_offer(const struct node *node, const json_t *args);
 void check_verdict(enum script script, const json_t *args, const json_t *answer);
+bool check_results_agree(const struct planned *job, const json_t *first, const json_t *second);
 void check_replies(void);
 bool check_is_clean(bool complain); /* Whether no sandbox or key is left that should not be. */

@@ -68,7 +68,8 @@ static void end_transfer(void *arg) {
                             value_pack("{sOsb}", "state", guest->state, "shared", transfer->order.shared));
     } else {
         json_t *state = value_get(json_object_get(sim.checkpoints, transfer->uri), "state");
-        err = state ? NULL : sim_error(ERROR_GONE);
+        if (!state)
+            sim_violation("%s was deleted, and then Redis named it", transfer->uri);
         guest->state = sim_keep(state ? json_incref(state) : json_array());
     }
     struct transfer_outcome outcome = {transfer->uri, sim_keep(value_pack("[s]", "socket"))};

@@ -88,10 +88,18 @@ def needed(fleet, session):
     return {path} | {f"{root}/{name[:2]}/{name}" for _, _, place, name in manifest["pieces"] if place}
 
 
+def skip_the_wait_for_deletion(fleet):
+    with fleet.redis_client() as redis:
+        for key in fleet.redis_keys():
+            if ":retired" in key:
+                redis.zunionstore(key, {key: 0.5})  # Long ago, and in the same order.
+
+
 def written_by(fleet, session, code):
     """The sizes of the objects that a cell adds, once those that it made needless have gone."""
     before = objects(fleet)
     session.ok(code)
+    skip_the_wait_for_deletion(fleet)
     wait_until(lambda: set(objects(fleet)) == needed(fleet, session), "old objects to be deleted")
     return [size for path, size in objects(fleet).items() if path not in before]
 
@@ -196,7 +204,21 @@ def test_only_changes_are_stored_and_old_objects_go(started):
     assert sum(written_by(fleet, session, "large = random.Random(2).randbytes(30 * 2**20)")) > 30 * MB
     assert sum(written_by(fleet, session, "ahead_of_it = 'shifts what follows'")) < 4 * MB
     session.ok(op="close")
+    skip_the_wait_for_deletion(fleet)
     wait_until(lambda: not objects(fleet), "a closed session's objects to be deleted")
+
+
+def test_another_worker_deletes_the_checkpoints_that_a_dead_one_had_replaced(new_fleet):
+    fleet = new_fleet("bwrap", lease="1500ms")
+    first = fleet.start_worker()
+    session = fleet.client().session(sandbox=DURABLE)
+    for name in "abcd":  # Each checkpoint has a piece of its own, and shares another with the next.
+        session.ok(f"import os; {name} = os.urandom(2**20); open('f', 'wb').write(os.urandom(2**20))")
+    first.kill()
+    fleet.start_worker()
+    wait_until(lambda: set(objects(fleet)) == needed(fleet, session), "old objects to be deleted")
+    fleet.destroy_sandboxes()
+    assert restored(session, "len(a + d)")["value"] == 2**21
 
 
 def test_the_worker_streams_large_state(new_fleet):
@@ -272,6 +294,7 @@ def test_an_idle_session_is_restored_from_s3(started, services):
     objects = f"{stored}/*.checkpoints/v1/*/*"  # Path.glob() fails if a folder vanishes under it.
     assert len(glob.glob(objects)) > 3
     session.ok(op="close")
+    skip_the_wait_for_deletion(fleet)
     wait_until(lambda: not glob.glob(objects), "a closed session's objects to be deleted")
 
 
@@ -297,6 +320,7 @@ def test_a_drain_saves_what_nobody_could_adopt(new_fleet):
     fleet.start_worker(run_dir=fleet.directory / "elsewhere")
     for number, session in enumerate(sessions):
         assert restored(session, "x, open('f').read()")["value"] == [number, "text"]
+    skip_the_wait_for_deletion(fleet)
     wait_until(lambda: not objects(fleet), "the checkpoints of sessions that are not durable to be deleted")
 
 

@@ -238,3 +238,58 @@ def test_every_language_runs_and_is_saved_and_restored_in_another_guest(new_gues
     assert second.run("echo $x *", language="bash")["stdout"]["data"] == b"7 bash javascript python r\n"
     assert second.run(op="command", argv=["sleep", "100"], timeout_ms=50)["status"] == "timeout"
     assert second.run(op="delete_file", path="r")["status"] == second.run(op="reset")["status"] == "ok"
+
+
+def noted_job(link, start, ending=None, **fields):
+    link.count += 1
+    link.send("run", count=link.count, id=f"j{link.count}", job={"op": "open"}, notes={"start": start, **fields})
+    assert link.receive()["status"] == "ok"
+    link.send("ack", count=link.count, note=ending)
+
+
+def recall(link, **fields):
+    link.send("recall", **fields)
+    return link.receive()
+
+
+def test_an_observer_reads_the_journal_and_only_earlier_claims_are_refused(guest, link):
+    noted_job(link, b"s1", b"e1", session=b"session")
+    noted_job(link, b"s2")
+    link.send("run", count=3, id="j3", job={"op": "open"}, notes={"start": b"s3", "session": b"another"})
+    assert link.receive()["status"] == "ok"
+
+    observer = guest.connect()
+    assert observer.hello(epoch=-1, observer=True, journal=True)["journal"] is True
+    jobs = [{"start": b"s1", "ending": b"e1"}, {"start": b"s2"}, {"start": b"s3"}]
+    journal = {"type": "journal", "count": 3, "pending": True, "session": b"session", "jobs": jobs}
+    assert recall(observer, era=7) == journal
+    assert recall(observer, era=6, after=2) == journal | {"jobs": jobs[2:]}
+    observer.send("run", count=4, id="j4", job={"op": "open"})  # It is no owner.
+    assert recall(observer)["count"] == 3
+
+    link.send("ack", era=6, count=3, note=b"e3")  # Redis may have lost that, and ask for the result again.
+    link.send("run", era=7, count=3, id="j3", job={"op": "open"})
+    assert link.receive()["status"] == "ok"
+    assert recall(observer, after=2)["jobs"] == [{"start": b"s3", "ending": b"e3"}]
+
+    link.send("run", era=7, count=4, id="j4", job={"op": "open"}, notes={"start": b"s4"})
+    assert link.receive()["status"] == "ok"
+    link.send("run", era=6, count=5, id="j5", job={"op": "open"})
+    assert link.receive()["reason"] == "stale"
+    assert recall(observer)["count"] == 4
+
+
+def test_the_journal_is_bounded_and_has_no_gaps(link):
+    for number in range(1, 1006):
+        noted_job(link, b"%d" % number, b"e" * 1024)
+    jobs = recall(link)["jobs"]
+    assert [int(job["start"]) for job in jobs] == list(range(6, 1006))
+    assert ["ending" in job for job in jobs] == [False] * 488 + [True] * 512
+
+    noted_job(link, b"s", b"e" * (128 * 1024 + 1))
+    assert recall(link, after=1005)["jobs"] == [{"start": b"s"}]
+    assert link.run("1")["status"] == "ok"  # As a worker of the first release sends it.
+    assert recall(link)["jobs"] == []
+    noted_job(link, b"s" * 2049)
+    noted_job(link, b"last", b"e")
+    assert recall(link)["jobs"] == [{"start": b"last", "ending": b"e"}]

@@ -6,7 +6,7 @@ import pytest
 
 from harness.client import outcome
 from harness.gate import Gate
-from harness.machine import SUDO, free_port, wait_until
+from harness.machine import SUDO, free_port
 from harness.servers.docker import Docker
 from harness.servers.proxy import Proxy
 from harness.servers.redis import Redis
@@ -69,15 +69,15 @@ def test_nobody_dies_and_nothing_is_lost_while_redis_is_down(new_fleet, private)
     assert not [entry for worker in workers for entry in worker.logs("worker_dead") + worker.logs("fenced")]
 
 
-def test_a_redis_that_comes_back_empty_is_reported_and_its_sandboxes_swept(new_fleet, private):
+def test_a_session_that_neither_redis_nor_a_guest_remembers_is_reported_lost(new_fleet, private):
     redis = private(Redis())
-    fleet = new_fleet("bwrap", redis=redis, lease="2s", sweep_interval="500ms")
+    fleet = new_fleet("bwrap", redis=redis, lease="2s")
     fleet.start_worker()
     session = fleet.client().session()
     session.ok("x = 1")
+    fleet.destroy_sandboxes()
     redis.restart(kill=True, wipe=True)
     assert outcome(session.run("x", continues=True)) == ("session_lost", "SessionUnknown")
-    wait_until(lambda: not fleet.bwrap_sandboxes(), "the forgotten sandbox to be swept")
     assert session.ok("1", if_lost="restart")["session_state"] == "restarted"
 
 

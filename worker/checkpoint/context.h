@@ -10,6 +10,7 @@ struct checkpoints {
     struct store *store;           /* NULL once closed. */
     size_t users;                  /* Its owner, and each operation that still waits for the store. */
     size_t transfers, upkeeps;     /* How many are under way. */
+    struct upkeep *retiring;       /* Those that have yet to read their manifests. */
     int64_t last_transfer;         /* The id of the latest. */
     struct cached_manifest *cache; /* By uri, the least recently used first. */
     size_t cache_bytes;

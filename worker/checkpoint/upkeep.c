@@ -1,6 +1,7 @@
 /* Deletes replaced checkpoints and renews current ones, in the background. Nobody waits for either, so a failure is
  * only logged; what is not deleted here expires. */
 #include <string.h>
+#include <utlist.h>
 
 #include "common/base/clock.h"
 #include "common/base/log.h"
@@ -15,6 +16,8 @@ struct upkeep {
     char *space, *uri, *successor;
     struct manifest *manifest;
     int64_t began_ms;
+    struct upkeep *follower; /* It retires this one's successor, and so waits until this one has read that. */
+    struct upkeep *prev, *next;
 };
 
 static struct upkeep *upkeep_new(struct checkpoints *all, const char *namespace, const char *uri) {
@@ -43,6 +46,23 @@ static void on_retired(void *upkeep, const struct error *err) {
     upkeep_end(upkeep, "retire_failed", err && err->kind != ERROR_GONE ? err : NULL);
 }
 
+static void on_old(void *arg, struct manifest *old, const struct error *err);
+
+static void start_reading(struct upkeep *upkeep) {
+    struct error err;
+    error_set(&err, ERROR_TRANSIENT, "the worker is stopping");
+    if (upkeep->all->store)
+        manifest_cache_get(upkeep->all, upkeep->space, upkeep->uri, on_old, upkeep);
+    else
+        on_old(upkeep, NULL, &err);
+}
+
+static void end_reading(struct upkeep *upkeep) {
+    DL_DELETE(upkeep->all->retiring, upkeep);
+    if (upkeep->follower)
+        start_reading(upkeep->follower);
+}
+
 /* Without the successor's manifest, any piece may still be needed. */
 static void on_successor(void *arg, struct manifest *successor, const struct error *err) {
     struct upkeep *upkeep = arg;
@@ -53,12 +73,14 @@ static void on_successor(void *arg, struct manifest *successor, const struct err
             batch_add(batch, piece->sha256);
     }
     batch_add(batch, object_name_of(upkeep->uri));
+    end_reading(upkeep);
     batch_run(batch, on_retired, upkeep);
 }
 
 static void on_old(void *arg, struct manifest *old, const struct error *err) {
     struct upkeep *upkeep = arg;
     if (err || old->shared) {
+        end_reading(upkeep);
         on_retired(upkeep, err);
         return;
     }
@@ -75,7 +97,14 @@ void checkpoint_retire(struct checkpoints *all, const char *namespace, const cha
         return;
     struct upkeep *upkeep = upkeep_new(all, namespace, old);
     text_replace(&upkeep->successor, successor);
-    manifest_cache_get(all, upkeep->space, old, on_old, upkeep);
+    struct upkeep *leader = all->retiring;
+    while (leader && (leader->follower || !leader->successor || strcmp(leader->successor, old) != 0))
+        leader = leader->next;
+    DL_PREPEND(all->retiring, upkeep);
+    if (leader)
+        leader->follower = upkeep;
+    else
+        start_reading(upkeep);
 }
 
 static void on_renewed(void *arg, const struct error *err) {

@@ -18,6 +18,7 @@ struct part {
     struct tenant *tenant;
     struct lease *lease;
     struct reaper *reaper;
+    struct survey *survey;
     struct pool *pool;
     struct placement *placement;
     struct backlog *backlog;
@@ -71,6 +72,18 @@ static void on_destroyed(void *arg, const char *sandbox_id) {
     scheduler_run(part->fleet->scheduler);
 }
 
+/* Redis has forgotten every spare. */
+static void on_era_begun(void *arg) {
+    const struct part *part = arg;
+    while (pool_evict_spare(part->pool))
+        continue;
+}
+
+static struct link *find_link(void *arg, const char *sandbox_id) {
+    const struct part *part = arg;
+    return pool_find_link(part->pool, sandbox_id);
+}
+
 static bool has_tasks(void *tasks) {
     return tasks_count(tasks) > 0;
 }
@@ -105,10 +118,12 @@ static void part_open(struct part *part, struct fleet *fleet, struct tenant *ten
                                              .refused = on_lease_refused,
                                              .replaceable = on_replaceable,
                                              .claimed_sessions = claimed_sessions};
+    static const struct survey_hooks survey_hooks = {.begun = on_era_begun, .find_link = find_link};
     part->fleet = fleet;
     part->tenant = tenant;
-    part->lease = lease_open(tenant, &hooks, part);
     part->reaper = reaper_open(tenant, on_destroyed, part);
+    part->survey = survey_open(tenant, part->reaper, &survey_hooks, part);
+    part->lease = lease_open(tenant, part->survey, &hooks, part);
     part->pool = pool_open(tenant, fleet->scheduler, part->reaper);
     part->placement = placement_open(tenant, fleet->scheduler);
     part->backlog = backlog_open(tenant, fleet->scheduler, &tasks_backlog_hooks, &part->tasks);
@@ -118,6 +133,7 @@ static void part_open(struct part *part, struct fleet *fleet, struct tenant *ten
                                                   .placement = part->placement,
                                                   .pool = part->pool,
                                                   .reaper = part->reaper,
+                                                  .survey = part->survey,
                                                   .lease = part->lease};
 }
 
@@ -188,6 +204,7 @@ void fleet_tick(struct fleet *fleet) {
         pool_tick(part->pool);
         placement_tick(part->placement);
         reaper_tick(part->reaper);
+        survey_tick(part->survey);
         drain_saves_tick(part->saves);
     }
     retries_tick(&fleet->retries);
@@ -282,6 +299,7 @@ void fleet_stop(struct fleet *fleet) {
         tasks_end_all(&part->tasks);
         pool_disconnect_all(part->pool, &why);
         drain_saves_abandon(part->saves);
+        survey_stop(part->survey);
     }
 }
 
@@ -294,6 +312,7 @@ void fleet_close(struct fleet *fleet) {
         pool_close(part->pool);
         reaper_close(part->reaper);
         lease_close(part->lease);
+        survey_close(part->survey);
     }
     scheduler_close(fleet->scheduler);
     free(fleet->parts);

@@ -7,7 +7,7 @@ set(sources config.c failure.c io.c
             process/filter.c process/headroom.c process/ipc.c process/processes.c process/sandbox.c process/spawn.c
             process/starvation.c
             result/blobs.c result/capture.c result/result.c
-            server/attach.c server/connection.c server/serve.c)
+            server/attach.c server/connection.c server/journal.c server/serve.c)
 
 # Each file in kernels/LANGUAGE is part of that language's driver.
 add_library(guest_drivers STATIC ${CMAKE_CURRENT_BINARY_DIR}/driver_files.c)

@@ -203,9 +203,9 @@ struct run *run_start(struct runner *runner, const struct run_order *order, cons
     uv_timer_init(runner->loop, &run->timer);
     run->timer.data = run;
     link_listen(order->link, on_frame, run);
-    json_t *frame =
-        value_pack("{sssIsssIsbsO}", "type", "run", "epoch", (json_int_t)order->epoch, "id", order->job->id,
-                   "timeout_ms", (json_int_t)order->timeout_ms, "cancelled", order->cancelled, "job", order->job->body);
+    json_t *frame = value_pack("{sssIsO*sIsssIsbsO}", "type", "run", "era", (json_int_t)order->era, "notes",
+                               order->notes, "epoch", (json_int_t)order->epoch, "id", order->job->id, "timeout_ms",
+                               (json_int_t)order->timeout_ms, "cancelled", order->cancelled, "job", order->job->body);
     if (send_frame(run, frame, &run->unsent) < 0)
         run->deadline_ms = 0;
     run_schedule(run);
@@ -227,8 +227,8 @@ void run_answer(struct run *run, const json_t *body) {
         run_send(run, answer);
 }
 
-void run_acknowledge(struct run *run) {
-    run_send(run, value_pack("{ss}", "type", "ack"));
+void run_acknowledge(struct run *run, json_t *note) {
+    run_send(run, value_pack("{sssIso*}", "type", "ack", "era", (json_int_t)run->order.era, "note", note));
 }
 
 static void on_closed(uv_handle_t *timer) {

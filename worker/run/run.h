@@ -18,12 +18,13 @@ struct run_order {
     const char *namespace;
     const struct job *job; /* For `history` the guest is only asked to `open`. */
     struct link *link;     /* Ready. */
-    int64_t epoch;
-    int64_t count;      /* The job's place in its sandbox, from 1. The guest resumes it if it has it already. */
-    int64_t timeout_ms; /* The job's own, or the default. */
-    bool cancelled;     /* If the guest has not started it, it must not. */
-    json_t *history;    /* For `history`: the result's `value`. */
-    int64_t disk_mb;    /* The session's, which bounds the files that go in and come out. 0 for the operator's cap. */
+    int64_t era, epoch;    /* The guest refuses either if it has seen a higher one. */
+    json_t *notes;         /* For the guest's journal, or NULL. Only lent for run_start(). */
+    int64_t count;         /* The job's place in its sandbox, from 1. The guest resumes it if it has it already. */
+    int64_t timeout_ms;    /* The job's own, or the default. */
+    bool cancelled;        /* If the guest has not started it, it must not. */
+    json_t *history;       /* For `history`: the result's `value`. */
+    int64_t disk_mb; /* The session's, which bounds the files that go in and come out. 0 for the operator's cap. */
 };
 
 /* None runs before run_start() returns, nor after run_close(), which any may call. */
@@ -44,5 +45,5 @@ struct run_hooks {
 struct run *run_start(struct runner *runner, const struct run_order *order, const struct run_hooks *hooks, void *arg);
 void run_cancel(struct run *run);                     /* Idempotent; finished still follows. */
 void run_answer(struct run *run, const json_t *body); /* A tool_result job's body. Idempotent. */
-void run_acknowledge(struct run *run);                /* The result is safe, so the guest may drop it. */
+void run_acknowledge(struct run *run, json_t *note);  /* The result is safe. Takes note, for the guest's journal. */
 void run_close(struct run *run);                      /* Takes run, at any time. The job goes on in the guest. */

@@ -14,6 +14,7 @@
 #define WELCOME_MIN_MS 20000
 #define UNPINGED_MAX_MS 30000
 #define EXTEND_MAX_MS 60000
+#define ACK_HOLD_MS 20
 #define UNSENT_MAX_BYTES (8 * FRAME_MAX_BYTES)
 #define IDLE_BUFFER_BYTES (16 * KIB)
 
@@ -21,8 +22,10 @@ struct link {
     struct site *site;
     struct sandbox_ref ref;
     struct stream *stream;       /* NULL once broken or closed. */
-    struct buffer in, held_acks; /* Acks go out with the next frame, which is a ping at the latest. */
-    bool ready, sent;            /* `sent`: since the last tick. */
+    struct buffer in, held_acks; /* Acks go out with the next frame, or else from `ack_timer`. */
+    uv_timer_t ack_timer;
+    bool ready, sent; /* `sent`: since the last tick. */
+    bool observer, has_journal;
     struct error deferred_error; /* Found inside a call to the link, so the timer reports it. */
 
     /* Time is counted in ticks, so that a worker that was itself frozen does not blame the guest. */
@@ -33,7 +36,24 @@ struct link {
     void *arg;
     frame_fn *listener;
     void *listener_arg;
+    frame_fn *recalled; /* While a recall is under way. */
+    void *recalled_arg;
+    int64_t recalling_ms;
 };
+
+static void end_recall(struct link *link, json_t *journal) {
+    frame_fn *recalled = link->recalled;
+    link->recalled = NULL;
+    if (recalled)
+        recalled(link->recalled_arg, journal);
+}
+
+static void send_acks(uv_timer_t *timer) {
+    struct link *link = timer->data;
+    if (link->stream && link->held_acks.len)
+        link->stream->write(link->stream, link->held_acks.data, link->held_acks.len);
+    buffer_free(&link->held_acks);
+}
 
 static void stop(struct link *link) {
     if (link->stream)
@@ -69,6 +89,7 @@ int link_send(struct link *link, const json_t *frame, struct error *err) {
     }
     if (value_has_text(frame, "type", "ack")) { /* A write of its own would wake every process on the way. */
         buffer_append(&link->held_acks, bytes.data, bytes.len);
+        uv_timer_start(&link->ack_timer, send_acks, ACK_HOLD_MS, 0);
         return 0;
     }
     if (link->held_acks.len)
@@ -76,6 +97,7 @@ int link_send(struct link *link, const json_t *frame, struct error *err) {
     const struct buffer *out = link->held_acks.len ? &link->held_acks : &bytes;
     link->stream->write(link->stream, out->data, out->len);
     buffer_free(&link->held_acks);
+    uv_timer_stop(&link->ack_timer);
     link->sent = true;
     link->unpinged_ms = 0;
     return 0;
@@ -88,7 +110,7 @@ static void on_extended(void *arg, const struct error *err) {
 
 /* Asks for two periods more than the lifetime, so that the sandbox survives one failed extension. */
 static void extend_if_due(struct link *link) {
-    if (!link->site->backend->extend || link->extend_in_ms > 0)
+    if (!link->site->backend->extend || link->extend_in_ms > 0 || link->observer)
         return;
     link->extend_in_ms = MIN(link->lifetime_ms / 4, EXTEND_MAX_MS);
     link->site->backend->extend(link->site, &link->ref, link->lifetime_ms + 2 * link->extend_in_ms, on_extended, NULL);
@@ -117,6 +139,11 @@ static void on_tick(uv_timer_t *timer) {
         on_ended(link, &err);
         return;
     }
+    if (link->recalled && (link->recalling_ms += link->tick_ms) > link->max_silence_ms) {
+        error_set(&err, ERROR_TRANSIENT, "the sandbox has not sent its journal");
+        on_ended(link, &err);
+        return;
+    }
     bool both_heard = link->sent && link->silent_ms == 0; /* Each end has just heard from the other. */
     if (may_skip_ping(link))
         link->unpinged_ms += link->tick_ms;
@@ -139,13 +166,16 @@ static int take_frame(struct link *link, json_t *frame, struct error *err) {
     if (refused)
         return error_set(err, ERROR_INVALID, "the guest does not speak version %d", GUEST_PROTOCOL_VERSION);
     if (link->ready) {
-        if (link->listener && !value_has_text(frame, "type", "pong"))
+        if (value_has_text(frame, "type", "journal"))
+            end_recall(link, frame);
+        else if (link->listener && !value_has_text(frame, "type", "pong"))
             link->listener(link->listener_arg, frame);
         return 0;
     }
     if (!value_has_text(frame, "type", "welcome"))
         return error_set(err, ERROR_INVALID, "the guest did not answer the hello");
     link->ready = true;
+    link->has_journal = value_get_flag(frame, "journal");
     extend_if_due(link);
     link->hooks->ready(link->arg);
     return 0;
@@ -175,12 +205,14 @@ struct link *link_open(struct sandboxes *all, const struct sandbox_ref *ref, con
     const struct settings *settings = context->settings;
     struct link *link = memory_zeroed(sizeof *link);
     *link = (struct link){.ref = *ref,
+                          .observer = hello->observer,
                           .max_silence_ms = MAX(settings->unreachable_timeout_ms, SILENCE_MIN_MS),
                           .lifetime_ms = backend_lifetime_ms(settings, hello->options),
                           .hooks = hooks,
                           .arg = arg};
     uv_timer_init(context->loop, &link->timer);
-    link->timer.data = link;
+    uv_timer_init(context->loop, &link->ack_timer);
+    link->timer.data = link->ack_timer.data = link;
     link->site = sandboxes_find(all, ref, &link->deferred_error);
     if (!link->site) {
         uv_timer_start(&link->timer, report_deferred_error, 0, 0);
@@ -190,9 +222,12 @@ struct link *link_open(struct sandboxes *all, const struct sandbox_ref *ref, con
     link->tick_ms = MAX(TICK_MIN_MS, MIN(TICK_MAX_MS, shortest_ms / 4));
     schedule_tick(link);
     link->stream = link->site->backend->connect(link->site, ref, &stream_hooks, link);
-    scoped_json json_t *frame = value_pack("{sssisIsO?sIsb}", "type", "hello", "version", GUEST_PROTOCOL_VERSION,
-                                           "epoch", (json_int_t)hello->epoch, "options", hello->options, "linger_ms",
-                                           (json_int_t)link->lifetime_ms, "ephemeral", settings->embedded);
+    scoped_json json_t *frame =
+        value_pack("{sssisIsO?sIsbsb}", "type", "hello", "version", GUEST_PROTOCOL_VERSION, "epoch",
+                   (json_int_t)hello->epoch, "options", hello->options, "linger_ms", (json_int_t)link->lifetime_ms,
+                   "ephemeral", settings->embedded, "journal", true);
+    if (hello->observer) /* With an epoch that a guest which does not know the field refuses. */
+        json_object_update_new(frame, value_pack("{sbsi}", "observer", true, "epoch", -1));
     if (hello->preload)
         json_object_set_new(frame, "preload", text_list_value(&settings->preload));
     if (link_send(link, frame, &link->deferred_error) < 0)
@@ -205,6 +240,19 @@ void link_listen(struct link *link, frame_fn *listener, void *arg) {
     link->listener_arg = arg;
 }
 
+bool link_recall(struct link *link, int64_t era, int64_t after, frame_fn *done, void *arg) {
+    assert(link->ready && !link->recalled);
+    if (!link->has_journal)
+        return false;
+    link->recalled = done;
+    link->recalled_arg = arg;
+    link->recalling_ms = 0;
+    scoped_json json_t *frame =
+        value_pack("{sssIsI}", "type", "recall", "era", (json_int_t)era, "after", (json_int_t)after);
+    link_send(link, frame, &(struct error){0});
+    return true;
+}
+
 static void free_link(uv_handle_t *timer) {
     struct link *link = timer->data;
     buffer_free(&link->in);
@@ -212,8 +260,15 @@ static void free_link(uv_handle_t *timer) {
     free(link);
 }
 
+static void close_last_timer(uv_handle_t *ack_timer) {
+    struct link *link = ack_timer->data;
+    uv_close((uv_handle_t *)&link->timer, free_link);
+}
+
 /* The memory lasts until the loop's next turn, so on_data() can still look at `stream`. */
 void link_close(struct link *link) {
+    send_acks(&link->ack_timer);
     stop(link);
-    uv_close((uv_handle_t *)&link->timer, free_link);
+    end_recall(link, NULL);
+    uv_close((uv_handle_t *)&link->ack_timer, close_last_timer);
 }

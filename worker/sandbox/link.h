@@ -11,6 +11,8 @@ struct link_hello {
     int64_t epoch;         /* 0 until a session claims the sandbox. The guest refuses one below the highest seen. */
     const json_t *options; /* The session's. */
     bool preload;          /* No job waits for it, so there is time to import --preload. */
+    bool
+        observer; /* It is only for link_recall(), and leaves the guest's owner alone. An old guest says ERROR_STALE. */
 };
 
 /* Neither runs before link_open() returns, nor after link_close(), which either may call. */
@@ -31,4 +33,8 @@ typedef void frame_fn(void *arg, json_t *frame);
 void link_listen(struct link *link, frame_fn *listener, void *arg);
 /* Queues a frame on a link that has been ready. Fails only if it is too large; a broken link drops it. */
 int link_send(struct link *link, const json_t *frame, struct error *err);
+/* Reads a ready link's journal: the jobs after the count `after`. The guest then refuses jobs from before `era`. False
+ * if the guest keeps no journal. Otherwise `done` runs once, in bounded time, with the guest's frame, or with NULL from
+ * inside link_close(). One call at a time. */
+bool link_recall(struct link *link, int64_t era, int64_t after, frame_fn *done, void *arg);
 void link_close(struct link *link); /* Takes link. The guest lives on, unless it is the embedded stack's. */

@@ -367,6 +367,11 @@ const struct sandbox_ref *pool_find_ref(const struct pool *pool, const char *id)
     return sandbox && sandbox->bound ? &sandbox->ref : NULL;
 }
 
+struct link *pool_find_link(const struct pool *pool, const char *id) {
+    const struct held_sandbox *sandbox = find(pool, id);
+    return sandbox && sandbox->stage == STAGE_READY ? sandbox->link : NULL;
+}
+
 bool pool_attach(struct borrower *borrower, const struct sandbox_ref *ref, const json_t *options, int64_t epoch) {
     struct held_sandbox *sandbox = find(borrower->pool, ref->id);
     if (borrower->sandbox != sandbox)

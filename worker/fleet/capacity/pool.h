@@ -45,6 +45,7 @@ json_t *pool_describe_spare(const struct borrower *borrower); /* For the offer s
 
 /* The ref of a bound sandbox that the pool holds, which saves parsing it for each job, or NULL. */
 const struct sandbox_ref *pool_find_ref(const struct pool *pool, const char *id);
+struct link *pool_find_link(const struct pool *pool, const char *id); /* NULL unless it has one that is ready. */
 /* Lends a sandbox that Redis has bound to the job's session. True if its link is ready; otherwise a hook follows. */
 bool pool_attach(struct borrower *borrower, const struct sandbox_ref *ref, const json_t *options, int64_t epoch);
 struct link *pool_link(const struct borrower *borrower);

@@ -9,6 +9,7 @@ EMBEDDED(lua_prelude);
 EMBEDDED(lua_state);
 EMBEDDED(lua_records);
 EMBEDDED(lua_sessions);
+EMBEDDED(lua_eras);
 EMBEDDED(lua_heartbeat);
 EMBEDDED(lua_offer);
 EMBEDDED(lua_finish);
@@ -22,21 +23,24 @@ EMBEDDED(lua_drain);
 EMBEDDED(lua_caps);
 EMBEDDED(lua_place);
 EMBEDDED(lua_suspend);
+EMBEDDED(lua_survey);
+EMBEDDED(lua_recover);
 
 static const char *const scripts[SCRIPT_COUNT] = {
     [SCRIPT_HEARTBEAT] = lua_heartbeat, [SCRIPT_OFFER] = lua_offer,     [SCRIPT_FINISH] = lua_finish,
     [SCRIPT_CONTROL] = lua_control,     [SCRIPT_SIGNALS] = lua_signals, [SCRIPT_PROGRESS] = lua_progress,
     [SCRIPT_REGISTER] = lua_register,   [SCRIPT_REAP] = lua_reap,       [SCRIPT_SWEEP] = lua_sweep,
     [SCRIPT_DRAIN] = lua_drain,         [SCRIPT_PLACE] = lua_place,     [SCRIPT_SUSPEND] = lua_suspend,
+    [SCRIPT_SURVEY] = lua_survey,       [SCRIPT_RECOVER] = lua_recover,
 };
 
 /* Each takes only from those after it. */
 static const struct {
     const char *mention, *source;
 } shared[] = {
-    {"\n-- From caps.lua:", lua_caps},       {"\n-- From sessions.lua:", lua_sessions},
-    {"\n-- From records.lua:", lua_records}, {"\n-- From state.lua:", lua_state},
-    {"\n-- From prelude.lua:", lua_prelude},
+    {"\n-- From eras.lua:", lua_eras},         {"\n-- From caps.lua:", lua_caps},
+    {"\n-- From sessions.lua:", lua_sessions}, {"\n-- From records.lua:", lua_records},
+    {"\n-- From state.lua:", lua_state},       {"\n-- From prelude.lua:", lua_prelude},
 };
 
 char *script_source(enum script script) {

@@ -15,6 +15,8 @@ enum script {
     SCRIPT_DRAIN,
     SCRIPT_PLACE,
     SCRIPT_SUSPEND,
+    SCRIPT_SURVEY,
+    SCRIPT_RECOVER,
     SCRIPT_COUNT,
 };
 

@@ -263,7 +263,7 @@ static enum task_event perform(struct task *task, enum task_action action, const
         claim_finish(task, on_finish_verdict);
         return EVENT_NONE;
     case DO_READ_FINISH: /* After an error the call may yet arrive, so nothing else can be tried. */
-        return input->err ? retry(task) : claim_read_finish(task, input->reply);
+        return input->err || script_says(input->reply, "later") ? retry(task) : claim_read_finish(task, input->reply);
     case DO_TAKE_RESULT:
         claim_release(task);
         return result_take(task, input->reply, on_store_done) ? EVENT_DONE : EVENT_NONE;

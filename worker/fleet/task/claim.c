@@ -7,6 +7,7 @@
 #include "common/base/log.h"
 #include "common/wire/reply.h"
 #include "worker/fleet/redis/stored.h"
+#include "worker/fleet/task/notes.h"
 
 void claim_close_run(struct task *task) {
     struct claim *claim = task->claim;
@@ -54,12 +55,14 @@ void claim_open(struct task *task, const struct script_reply *verdict) {
     const char *found = value_get_text(answer, "found");
     claim_close(task);
     struct claim *claim = task->claim = memory_zeroed(sizeof *claim);
-    *claim = (struct claim){.epoch = value_get_int(answer, "epoch", 0),
+    *claim = (struct claim){.era = value_get_int(answer, "era", 0),
+                            .epoch = value_get_int(answer, "epoch", 0),
                             .count = value_get_int(answer, "count", 0),
                             .attempt = value_get_int(answer, "attempt", 1),
                             .inherited = value_get_flag(answer, "inherited"),
                             .cancelled = value_get_flag(answer, "cancelled"),
                             .durable = value_get_flag(answer, "durable"),
+                            .may_rerun = value_get_flag(answer, "may_rerun"),
                             .open_calls = must(json_object())};
     read_sandbox(task, answer);
     (void)snprintf(claim->session_state, sizeof claim->session_state, "%s", found ? found : "kept");
@@ -91,10 +94,13 @@ static int64_t time_queued_ms(const struct task *task) {
 void claim_run(struct task *task, const struct run_hooks *hooks) {
     struct claim *claim = task->claim;
     assert(!claim->run && ticket_has_slot(task->ticket));
+    scoped_json json_t *notes = notes_for_run(task);
     struct run_order order = {.namespace = task->tenant->namespace,
                               .job = task_job(task),
                               .link = pool_link(&task->borrower),
+                              .era = claim->era,
                               .epoch = claim->epoch,
+                              .notes = notes,
                               .count = claim->count,
                               .timeout_ms = task_timeout_ms(task),
                               .cancelled = claim->cancelled,
@@ -216,7 +222,7 @@ enum task_event claim_read_finish(struct task *task, const struct script_reply *
         return EVENT_OFFER_AGAIN;
     }
     if (claim->run)
-        run_acknowledge(claim->run);
+        run_acknowledge(claim->run, notes_for_acknowledgement(task));
     task->result = json_incref(claim->result);
     task->repeated = value_get_flag(reply->answer, "repeated");
     return EVENT_FINISHED;

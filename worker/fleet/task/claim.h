@@ -10,12 +10,12 @@
 
 struct claim {
     /* From the verdict. */
-    int64_t epoch, count, attempt;
+    int64_t era, epoch, count, attempt;
     struct sandbox_ref ref;
     json_t *options;
     char session_state[16]; /* What the job finds, for its result. */
     bool inherited;         /* Another task may have sent the job to the guest. */
-    bool cancelled, durable;
+    bool cancelled, durable, may_rerun;
     char *checkpoint; /* The session's last, or NULL. */
     json_t *lost, *history;
 

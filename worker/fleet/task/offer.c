@@ -37,11 +37,11 @@ static void add_job(json_t *args, struct task *task) {
     const struct context *context = task->tenant->context;
     const struct job *job = task_job(task);
     bool has_slot = ticket_has_slot(task->ticket);
-    json_object_update_new(
-        args, value_pack("{sosIsI}", "claimant",
-                         json_sprintf("%s/%llu", context->worker_id, (unsigned long long)task->serial),
-                         "unreachable_ms", (json_int_t)context->settings->unreachable_timeout_ms, "patience_ms",
-                         (json_int_t)task_timeout_ms(task) + context->settings->guest_grace_ms));
+    json_object_update_new(args,
+                           value_pack("{sosIsI}", "claimant",
+                                      json_sprintf("%s/%llu", context->worker_id, (unsigned long long)task->serial),
+                                      "unreachable_ms", (json_int_t)context->settings->unreachable_timeout_ms,
+                                      "patience_ms", (json_int_t)task_patience_ms(task)));
     set_flag(args, "continues", job->continues);
     set_flag(args, "restart", job->restart_if_lost || op_traits(job->op)->discards);
     set_flag(args, "tools", json_array_size(value_get(job->body, "tools")));

@@ -39,6 +39,10 @@ int64_t task_timeout_ms(struct task *task) {
     return stated ? stated : task->tenant->context->settings->defaults.timeout_ms;
 }
 
+int64_t task_patience_ms(struct task *task) {
+    return task_timeout_ms(task) + task->tenant->context->settings->guest_grace_ms;
+}
+
 const char *task_trace(const struct task *task) {
     return *task->trace ? task->trace : NULL;
 }
@@ -144,8 +148,8 @@ struct task *task_with_id(const struct tasks *tasks, const char *id) {
     return task;
 }
 
-/* What a reply says of its job, as JSON. Redis keeps it beside the result, for a caller who polls. */
-static json_t *caption(const struct job *job) {
+json_t *task_caption(struct task *task) {
+    const struct job *job = task_job(task);
     scoped_json json_t *fields =
         value_pack("{ssss*sO*}", "op", op_name(job->op), "session", job->session, "meta", job->meta);
     scoped_buffer struct buffer text = {0};
@@ -157,7 +161,7 @@ json_t *task_script_args(struct task *task) {
     const struct job *job = task_job(task);
     const struct record_place *place = &task->record->place;
     return value_pack("{ssssssssss*sos{sosIsIsIso*}}", "id", task->id, "session", task->session, "hash", job->hash,
-                      "op", op_name(job->op), "user", job->user, "caption", caption(job), "record", "log",
+                      "op", op_name(job->op), "user", job->user, "caption", task_caption(task), "record", "log",
                       record_log_name(place->control, place->partition), "offset", (json_int_t)place->offset, "time",
                       (json_int_t)place->time_ms, "floor", (json_int_t)backlog_floor(task->entry), "replaced",
                       task->record->replaced ? json_true() : NULL);

@@ -20,6 +20,7 @@ struct task_services {
     struct pool *pool;
     struct reaper *reaper;
     struct lease *lease;
+    struct survey *survey;
 };
 
 struct tasks {
@@ -111,6 +112,8 @@ struct task *task_with_id(const struct tasks *tasks, const char *id);         /*
 const struct job *task_job(struct task *task);
 void task_forget_job(struct task *task); /* Unless it has a claim, whose run borrows the job. */
 int64_t task_timeout_ms(struct task *task);
+int64_t task_patience_ms(struct task *task);     /* How long its guest goes on with it, and then waits for a worker. */
+json_t *task_caption(struct task *task);         /* What a reply says of its job, as JSON, for a caller who polls. */
 const char *task_trace(const struct task *task); /* Its record's traceparent, for the log, or NULL. */
 json_t *task_script_args(struct task *task);     /* The fields that tell a script which job and record it is. */
 void task_add_caps(const struct task *task, json_t *args); /* For caps.lua, if the operator has set any. */

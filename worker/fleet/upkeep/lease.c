@@ -11,6 +11,7 @@
 
 struct lease {
     struct tenant *tenant;
+    struct survey *survey;
     const struct lease_hooks *hooks;
     void *arg;
     unsigned renames;
@@ -18,9 +19,9 @@ struct lease {
     bool renewing, said_draining, ended;
 };
 
-struct lease *lease_open(struct tenant *tenant, const struct lease_hooks *hooks, void *arg) {
+struct lease *lease_open(struct tenant *tenant, struct survey *survey, const struct lease_hooks *hooks, void *arg) {
     struct lease *lease = memory_zeroed(sizeof *lease);
-    *lease = (struct lease){.tenant = tenant, .hooks = hooks, .arg = arg};
+    *lease = (struct lease){.tenant = tenant, .survey = survey, .hooks = hooks, .arg = arg};
     (void)snprintf(tenant->member, sizeof tenant->member, "%s", tenant->context->worker_id);
     random_hex(tenant->fleet_id, 16); /* Used only if Redis has none. */
     return lease;
@@ -48,6 +49,7 @@ static void on_alive(struct lease *lease, const json_t *answer) {
     const char *fleet_id = value_get_text(answer, "fleet");
     (void)snprintf(tenant->fleet_id, sizeof tenant->fleet_id, "%s", fleet_id ? fleet_id : "");
     tenant->joined = true;
+    survey_read_heartbeat(lease->survey, answer);
     size_t index;
     json_t *dead;
     json_array_foreach (value_get(answer, "dead"), index, dead)
@@ -94,6 +96,7 @@ void lease_tick(struct lease *lease) {
     json_t *args = value_pack("{sssbsbsbso*}", "fleet", tenant->fleet_id, "joining", !tenant->joined, "draining",
                               context->draining, "unhealthy", !context_site(context).healthy, "leaving",
                               context->leaving ? lease->hooks->claimed_sessions(lease->arg) : NULL);
+    survey_add_to_heartbeat(lease->survey, args);
     script_call(tenant, SCRIPT_HEARTBEAT, args, NULL, 0, on_heartbeat, lease);
 }
 

@@ -3,7 +3,7 @@
  * name. */
 #pragma once
 
-#include "worker/fleet/tenant.h"
+#include "worker/fleet/upkeep/survey.h"
 
 struct lease;
 
@@ -16,7 +16,8 @@ struct lease_hooks {
     json_t *(*claimed_sessions)(void *arg); /* The names of those whose job it may hold, to give up as it leaves. */
 };
 
-struct lease *lease_open(struct tenant *tenant, const struct lease_hooks *hooks, void *arg); /* Borrows all. */
+/* Borrows all. */
+struct lease *lease_open(struct tenant *tenant, struct survey *survey, const struct lease_hooks *hooks, void *arg);
 void lease_tick(struct lease *lease);
 void lease_renew_now(struct lease *lease);
 bool lease_has_ended(const struct lease *lease); /* Redis knows that the worker has left. */

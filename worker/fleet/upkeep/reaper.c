@@ -10,6 +10,7 @@
 #define REAP_INTERVAL_MS 500
 #define MAX_ORDERS 16 /* Taken from Redis and not yet carried out. */
 #define SWEEP_BATCH 500
+#define RETIRED_LEASES 6 /* A replaced checkpoint is kept for this many leases, in case Redis goes back in time. */
 
 /* What Redis has yet to be told. */
 struct report {
@@ -120,6 +121,8 @@ static void on_reaped(void *arg, const struct script_reply *reply, const struct 
         reaper_carry_out(reaper, reply, NULL, NULL);
         if (value_get_flag(reply->answer, "more") || json_array_size(reaper->unsent.destroyed))
             reaper->reap_at_ms = 0;
+        if (value_get_flag(reply->answer, "deferred"))
+            json_array_extend(reaper->unsent.discarded, reaper->sending.discarded);
     } else {
         json_array_extend(reaper->unsent.destroyed, reaper->sending.destroyed);
         json_array_extend(reaper->unsent.discarded, reaper->sending.discarded);
@@ -139,9 +142,11 @@ static void reap(struct reaper *reaper) {
     reaper->sending = reaper->unsent;
     reaper->unsent = report_open();
     bool full = reaper->tenant->context->draining || reaper->destroying > MAX_ORDERS;
+    const struct settings *settings = reaper->tenant->context->settings;
     json_t *args =
-        value_pack("{sOsOsI}", "destroyed", reaper->sending.destroyed, "discarded", reaper->sending.discarded, "limit",
-                   (json_int_t)(full ? 0 : MAX_ORDERS - reaper->destroying));
+        value_pack("{sOsOsIsI}", "destroyed", reaper->sending.destroyed, "discarded", reaper->sending.discarded,
+                   "limit", (json_int_t)(full ? 0 : MAX_ORDERS - reaper->destroying), "retired_ms",
+                   (json_int_t)(settings->embedded ? 0 : RETIRED_LEASES * settings->lease_ms));
     script_call(reaper->tenant, SCRIPT_REAP, args, NULL, 0, on_reaped, reaper);
 }
 
@@ -161,7 +166,8 @@ static void on_listed(void *arg, const struct sandbox_ref *refs, size_t count) {
             scoped_text char *text = stored_ref_text(&refs[at++]);
             json_array_append_new(listed, json_string(text));
         }
-        json_t *args = value_pack("{ssso}", "fleet", reaper->swept_fleet, "listed", listed);
+        json_t *args = value_pack("{sssosI}", "fleet", reaper->swept_fleet, "listed", listed, "unreachable_ms",
+                                  (json_int_t)reaper->tenant->context->settings->unreachable_timeout_ms);
         script_call(reaper->tenant, SCRIPT_SWEEP, args, NULL, 0, on_swept, reaper);
     }
     reaper->swept_fleet[0] = '\0';

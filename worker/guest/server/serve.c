@@ -12,6 +12,7 @@
 #include "worker/guest/process/headroom.h"
 #include "worker/guest/process/starvation.h"
 #include "worker/guest/server/connection.h"
+#include "worker/guest/server/journal.h"
 
 #define MAX_CONNECTIONS 8
 #define EPHEMERAL_MS 1000
@@ -22,9 +23,10 @@ struct server {
     struct kernels kernels;
     struct job job;
     struct transfer transfer;
+    struct journal journal;
     int listen_fd;
     struct connection connections[MAX_CONNECTIONS], *owner;
-    int64_t epoch, linger_ms, active_ms, orphaned_ms;
+    int64_t era, epoch, linger_ms, active_ms, orphaned_ms;
     bool ephemeral;
 };
 
@@ -58,9 +60,38 @@ static bool take_epoch(struct server *server, struct connection *connection, int
     return true;
 }
 
+/* Whether it rests on a write that Redis may have lost. The first release's workers state no era. */
+static bool is_from_earlier_era(const struct server *server, const json_t *frame) {
+    return value_get_int(frame, "era", server->era) < server->era;
+}
+
+static bool take_claim(struct server *server, struct connection *connection, const json_t *run) {
+    if (!is_from_earlier_era(server, run))
+        return take_epoch(server, connection, value_get_int(run, "epoch", server->epoch));
+    refuse(server, connection, "stale", "the claim is from before Redis failed over");
+    return false;
+}
+
+static void take_recall(struct server *server, struct connection *connection, const json_t *recall) {
+    int64_t era = value_get_int(recall, "era", 0);
+    server->era = era > server->era ? era : server->era;
+    send_new(connection, journal_to_frame(&server->journal, &server->job, value_get_int(recall, "after", 0)));
+}
+
+static void welcome(const struct server *server, struct connection *connection, const json_t *hello) {
+    send_new(connection, value_pack("{sssisIsIsbso*}", "type", "welcome", "version", GUEST_PROTOCOL_VERSION, "epoch",
+                                    (json_int_t)server->epoch, "count", (json_int_t)server->job.count, "running",
+                                    server->job.state == JOB_RUNNING, "journal",
+                                    value_get_flag(hello, "journal") ? json_true() : NULL));
+}
+
 static void take_hello(struct server *server, struct connection *connection, const json_t *hello) {
     if (value_get_int(hello, "version", 0) != GUEST_PROTOCOL_VERSION) {
         refuse(server, connection, "version", "the guest speaks another version of the protocol");
+        return;
+    }
+    if (value_get_flag(hello, "observer")) {
+        welcome(server, connection, hello);
         return;
     }
     if (!take_epoch(server, connection, value_get_int(hello, "epoch", 0)))
@@ -73,9 +104,7 @@ static void take_hello(struct server *server, struct connection *connection, con
     int64_t linger_ms = value_get_int(hello, "linger_ms", server->linger_ms);
     server->linger_ms = linger_ms < 0 || linger_ms > LONGEST_LINGER_MS ? LONGEST_LINGER_MS : linger_ms;
     server->ephemeral = value_get_flag(hello, "ephemeral");
-    send_new(connection, value_pack("{sssisIsIsb}", "type", "welcome", "version", GUEST_PROTOCOL_VERSION, "epoch",
-                                    (json_int_t)server->epoch, "count", (json_int_t)server->job.count, "running",
-                                    server->job.state == JOB_RUNNING));
+    welcome(server, connection, hello);
     if (server->sandbox.options)
         return;
     connection_flush(connection);
@@ -86,18 +115,21 @@ static void take_hello(struct server *server, struct connection *connection, con
 
 static void pass_on_frame(struct server *server, struct connection *connection, const json_t *frame) {
     transfer_take_frame(&server->transfer, frame, connection_send, connection);
-    dispatch_take_frame(&server->job, frame, connection_send, connection);
+    if (!is_from_earlier_era(server, frame)) /* After such an `ack`, Redis may still want the result. */
+        dispatch_take_frame(&server->job, frame, connection_send, connection);
+    journal_take_frame(&server->journal, &server->job, frame);
 }
 
 static void take_frame(struct server *server, struct connection *connection, const json_t *frame) {
     if (value_has_text(frame, "type", "hello"))
         take_hello(server, connection, frame);
+    else if (value_has_text(frame, "type", "recall"))
+        take_recall(server, connection, frame);
     else if (connection != server->owner)
         return;
     else if (value_has_text(frame, "type", "ping"))
         send_new(connection, value_pack("{sssO*}", "type", "pong", "nonce", value_get(frame, "nonce")));
-    else if (!value_has_text(frame, "type", "run") ||
-             take_epoch(server, connection, value_get_int(frame, "epoch", server->epoch)))
+    else if (!value_has_text(frame, "type", "run") || take_claim(server, connection, frame))
         pass_on_frame(server, connection, frame);
     if (connection == server->owner)
         server->active_ms = clock_steady_ms();

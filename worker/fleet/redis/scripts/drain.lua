@@ -5,13 +5,16 @@
 --   args.may_wait     it can still wait to hear from another worker. If it should, the answer has `waiting`
 --   args.last         the drain is over. The answer is `unsaved`, the number of idle sessions that it left
 --
--- From prelude.lua: allow_when_full, args, contains, is_alive, key, now, read, reply, retire, workers_on
+-- From prelude.lua: allow_when_full, args, contains, is_alive, key, now, read, reply, workers_on
 -- From state.lua: state_of
+-- From sessions.lua: retire_later
+-- From eras.lua: current_era, is_site_checked
 
 if not is_alive(args.worker) then
     return reply({ verdict = 'fenced' })
 end
 allow_when_full()
+local _, surveying = current_era()
 
 for _, save in ipairs(args.saved) do
     local session = read(key(save.session))
@@ -19,7 +22,7 @@ for _, save in ipairs(args.saved) do
         and not session.checkpoint then
         redis.call('HSET', key(save.session), 'checkpoint', save.checkpoint)
     elseif session.checkpoint ~= save.checkpoint then
-        retire(save.checkpoint)
+        retire_later(save.checkpoint)
     end
 end
 
@@ -74,6 +77,9 @@ for _, site in ipairs(args.sites) do
     local peers = workers_on(site)
     if contains(peers, args.worker) then
         -- Its heartbeat has yet to say that it drains. Until then it would count on itself, or two on each other.
+        return reply({ verdict = 'save', sessions = sessions, waiting = true })
+    end
+    if surveying and not is_site_checked(site) then -- Redis may not know all that there is to save.
         return reply({ verdict = 'save', sessions = sessions, waiting = true })
     end
     local alone = args.limit > 0 and not has_heard_from(peers)

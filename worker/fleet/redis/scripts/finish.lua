@@ -5,18 +5,22 @@
 --   args.detach   the job goes on in the guest with no owner, so this worker's death will not count against it
 -- With a result, args.checkpoint is the state that the job left, and args.into names the forks to make of it. Without
 -- one, the session's checkpoint is out of date, unless args.unchanged. args.history is `add`, `clear` or absent.
--- Any verdict but `result` means: offer the job again.
+-- The verdict `later` means: call again. Any other but `result` means: offer the job again.
 --
--- From prelude.lua: allow_when_full, args, is_alive, is_sessionless, key, now, read, reply, retire
+-- From prelude.lua: allow_when_full, args, is_alive, is_sessionless, key, now, read, reply
 -- From records.lua: failure, FIRST, note_refusal, pin, pin_name, remember, REPEAT
--- From sessions.lua: keep_until, lose, release_job, remove_session, suspend
+-- From sessions.lua: add_to_history, keep_until, lose, release_job, remove_session, retire_later, suspend
+-- From eras.lua: current_era, has_answered
 
-local HISTORY_LENGTH = 50
-
+if not is_alive(args.worker) then
+    return reply({ verdict = 'stale' })
+end
+local _, surveying = current_era()
 local name = args.session
 local session = read(key(name))
-if not is_alive(args.worker) or session.job ~= args.id or session.owner ~= args.worker
-    or tonumber(session.epoch) ~= args.epoch then
+if surveying and not has_answered(session) then
+    return reply({ verdict = 'later' })
+elseif session.job ~= args.id or session.owner ~= args.worker or tonumber(session.epoch) ~= args.epoch then
     return reply({ verdict = 'stale' })
 end
 
@@ -41,10 +45,10 @@ local function fork()
 end
 
 if args.checkpoint then
-    retire(session.checkpoint, args.checkpoint)
+    retire_later(session.checkpoint, args.checkpoint)
     redis.call('HSET', key(name), 'checkpoint', args.checkpoint)
 elseif session.checkpoint and not args.unchanged then
-    retire(session.checkpoint)
+    retire_later(session.checkpoint)
     redis.call('HDEL', key(name), 'checkpoint')
 end
 
@@ -53,13 +57,7 @@ local result = not conflict and ARGV[2] or cmsgpack.pack(conflict or args.refusa
 if args.uses_id and not conflict then
     local kept = ARGV[3] or result
     remember(args.id, args.hash, kept)
-    if args.history == 'clear' then
-        redis.call('DEL', key('history', name))
-    elseif args.history == 'add' then
-        if redis.call('LPUSH', key('history', name), kept) > HISTORY_LENGTH then
-            redis.call('RPOP', key('history', name))
-        end
-    end
+    add_to_history(name, args.history, kept)
     if session.found then
         redis.call('HDEL', key(name), 'found', 'unrestored') -- Only now has a caller been told.
     end

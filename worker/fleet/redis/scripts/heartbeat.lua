@@ -1,11 +1,17 @@
 -- Joins, renews or leaves, and declares the death of workers whose lease has run out. Death is final.
 --
--- From prelude.lua: allow_when_full, args, FORMAT, is_alive, is_steady, key, now, read, reply
+-- From prelude.lua: allow_when_full, args, FORMAT, is_alive, is_steady, key, LOST_TTL_MS, now, read, reply
+-- From eras.lua: current_era, follow_survey
 
 local function remove_worker(worker)
     redis.call('ZREM', key('leases'), worker)
     redis.call('HDEL', key('members'), worker)
     redis.call('DEL', key('spares', worker)) -- The sweep takes them.
+    if redis.call('EXISTS', key('retired', worker)) == 1 then -- Any worker may delete these.
+        redis.call('ZUNIONSTORE', key('retired'), 2, key('retired'), key('retired', worker), 'AGGREGATE', 'MAX')
+        redis.call('PEXPIRE', key('retired'), LOST_TTL_MS)
+        redis.call('DEL', key('retired', worker))
+    end
 end
 
 local fleet = read(key('fleet'))
@@ -22,6 +28,9 @@ elseif now - fleet.answered_at > args.lease_ms / 2 then
     redis.call('HSET', key('fleet'), 'answering_since', now)
 end
 redis.call('HSET', key('fleet'), 'answered_at', now)
+redis.call('HSETNX', key('fleet'), 'secret', args.secret)
+local era, surveying = current_era(args.served)
+follow_survey(era, surveying)
 
 local dead = is_steady() and redis.call('ZRANGEBYSCORE', key('leases'), '-inf', now) or {}
 for _, worker in ipairs(dead) do
@@ -45,5 +54,7 @@ end
 
 redis.call('ZADD', key('leases'), now + args.lease_ms, args.worker)
 redis.call('HSET', key('members'), args.worker,
-    cmsgpack.pack({ sites = args.sites, draining = args.draining, unhealthy = args.unhealthy or nil }))
-return reply({ verdict = 'alive', fleet = fleet.id, workers = redis.call('ZCARD', key('leases')), dead = dead })
+    cmsgpack.pack({ sites = args.sites, draining = args.draining, unhealthy = args.unhealthy or nil,
+        listed = args.listed }))
+return reply({ verdict = 'alive', fleet = fleet.id, workers = redis.call('ZCARD', key('leases')), dead = dead,
+    era = era, secret = fleet.secret or args.secret })

@@ -15,9 +15,12 @@
 -- From state.lua: has_sandbox, state_of
 -- From records.lua: conclude, earlier_use, failure, outcome, settle, signal
 -- From sessions.lua: CAUSES, keep_until, lose, mark_lost, MAX_ATTEMPTS, remove_session, rewrite
+-- From sessions.lua: end_forgotten_job, result_lost
 -- From caps.lua: cancel_reservations, end_reservations, reserve_permits
+-- From eras.lua: current_era, has_answered, is_checked, note_in_survey
 
 local name = args.session
+local era, surveying
 local job, session
 local is_current -- Whether the job is its session's current one, which some worker has claimed.
 
@@ -80,6 +83,12 @@ local function next_epoch()
     return math.max((session.epoch or 0) + 1, now) -- Above any that a rolled-back Redis has forgotten.
 end
 
+-- Whether a second run of the job would have no effect that anybody could see.
+local function may_rerun()
+    return not args.tools and not session.network
+        and (is_sessionless(name) or (session.durable and (session.checkpoint or session.found)))
+end
+
 local function grant()
     local history = args.history_limit and redis.call('LRANGE', key('history', name), 0, args.history_limit - 1)
     return reply({
@@ -88,6 +97,8 @@ local function grant()
         ref = session.ref,
         options = session.options,
         epoch = tonumber(session.epoch),
+        era = era,
+        may_rerun = may_rerun() and true,
         count = session.count + 1,
         attempt = (job.runs or 0) + 1,
         found = session.found or 'kept',
@@ -98,12 +109,6 @@ local function grant()
         inherited = session.claimant ~= args.claimant,
         cancelled = is_current and signal('cancel') ~= false,
     }, history)
-end
-
--- Whether a second run of the job would have no effect that anybody could see.
-local function may_rerun()
-    return not args.tools and not session.network
-        and (is_sessionless(name) or (session.durable and (session.checkpoint or session.found)))
 end
 
 local function claim()
@@ -201,19 +206,23 @@ local function adopt()
 end
 
 -- No live worker reaches the sandbox. It may well exist still, so the session is given up only if it must be.
-local function wait_until_reached()
+-- `unchecked`: nor has any since Redis may have lost writes, so the job may have run.
+local function wait_until_reached(unchecked)
     allow_when_full()
     local watched = session.stranded_seen and now - session.stranded_seen < args.unreachable_ms + args.lease_ms
     local since = watched and session.stranded_at or now
     redis.call('HSET', key(name), 'stranded_at', since, 'stranded_seen', now)
     local saved, patience = session.checkpoint and not is_current, args.unreachable_ms
-    if saved then -- Only as long as it takes to dial an engine that has an address.
+    if saved and not unchecked then -- Only as long as it takes to dial an engine that has an address.
         patience = cjson.decode(session.ref).address == '' and 0 or math.min(args.lease_ms, patience)
     end
-    if now - since < patience then
+    if now - since < patience or (unchecked and surveying) then
         return keep_alive({ verdict = 'wait', ref = session.ref })
     elseif is_current or saved or args.restart then
         return start_over('SandboxUnreachable')
+    elseif unchecked then
+        local message = CAUSES.SandboxUnreachable .. ' since Redis failed over or restarted, so the job may have run'
+        return refuse(failure('interrupted', 'SandboxUnreachable', message))
     end
     return refuse(failure('unavailable', 'SandboxUnreachable', CAUSES.SandboxUnreachable))
 end
@@ -272,10 +281,29 @@ end
 
 local function wait_for_current()
     if is_forgotten() then
-        session.log = nil
-        return start_over('StateMismatch')
+        end_forgotten_job(name, session)
+        return decide()
     end
     return reply({ verdict = 'wait', blocker = session.job })
+end
+
+-- Whether the record came before all in the guest's journal, when that was too short to make up for what Redis lost.
+local function has_run_unrecorded()
+    local oldest, record = session.ran_before and cmsgpack.unpack(session.ran_before), args.record
+    return oldest and not is_current and record.log == oldest.log and record.offset < oldest.offset
+        and record.time <= oldest.time
+end
+
+-- The verdict if Redis may have lost, or has lost, what became of the job. Otherwise nil.
+local function doubt()
+    if has_sandbox(session) and not is_checked(era, session.site, session.sandbox) then
+        return args.early and reply({ verdict = 'wait' }) or wait_until_reached(true)
+    elseif surveying and not has_answered(session) then
+        return reply({ verdict = 'wait' }) -- Any sandbox that is still unchecked may be its own.
+    elseif surveying then
+        note_in_survey(era, name, '') -- From now on, no other sandbox may turn out to be the session's.
+    end
+    return has_run_unrecorded() and settle(result_lost())
 end
 
 -- The job has not started, and is first in its reader's queue.
@@ -326,7 +354,7 @@ function decide()
         return known
     end
     is_current = job.session ~= nil and session.job == args.id
-    known = not is_current and dismiss()
+    known = doubt() or not is_current and dismiss()
     if known or args.early then
         return known or reply({ verdict = 'wait' })
     end
@@ -336,4 +364,5 @@ end
 if not is_alive(args.worker) then
     return reply({ verdict = 'fenced' })
 end
+era, surveying = current_era()
 return decide()

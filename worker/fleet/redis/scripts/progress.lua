@@ -66,6 +66,15 @@ local function remove_stray_pins()
     end
 end
 
+-- Nor does a note come twice, so once Redis has lost writes, it may have pins of records that have been answered.
+local function remove_pins_below(offset)
+    for _, field in ipairs(redis.call('HKEYS', pins)) do
+        if tonumber(field:match('^%d+')) < offset then
+            redis.call('HDEL', pins, field)
+        end
+    end
+end
+
 local steps = {}
 
 function steps.open()
@@ -99,6 +108,9 @@ function steps.note()
     end
     redis.call('HSET', progress_key, 'floor', math.max(floor, args.floor))
     add_anchor(args.anchor)
+    if not progress.replaced_floor and redis.call('HEXISTS', key('fleet'), 'era') == 1 then
+        remove_pins_below(args.floor)
+    end
     return { verdict = 'noted' }
 end
 

@@ -2,22 +2,30 @@
 --   args.destroyed  refs that are gone; only this removes an order
 --   args.discarded  the caller's sandboxes that no session took, as {id, ref}
 --   args.limit      how many more orders it can take
+--   args.retired_ms how long a replaced checkpoint is kept
+-- With `deferred` in the answer, the caller must report its discarded sandboxes again.
 --
 -- From prelude.lua: allow_when_full, args, DESTROY_CLAIM_MS, is_alive, is_steady, key, now, order_destruction, read
--- From prelude.lua: reply, to_destroy
+-- From prelude.lua: reply, retire, to_destroy
 -- From state.lua: state_of
--- From sessions.lua: keep_until, lose
+-- From sessions.lua: end_forgotten_job, keep_until, lose
+-- From eras.lua: current_era
+
+local MAX_RETIRED = 200
 
 if not is_alive(args.worker) then
     return reply({ verdict = 'fenced' })
 end
 allow_when_full()
+local era, surveying = current_era() -- Meanwhile any sandbox may be a session's, and any session in use.
 
 for _, ref in ipairs(args.destroyed) do
-    redis.call('ZREM', key('doomed', cjson.decode(ref).site), ref)
+    local sandbox = cjson.decode(ref)
+    redis.call('ZREM', key('doomed', sandbox.site), ref)
+    redis.call('ZREM', key('unchecked', sandbox.site), sandbox.id) -- A journal that was read before must not revive it.
 end
 
-for _, spare in ipairs(args.discarded) do
+for _, spare in ipairs(surveying and {} or args.discarded) do
     redis.call('SREM', key('spares', args.worker), spare.id)
     -- A session may have taken it, with the answer lost on its way to the caller.
     if spare.ref and redis.call('SISMEMBER', key('sandboxes'), spare.id) == 0 then
@@ -31,13 +39,23 @@ local function holder_of(session)
     return token == session.held_token and session.holder
 end
 
+-- Whether the current job has long been over, although its owner lives and so would have said so.
+local function is_finish_lost(session)
+    local claimed_at = tonumber(session.claimed_at or now)
+    return (claimed_at < era or session.started == session.job) and is_alive(session.owner)
+        and now - math.max(claimed_at, redis.call('HGET', key('fleet'), 'answering_since')) > 2 * session.patience_ms
+end
+
 local reaped = {}
-local due = is_steady() and redis.call('ZRANGEBYSCORE', key('idle'), '-inf', now, 'LIMIT', 0, args.limit) or {}
+local may_reap = is_steady() and not surveying
+local due = may_reap and redis.call('ZRANGEBYSCORE', key('idle'), '-inf', now, 'LIMIT', 0, args.limit) or {}
 for _, name in ipairs(due) do
     local session = read(key(name))
     local state = state_of(session)
     if state == 'absent' or state == 'lost' then
         redis.call('ZREM', key('idle'), name)
+    elseif state == 'busy' and is_finish_lost(session) then
+        end_forgotten_job(name, session)
     elseif is_alive(state == 'busy' and session.owner or holder_of(session)) then
         keep_until(name, now + math.max(session.idle_ms, 1000))
     elseif state == 'busy' and not session.orphaned then
@@ -57,4 +75,16 @@ for _, site in ipairs(args.sites) do
         table.insert(to_destroy, ref)
     end
 end
-return reply({ verdict = 'reaped', reaped = reaped, more = #due > 0 and #due == args.limit })
+
+-- Each worker deletes what it has replaced, since it has those manifests in memory, and in the order of their ages.
+local more = #due > 0 and #due == args.limit
+for _, queue in ipairs({ key('retired'), key('retired', args.worker) }) do
+    local pairs_due = redis.call('ZRANGEBYSCORE', queue, '-inf', now - args.retired_ms, 'LIMIT', 0, MAX_RETIRED)
+    for _, pair in ipairs(pairs_due) do
+        local checkpoint, successor = pair:match('^(.*)\n(.*)$')
+        retire(checkpoint, successor ~= '' and successor or nil)
+        redis.call('ZREM', queue, pair)
+    end
+    more = more or #pairs_due == MAX_RETIRED
+end
+return reply({ verdict = 'reaped', reaped = reaped, more = more, deferred = surveying ~= nil })

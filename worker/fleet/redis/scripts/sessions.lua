@@ -1,10 +1,11 @@
 -- How a session and its current job end.
 --
--- From prelude.lua: allow_when_full, args, is_sessionless, key, LOST_TTL_MS, now, order_destruction, read, retire
+-- From prelude.lua: allow_when_full, args, is_sessionless, key, LOST_TTL_MS, now, order_destruction, read
 -- From state.lua: has_sandbox, state_of
 -- From records.lua: failure, FIRST, pin, pin_name, remember
 
 local MAX_ATTEMPTS = 3
+local HISTORY_LENGTH = 50
 
 local CAUSES = {
     SessionUnknown = 'the job continues a session that does not exist',
@@ -19,6 +20,24 @@ local CAUSES = {
 
 local function keep_until(name, deadline)
     redis.call('ZADD', key('idle'), deadline, name)
+end
+
+-- A checkpoint that no session names any more. reap.lua lets it be deleted later, since a Redis that loses this write
+-- names it again.
+local function retire_later(checkpoint, successor)
+    if checkpoint and checkpoint ~= successor then
+        redis.call('ZADD', key('retired', args.worker), 'NX', now, checkpoint .. '\n' .. (successor or ''))
+        redis.call('PEXPIRE', key('retired', args.worker), LOST_TTL_MS)
+    end
+end
+
+-- `change` is `add`, `clear` or nil.
+local function add_to_history(name, change, result)
+    if change == 'clear' then
+        redis.call('DEL', key('history', name))
+    elseif change == 'add' and redis.call('LPUSH', key('history', name), result) > HISTORY_LENGTH then
+        redis.call('RPOP', key('history', name))
+    end
 end
 
 local function rewrite(name, session)
@@ -43,7 +62,7 @@ end
 
 local function remove_session(name, session)
     drop_sandbox(name, session)
-    retire(session.checkpoint)
+    retire_later(session.checkpoint)
     redis.call('DEL', key(name), key('history', name))
     redis.call('ZREM', key('sessions'), name)
     redis.call('ZREM', key('idle'), name)
@@ -87,7 +106,19 @@ end
 
 local function release_job(name)
     redis.call('HDEL', key(name), 'job', 'log', 'offset', 'time', 'claimant', 'may_rerun', 'patience_ms', 'orphaned',
-        'claimed_at')
+        'claimed_at', 'started')
+end
+
+-- Makes a claimed job, if there is one, a job that has not started.
+local function withdraw_job(id)
+    if id then
+        redis.call('HDEL', key('job', id), 'session')
+        redis.call('PEXPIRE', key('job', id), LOST_TTL_MS)
+    end
+end
+
+local function result_lost()
+    return cmsgpack.pack(failure('interrupted', 'ResultLost', 'the job ran, but Redis has lost its result'))
 end
 
 local function interruption(session, job, cause)
@@ -113,9 +144,8 @@ local function lose(name, session, cause, unstarted)
         local runs = (job.runs or 0) + (unstarted and 0 or 1)
         again = unstarted or (session.may_rerun == '1' and runs < MAX_ATTEMPTS and cause ~= 'TooManyAttempts')
         if again then
-            redis.call('HDEL', job_key, 'session')
             redis.call('HSET', job_key, 'runs', runs)
-            redis.call('PEXPIRE', job_key, LOST_TTL_MS)
+            withdraw_job(session.job)
         else
             local result = interruption(session, job, cause)
             remember(session.job, job.hash or '', result)
@@ -132,4 +162,19 @@ local function lose(name, session, cause, unstarted)
     else
         mark_lost(name, session, cause)
     end
+end
+
+-- Ends a current job that no worker will ever finish. If recover.lua has heard from the guest that it started the job,
+-- only the result is lost. Otherwise nothing is known of the sandbox's state.
+local function end_forgotten_job(name, session)
+    if session.started ~= session.job or is_sessionless(name) then
+        session.log = nil
+        return lose(name, session, 'StateMismatch')
+    end
+    allow_when_full()
+    remember(session.job, redis.call('HGET', key('job', session.job), 'hash') or '', result_lost())
+    release_job(name)
+    redis.call('HDEL', key(name), 'checkpoint', 'found', 'unrestored')
+    redis.call('HINCRBY', key(name), 'count', 1)
+    keep_until(name, now + session.idle_ms)
 end

@@ -1,21 +1,26 @@
 -- Suspends durable sessions that are idle, to make room. args.idle lists them as {session, sandbox}. The answer's `kept`
--- has the sandboxes of those that have no checkpoint or are no longer idle.
+-- has the sandboxes of those that have no checkpoint or are no longer idle. One whose checkpoint may be out of date is
+-- in neither list, so the caller asks again.
 --
 -- From prelude.lua: args, is_alive, key, read, reply
 -- From state.lua: state_of
 -- From sessions.lua: lose
+-- From eras.lua: current_era, is_checked
 
 if not is_alive(args.worker) then
     return reply({ verdict = 'fenced' })
 end
 
+local era, surveying = current_era()
 local suspended, kept = {}, {}
 for _, idle in ipairs(args.idle) do
     local session = read(key(idle.session))
     if session.sandbox == idle.sandbox and state_of(session) == 'idle' and session.durable and session.checkpoint then
-        lose(idle.session, session, 'SessionIdle')
-        table.insert(suspended, idle.session)
-    elseif session.sandbox == idle.sandbox then -- Otherwise its destruction has been ordered already.
+        if is_checked(era, session.site, session.sandbox) then
+            lose(idle.session, session, 'SessionIdle')
+            table.insert(suspended, idle.session)
+        end
+    elseif session.sandbox == idle.sandbox and not surveying then -- Otherwise it is being destroyed, or is in doubt.
         table.insert(kept, idle.sandbox)
     end
 end

@@ -1,10 +1,19 @@
 -- Orders the destruction of those listed sandboxes that belong to no session and no live worker. The list was made
--- before this call, and a sandbox is registered before it is created, so one that is unknown now will never be known.
+-- before this call, and a sandbox is registered before it is created, so one that is unknown now will never be known,
+-- unless Redis has lost writes. So a sandbox is spared until its guest has been checked, or has had its time to answer.
 --
 -- From prelude.lua: allow_when_full, args, is_alive, key, LOST_TTL_MS, now, reply
+-- From eras.lua: current_era, is_checked, listed_at
 
 if not is_alive(args.worker) or redis.call('HGET', key('fleet'), 'id') ~= args.fleet then
     return reply({ verdict = 'fenced' })
+end
+
+local era, surveying = current_era()
+
+local function may_be_forgotten(sandbox)
+    return surveying or (not is_checked(era, sandbox.site, sandbox.id)
+        and now - (listed_at(sandbox.site) or now) < args.unreachable_ms)
 end
 
 local spare = {}
@@ -19,6 +28,7 @@ local orphans = {}
 for _, ref in ipairs(args.listed) do
     local sandbox = cjson.decode(ref)
     if not spare[sandbox.id] and redis.call('SISMEMBER', key('sandboxes'), sandbox.id) == 0
+        and not may_be_forgotten(sandbox)
         and redis.call('ZADD', key('doomed', sandbox.site), 'NX', now, ref) == 1 then
         redis.call('PEXPIRE', key('doomed', sandbox.site), LOST_TTL_MS)
         table.insert(orphans, sandbox.id)
