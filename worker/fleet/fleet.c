@@ -179,6 +179,7 @@ struct fleet_gauges fleet_gauges(const struct fleet *fleet, size_t index) {
                                  .healthy = context_site(&fleet->context).healthy,
                                  .spares = scheduler_used(fleet->scheduler, part->tenant, USAGE_SPARES),
                                  .partitions = (int64_t)backlog_assigned_count(part->backlog),
+                                 .deferred_jobs = (int64_t)backlog_deferred(part->backlog).records,
                                  .backlog_bytes = (int64_t)backlog_held_bytes(part->backlog)};
 }
 

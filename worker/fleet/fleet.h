@@ -11,7 +11,7 @@ struct fleet;
 
 /* One namespace's present state, for the metrics. */
 struct fleet_gauges {
-    int64_t running_jobs, waiting_jobs, longest_wait_ms, sandboxes, spares, partitions, backlog_bytes;
+    int64_t running_jobs, waiting_jobs, longest_wait_ms, sandboxes, spares, partitions, backlog_bytes, deferred_jobs;
     int64_t free_slots, free_sandboxes, healthy;
 };
 

@@ -73,6 +73,7 @@ static const struct {
     {"sandfleet_pool_sandboxes", GAUGE(spares), 1, "Those of them that are in the pool"},
     {"sandfleet_assigned_partitions", GAUGE(partitions), 1, "Partitions of the jobs topic that this worker reads"},
     {"sandfleet_backlog_bytes", GAUGE(backlog_bytes), 1, "Memory taken by unanswered records"},
+    {"sandfleet_deferred_jobs", GAUGE(deferred_jobs), 1, "Jobs that it has read, and keeps only the offsets of"},
 };
 
 static void write_gauges(const struct fleet *fleet, size_t tenants, struct buffer *out) {
