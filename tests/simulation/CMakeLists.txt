@@ -11,7 +11,7 @@ add_test(NAME simulation_replaced COMMAND simulation 1 300 recreation truncation
 add_test(NAME simulation_rollback COMMAND simulation 1 300 rollback two_primaries crashes durable repeats)
 add_test(NAME simulation_placement COMMAND simulation 1 300 tight sick low_memory caps durable lost_mail drains)
 add_test(NAME simulation_scale COMMAND simulation scale)
-foreach(scenario skewed flood capped nested rare_images)
+foreach(scenario skewed flood capped nested rare_images silent)
   add_test(NAME simulation_${scenario} COMMAND simulation 1 4 ${scenario})
 endforeach()
 # Recording a stack for each allocation would take most of the time. Replay a failing seed by hand to get them.

@@ -1,4 +1,4 @@
-/* Schedules with no fault, each with a fleet and a load of its own, that show how well work is placed and shared. A
+/* Fixed schedules, each with a fleet and a load of its own, that show how well work is placed and shared. A
  * scenario is chosen by naming its trait. */
 #include <stdio.h>
 #include <string.h>
@@ -113,6 +113,20 @@ static void check_rare_image(void) {
         sim_violation("the job ran on a worker that had to pull its image");
 }
 
+static void silence_one(void *unused) {
+    struct node *node = &sim.nodes[sim.nodes[0].readings[0][0].assigned];
+    node->troubled = true;
+    node->redis_cut_until_ms = sim.now_ms + 3600000;
+}
+
+/* A worker loses Redis for good, with its vacancy still there. Kafka sees nothing of that, and does not rebalance. */
+static void plan_silent(void) {
+    start_workers(2);
+    sim_after(START_MS, NULL, silence_one, NULL);
+    for (int i = 0; i < 2 * SLOTS; i++)
+        send_cell("ann", START_MS, 0);
+}
+
 static const struct scenario {
     enum trait trait;
     void (*plan)(void), (*check)(void);
@@ -122,6 +136,7 @@ static const struct scenario {
     {CAPPED, plan_capped, check_capped},
     {NESTED, plan_nested, NULL},
     {RARE_IMAGES, plan_rare_image, check_rare_image},
+    {SILENT, plan_silent, NULL},
 };
 
 static const struct scenario *chosen(void) {

@@ -63,6 +63,7 @@ enum trait {
     CAPPED,
     NESTED,
     RARE_IMAGES,
+    SILENT,
     TRAIT_COUNT,
 };
 
