@@ -76,7 +76,7 @@ void redis_model_start(void) {
         scoped_text char *source = script_source(script);
         replace(&source, "redis.call('TIME')", "KEYS");
         replace(&source, "redis.pcall('INFO', 'replication')", "redis.call('GET', '" INFO "')");
-        replace(&source, "redis.call('PUBLISH', key('mail')", "redis.call('RPUSH', '" OUTBOX "'");
+        replace(&source, "redis.call('PUBLISH'", "redis.call('RPUSH', '" OUTBOX "'");
         memcpy(hashes[script], redis_model_command("SCRIPT LOAD %s", source)->str, 40);
     }
 }
@@ -205,9 +205,9 @@ static void evaluate(struct request *request) {
         redis_model_command("SELECT 1");
     request->reply = must(redisCommandArgv(connection, 5 + (int)request->count, argv, lengths));
     inspect(request);
-    const redisReply *mail = request->script == SCRIPT_CONTROL ? redis_model_command("LPOP " OUTBOX) : NULL;
-    if (mail && mail->type == REDIS_REPLY_STRING)
-        post(NAMESPACE ":mail", (struct bytes){mail->str, mail->len});
+    const redisReply *mail = request->script == SCRIPT_CONTROL ? redis_model_command("LPOP " OUTBOX " 2") : NULL;
+    if (mail && mail->type == REDIS_REPLY_ARRAY)
+        post(mail->element[0]->str, (struct bytes){mail->element[1]->str, mail->element[1]->len});
     if (on_old_primary)
         redis_model_command("SELECT 0");
 }

@@ -1,4 +1,5 @@
--- Stores a cancel, or the tool answer in ARGV[2], under its target, and tells every worker to look.
+-- Stores a cancel, or the tool answer in ARGV[2], under its target, and tells its worker to look. Until
+-- the target runs, any worker may hold it, and all are told.
 --
 -- From prelude.lua: allow_when_full, args, FORMAT, key, LOST_TTL_MS, now, read
 -- From records.lua: conclude, earlier_use, failure, outcome, settle, signal_field
@@ -19,6 +20,7 @@ if not target.result then
     local name = args.call and 'call:' .. args.call or 'cancel'
     redis.call('HSETNX', key('signals', args.target), signal_field(name, args.user), ARGV[2] or '')
     redis.call('PEXPIRE', key('signals', args.target), target.session and LOST_TTL_MS or args.result_ttl_ms)
-    redis.call('PUBLISH', key('mail'), cmsgpack.pack({ v = FORMAT, type = 'signal', id = args.target }))
+    local owner = target.session and (redis.call('HGET', key(target.session), 'owner') or ''):match('^[^+]+')
+    redis.call('PUBLISH', key('mail', owner), cmsgpack.pack({ v = FORMAT, type = 'signal', id = args.target }))
 end
 return conclude({ status = 'ok' })

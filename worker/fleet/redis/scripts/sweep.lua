@@ -16,18 +16,27 @@ local function may_be_forgotten(sandbox)
         and now - (listed_at(sandbox.site) or now) < args.unreachable_ms)
 end
 
-local spare = {}
-for _, worker in ipairs(redis.call('ZRANGE', key('leases'), 0, -1)) do
-    for _, id in ipairs(redis.call('SMEMBERS', key('spares', worker))) do
-        spare[id] = true
+local spares -- Of all workers. They are read only for a sandbox that is neither a session's nor the caller's.
+
+local function is_spare(id)
+    if not spares and redis.call('SISMEMBER', key('spares', args.worker), id) == 1 then
+        return true
+    elseif not spares then
+        spares = {}
+        for _, worker in ipairs(redis.call('ZRANGE', key('leases'), 0, -1)) do
+            for _, spare in ipairs(redis.call('SMEMBERS', key('spares', worker))) do
+                spares[spare] = true
+            end
+        end
     end
+    return spares[id]
 end
 
 allow_when_full()
 local orphans = {}
 for _, ref in ipairs(args.listed) do
     local sandbox = cjson.decode(ref)
-    if not spare[sandbox.id] and redis.call('SISMEMBER', key('sandboxes'), sandbox.id) == 0
+    if redis.call('SISMEMBER', key('sandboxes'), sandbox.id) == 0 and not is_spare(sandbox.id)
         and not may_be_forgotten(sandbox)
         and redis.call('ZADD', key('doomed', sandbox.site), 'NX', now, ref) == 1 then
         redis.call('PEXPIRE', key('doomed', sandbox.site), LOST_TTL_MS)
