@@ -304,7 +304,8 @@ static void on_trusted(void *arg) {
         free(record);
     }
     regulate(partition);
-    fetch_deferred(partition->backlog);
+    if (budget_has_deferred(partition->deferred))
+        fetch_deferred(partition->backlog);
 }
 
 /* Forgets all that was read, and tells each owner. */
@@ -435,8 +436,10 @@ void backlog_reach_end(struct backlog *backlog, bool control, int32_t number, in
 void backlog_tick(struct backlog *backlog) {
     unsigned turn = backlog->ticks++;
     for (struct partition *partition = backlog->partitions; partition; partition = partition->hh.next) {
-        if (turn++ % TICKS_PER_UPDATE == 0 || !progress_is_trusted(partition->progress) || backlog->context->draining)
-            progress_update(partition->progress, partition->floor = floor_of(partition));
+        if (turn++ % TICKS_PER_UPDATE == 0 || !progress_is_trusted(partition->progress) || backlog->context->draining) {
+            partition->floor = floor_of(partition);
+            progress_update(partition->progress, partition->floor, budget_has_deferred(partition->deferred));
+        }
         regulate(partition);
     }
     fetch_deferred(backlog);

@@ -431,6 +431,10 @@ int64_t budget_lowest_deferred(const struct budget_partition *partition) {
     return lowest;
 }
 
+bool budget_has_deferred(const struct budget_partition *partition) {
+    return partition->waiting;
+}
+
 size_t budget_offset_bytes(const struct budget_partition *partition) {
     return partition->offset_bytes;
 }

@@ -43,6 +43,7 @@ void budget_close(struct budget *budget); /* After its partitions. */
 
 struct budget_partition *budget_partition_open(struct budget *budget);
 int64_t budget_lowest_deferred(const struct budget_partition *partition); /* Or INT64_MAX. It visits each queue. */
+bool budget_has_deferred(const struct budget_partition *partition);
 size_t budget_offset_bytes(const struct budget_partition *partition);
 void budget_clear(struct budget_partition *partition);           /* Forgets the deferred records. Charges stay. */
 void budget_partition_close(struct budget_partition *partition); /* After each charge has been released. */

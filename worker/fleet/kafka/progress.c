@@ -47,6 +47,7 @@ struct progress {
     bool changed;    /* A record that was read, or an anchor, is no longer there. */
     bool busy;       /* One call to Kafka or to Redis is under way at a time. */
     bool failing;    /* The last fetch got no answer. */
+    bool deferring;  /* The partition had deferred records at the last update. */
     char token[17];  /* Redis takes notes only from the latest reader to open. */
 
     json_t *anchors;    /* While matching: those from Redis that are left, newest first. */
@@ -225,7 +226,7 @@ static void note(struct progress *progress) {
     /* The floor never passes a record that is not in this call, whose pin a crash would then leave for ever. */
     int64_t floor = waiting > NOTES_PER_CALL ? 0 : span->floor;
     call(progress, "note",
-         value_pack("{sosIsIs{sIss}}", "records", records, "from", (json_int_t)progress->first_offset, "floor",
+         value_pack("{sosbsIsIs{sIss}}", "records", records, "deferring", progress->deferring, "from", (json_int_t)progress->first_offset, "floor",
                     (json_int_t)floor, "anchor", "offset", (json_int_t)span->last.offset, "fingerprint",
                     span->last.fingerprint),
          on_noted);
@@ -366,7 +367,8 @@ static bool has_news(const struct progress *progress, int64_t floor) {
            progress->noted + progress->unnoted.len / sizeof(struct record_place) != newest->answered;
 }
 
-void progress_update(struct progress *progress, int64_t floor) {
+void progress_update(struct progress *progress, int64_t floor, bool deferring) {
+    progress->deferring = deferring;
     /* While it doubts, a check of `last` may be under way, and must not be taken for that of a span. */
     bool may_add = progress->stage == STAGE_READING && !progress->reassigned && !progress->doubted &&
                    progress->spans.len < MAX_SPANS * sizeof(struct span);

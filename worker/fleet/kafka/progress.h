@@ -41,5 +41,5 @@ struct anchor progress_last_anchor(const struct progress *progress);
 void progress_read(struct progress *progress, const struct record *record); /* Only while trusted, and in order. */
 void progress_answered(struct progress *progress, const struct record_place *place); /* The broker has its reply. */
 /* Starts noting what is new, and retries what has failed. All below floor is answered. */
-void progress_update(struct progress *progress, int64_t floor);
+void progress_update(struct progress *progress, int64_t floor, bool deferring);
 bool progress_is_noted(const struct progress *progress, int64_t floor); /* Or cannot be, for now. */
