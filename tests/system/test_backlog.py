@@ -46,7 +46,8 @@ def answered_ranges(fleet):
 
 
 def test_other_sessions_go_on_and_each_blocked_one_keeps_its_order(fleet, encoding):
-    worker, client = fleet.start_worker(), fleet.client(encoding)
+    # With so short a queue, the worker must often wake an older librdkafka, and may skip no record as it does.
+    worker, client = fleet.start_worker("-X", "queued.min.messages=5"), fleet.client(encoding)
     gates = {name: block(client, name) for name in ("large", "small")}
     other = client.session()
     for round_number in range(3):

@@ -14,6 +14,12 @@
 #define EVENTS_PER_TURN 256
 #define REBALANCE_MAX_MS 8000 /* One waits up to the session timeout for a member that has died. */
 #define COUNT_INTERVAL_MS 2000
+#define HAS_QUEUE_BACKOFF 0x02020000 /* The first librdkafka with fetch.queue.backoff.ms. */
+
+/* An amount of records in librdkafka's queue. */
+struct queued {
+    int64_t records, value_bytes;
+};
 
 /* How many partitions a topic has. */
 struct topic_size {
@@ -37,6 +43,8 @@ struct intake {
     rd_kafka_topic_partition_list_t *assignment; /* With the next offset of each that has given a record. */
     bool joined, leaving;
     bool restarted; /* A partition has gone back to a lower offset. */
+    struct queued queue_limit, burst; /* The burst is what has come since the queue was last empty. */
+    struct record_place burst_end;
     struct error fault;
     int64_t revoked_at_ms; /* 0 while it has an assignment. */
 };
@@ -49,6 +57,7 @@ static void forget_assignment(struct intake *intake) {
     if (intake->assignment)
         rd_kafka_topic_partition_list_destroy(intake->assignment);
     intake->assignment = NULL;
+    intake->burst = (struct queued){0};
 }
 
 static void set_next_offset(struct intake *intake, const char *topic, int32_t partition, int64_t offset) {
@@ -89,6 +98,9 @@ static void receive(struct intake *intake, const rd_kafka_message_t *message) {
                                       .time_ms = rd_kafka_message_timestamp(message, NULL)}};
     set_next_offset(intake, intake->topics[record.place.control], message->partition, message->offset + 1);
     struct header *headers = kafka_read_message(message, &record.message);
+    intake->burst.records++;
+    intake->burst.value_bytes += (int64_t)message->len;
+    intake->burst_end = record.place;
     backlog_receive(intake->backlog, &record);
     free(headers);
 }
@@ -138,14 +150,38 @@ static void count_partitions(struct intake *intake) {
     }
 }
 
+static rd_kafka_topic_partition_list_t *only(const struct intake *intake, bool control, int32_t partition) {
+    rd_kafka_topic_partition_list_t *list = rd_kafka_topic_partition_list_new(1);
+    rd_kafka_topic_partition_list_add(list, intake->topics[control], partition);
+    return list;
+}
+
+/* An older librdkafka that has found its queue full sleeps for up to a second. A seek to where it is wakes it. */
+static void end_burst(struct intake *intake) {
+    const struct record_place *end = &intake->burst_end;
+    bool may_have_filled = intake->burst.records >= intake->queue_limit.records ||
+                           intake->burst.value_bytes >= intake->queue_limit.value_bytes;
+    intake->burst = (struct queued){0};
+    if (!may_have_filled || rd_kafka_version() >= HAS_QUEUE_BACKOFF || intake->leaving || !intake_has_more(intake, end))
+        return;
+    rd_kafka_topic_partition_list_t *list = only(intake, end->control, end->partition);
+    list->elems[0].offset = end->offset + 1;
+    rd_kafka_error_destroy(rd_kafka_seek_partitions(intake->kafka, list, 0));
+    rd_kafka_topic_partition_list_destroy(list);
+}
+
 static bool serve(void *arg) {
     struct intake *intake = arg;
     if (intake->backlog && !intake->leaving && !intake->settings->embedded)
         count_partitions(intake);
     for (int i = 0; i < EVENTS_PER_TURN; i++) {
         rd_kafka_message_t *message = rd_kafka_consumer_poll(intake->kafka, 0);
-        if (!message) /* Which is also what it returns after serving a callback. */
-            return rd_kafka_queue_length(intake->queue) > 0;
+        if (!message && rd_kafka_queue_length(intake->queue) > 0) /* It has served a callback. */
+            return true;
+        if (!message) {
+            end_burst(intake);
+            return false;
+        }
         if (message->err == RD_KAFKA_RESP_ERR__PARTITION_EOF)
             backlog_reach_end(intake->backlog, is_control(intake, rd_kafka_topic_name(message->rkt)),
                               message->partition, message->offset);
@@ -169,6 +205,8 @@ static int configure(rd_kafka_conf_t *conf, struct intake *intake, struct error 
     rd_kafka_conf_set(conf, "auto.commit.interval.ms", "500", NULL, 0);
     rd_kafka_conf_set_rebalance_cb(conf, on_rebalance);
     rd_kafka_conf_set_opaque(conf, intake);
+    intake->queue_limit = (struct queued){kafka_get_number(conf, "queued.min.messages"),
+                                          kafka_get_number(conf, "queued.max.messages.kbytes") * 1000};
     char strategy[128] = "";
     rd_kafka_conf_get(conf, "partition.assignment.strategy", strategy, &(size_t){sizeof strategy});
     if (strstr(strategy, "cooperative"))
@@ -229,12 +267,6 @@ bool intake_is_in_group(const struct intake *intake) {
     return intake->joined && (!intake->revoked_at_ms || clock_steady_ms() - intake->revoked_at_ms < REBALANCE_MAX_MS);
 }
 
-static rd_kafka_topic_partition_list_t *only(const struct intake *intake, bool control, int32_t partition) {
-    rd_kafka_topic_partition_list_t *list = rd_kafka_topic_partition_list_new(1);
-    rd_kafka_topic_partition_list_add(list, intake->topics[control], partition);
-    return list;
-}
-
 void intake_pause(struct intake *intake, bool control, int32_t partition, bool paused) {
     rd_kafka_topic_partition_list_t *list = only(intake, control, partition);
     (paused ? rd_kafka_pause_partitions : rd_kafka_resume_partitions)(intake->kafka, list);
@@ -256,6 +288,7 @@ void intake_restart(struct intake *intake, bool control, int32_t partition, int6
     set_next_offset(intake, intake->topics[control], partition, offset);
     rd_kafka_assign(intake->kafka, intake->assignment);
     intake->restarted = true;
+    intake->burst = (struct queued){0};
     intake_commit(intake, control, partition, offset);
 }
 
