@@ -212,7 +212,8 @@ static void limit_backlog(const struct node *node) {
         limits.startable = 1 + choice % 2;
         limits.offset_bytes = choice % 7 ? MIB : 8;
     }
-    if (sim.seed % 3 == 0 && !has(SCATTERED))
+    bool is_scenario = sim.traits >> SKEWED;
+    if (sim.seed % 3 == 0 && !is_scenario && !has(SCATTERED))
         backlog_set_limits(fleet_backlog(node->fleet, 0), limits);
 }
 

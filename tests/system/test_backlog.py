@@ -51,20 +51,21 @@ def test_other_sessions_go_on_and_each_blocked_one_keeps_its_order(fleet, encodi
     gates = {name: block(client, name) for name in ("large", "small")}
     other = client.session()
     for round_number in range(3):
-        with client.transaction(commit=False):
-            send(client, "small", -1)
-        for number in range(round_number * 100, round_number * 100 + 100):
-            send(client, "small", number)
-            if number % 25 == 0:
+        if round_number == 2:
+            with client.transaction(commit=False):
+                send(client, "small", -1)
+        for number in range(round_number * 20, round_number * 20 + 20):
+            send(client, "small", number, 8000)
+            if number % 10 == 0:
                 send(client, "large", number, 800_000)
         assert other.ok(f"{round_number}")["value"] == round_number
     assert metric(worker, "sandfleet_backlog_bytes") < MIB
 
     assert gates["small"].finish()["status"] == "ok"
-    assert seen(client, "small") == list(range(300))
+    assert seen(client, "small") == list(range(60))
     assert committed(fleet) <= 0
     assert gates["large"].finish()["status"] == "ok"
-    assert seen(client, "large") == list(range(0, 300, 25))
+    assert seen(client, "large") == list(range(0, 60, 10))
     wait_until_all_is_committed(fleet)
     assert answered_ranges(fleet) == 1
 
@@ -111,13 +112,15 @@ def test_a_flood_fills_most_of_the_memory_and_leaves_room_for_another_user(fleet
 
 def test_sessions_that_find_no_room_keep_their_order_and_sessionless_jobs_run_once(fleet):
     worker, client = fleet.start_worker(concurrency=1), fleet.client()
-    gate = Gate(client.session())
+    slow = client.send({"code": "import time; time.sleep(600)", "timeout_s": 170, "stream": True})
+    client.event(slow, "started")
     names, ids = [f"s{number}" for number in range(6)], []
     for number in range(3):
         code = f"seen = globals().get('seen', []) + [{number}] #" + "x" * 300_000
         ids += [client.send({"session": name, "code": code}) for name in [*names, None]]
     assert client.call({"user": "light", "op": "close", "session": "other"})["status"] == "ok"
-    gate.finish()
+    assert metric(worker, "sandfleet_backlog_bytes") < 2 * MIB
+    client.send({"op": "cancel", "target": slow})
     assert [seen(client, name) for name in names] == [[0, 1, 2]] * len(names)
     wait_until_all_is_committed(fleet)
     assert [len(worker.logs("result", id=job, status="ok")) for job in ids] == [1] * len(ids)

@@ -42,7 +42,7 @@ struct intake {
     struct probe *anchor_probe, *record_probe;
     rd_kafka_topic_partition_list_t *assignment; /* With the next offset of each that has given a record. */
     bool joined, leaving;
-    bool restarted; /* A partition has gone back to a lower offset. */
+    bool restarted;                   /* A partition has gone back to a lower offset. */
     struct queued queue_limit, burst; /* The burst is what has come since the queue was last empty. */
     struct record_place burst_end;
     struct error fault;
@@ -162,7 +162,7 @@ static void end_burst(struct intake *intake) {
     bool may_have_filled = intake->burst.records >= intake->queue_limit.records ||
                            intake->burst.value_bytes >= intake->queue_limit.value_bytes;
     intake->burst = (struct queued){0};
-    if (!may_have_filled || rd_kafka_version() >= HAS_QUEUE_BACKOFF || intake->leaving || !intake_has_more(intake, end))
+    if (!may_have_filled || rd_kafka_version() >= HAS_QUEUE_BACKOFF || intake->leaving)
         return;
     rd_kafka_topic_partition_list_t *list = only(intake, end->control, end->partition);
     list->elems[0].offset = end->offset + 1;

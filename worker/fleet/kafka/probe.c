@@ -202,7 +202,8 @@ static void fetch_batch(void *arg) {
     probe->queue = rd_kafka_queue_new(probe->kafka);
     DL_FOREACH (probe->batch, request)
         if (request->counted)
-            request->partitions = topics_count_partitions(probe->kafka, request->topic, probe->stopping, &(struct error){0});
+            request->partitions =
+                topics_count_partitions(probe->kafka, request->topic, probe->stopping, &(struct error){0});
         else
             start_fetch(probe, request);
     int64_t heard_at_ms = clock_steady_ms();
@@ -274,6 +275,7 @@ static rd_kafka_conf_t *configure(const struct probe *probe) {
         {"isolation.level", "read_uncommitted"},
         {"fetch.min.bytes", "1"},
         {"fetch.wait.max.ms", "1"},
+        {"queued.min.messages", "100000"}, /* A full queue can stop the fetch for a second. */
     };
     rd_kafka_conf_t *conf = kafka_configure(probe->settings, RD_KAFKA_CONSUMER, &(struct error){0});
     if (!conf)

@@ -226,9 +226,9 @@ static void note(struct progress *progress) {
     /* The floor never passes a record that is not in this call, whose pin a crash would then leave for ever. */
     int64_t floor = waiting > NOTES_PER_CALL ? 0 : span->floor;
     call(progress, "note",
-         value_pack("{sosbsIsIs{sIss}}", "records", records, "deferring", progress->deferring, "from", (json_int_t)progress->first_offset, "floor",
-                    (json_int_t)floor, "anchor", "offset", (json_int_t)span->last.offset, "fingerprint",
-                    span->last.fingerprint),
+         value_pack("{sosbsIsIs{sIss}}", "records", records, "deferring", progress->deferring, "from",
+                    (json_int_t)progress->first_offset, "floor", (json_int_t)floor, "anchor", "offset",
+                    (json_int_t)span->last.offset, "fingerprint", span->last.fingerprint),
          on_noted);
 }
 
