@@ -161,7 +161,7 @@ int main(int argc, char **argv) {
     sim_verbose = argc > 1 && strcmp(argv[1], "-v") == 0;
     argv += sim_verbose;
     log_set_level(LOG_LEVEL_OFF);
-    if (argv[1] && strcmp(argv[1], "scale") == 0)
+    if (argc - sim_verbose == 2 && strcmp(argv[1], "scale") == 0)
         return compare_scales();
     if (argc - sim_verbose < 3) {
         (void)fputs("usage: simulation [-v] FIRST_SEED COUNT [TRAIT...], or simulation scale\n", stderr);

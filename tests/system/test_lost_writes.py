@@ -5,6 +5,7 @@ import pytest
 from harness.client import outcome, unique
 from harness.gate import Gate
 from harness.machine import wait_until
+from harness.servers.proxy import Proxy
 from harness.servers.redis import Redis
 from harness.servers.redis_groups import SentinelGroup
 
@@ -167,3 +168,23 @@ def test_a_job_is_not_said_to_have_been_refused_while_its_sandbox_is_out_of_reac
     fleet.start_worker()
     assert session.client.call(job) == result
     assert session.ok("n")["value"] == 2
+
+
+def test_a_claim_whose_refusal_was_lost_does_not_cost_the_session(new_fleet, private, services, redis):
+    engine = private(Proxy(services.docker.socket))
+    fleet = new_fleet("docker", redis=redis, lease="2s", unreachable_timeout="5s", docker_direct=False)
+    first = fleet.start_worker(env={"DOCKER_HOST": f"tcp://{engine.address}"})
+    client = fleet.client()
+    session = client.session()
+    session.ok(COUNT)
+    first.kill()
+    fleet.start_worker(env={"DOCKER_HOST": f"tcp://{engine.address}"})  # It has no link, so the job is never sent.
+    engine.cut()
+    job = session.send(COUNT)
+    wait_until(lambda: redis.ask("HGET", f"{fleet.namespace}:session:{session.name}", "job") == job, "the claim")
+    redis.save()
+    assert outcome(client.result(job)) == ("unavailable", "SandboxUnreachable")
+    engine.restore()
+    redis.go_back()
+    result = session.ok(COUNT)
+    assert (result["value"], result["session_state"]) == (2, "kept")

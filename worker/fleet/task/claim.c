@@ -25,7 +25,7 @@ static void claim_close(struct task *task) {
         return;
     claim_close_run(task);
     task->claim = NULL;
-    json_t *values[] = {claim->options, claim->lost, claim->history, claim->open_calls, claim->ending, claim->result};
+    json_t *values[] = {claim->options, claim->record, claim->lost, claim->history, claim->open_calls, claim->ending, claim->result};
     for (size_t i = 0; i < COUNT_OF(values); i++)
         json_decref(values[i]);
     buffer_free(&claim->packed);
@@ -63,7 +63,8 @@ void claim_open(struct task *task, const struct script_reply *verdict) {
                             .cancelled = value_get_flag(answer, "cancelled"),
                             .durable = value_get_flag(answer, "durable"),
                             .may_rerun = value_get_flag(answer, "may_rerun"),
-                            .open_calls = must(json_object())};
+                            .record = json_incref(value_get(answer, "record")),
+.open_calls = must(json_object())};
     read_sandbox(task, answer);
     (void)snprintf(claim->session_state, sizeof claim->session_state, "%s", found ? found : "kept");
     text_replace(&claim->checkpoint, value_get_text(answer, "checkpoint"));

@@ -18,6 +18,7 @@ struct claim {
     bool cancelled, durable, may_rerun;
     char *checkpoint; /* The session's last, or NULL. */
     json_t *lost, *history;
+    json_t *record; /* The place of the record that first claimed the job. NULL for a new claim. */
 
     struct run *run;
     struct transfer *save;

@@ -21,15 +21,20 @@ static json_t *describe_session(struct task *task) {
                       "ref", ref, "epoch", (json_int_t)claim->epoch, "found", claim->session_state, "lost", lost);
 }
 
+static json_t *describe_record(const struct task *task) {
+    const struct record_place *place = &task->record->place;
+    if (task->claim->record)
+        return json_incref(task->claim->record);
+    return value_pack("{sosIsI}", "log", record_log_name(place->control, place->partition), "offset",
+                      (json_int_t)place->offset, "time", (json_int_t)place->time_ms);
+}
+
 static json_t *describe_start(struct task *task) {
     const struct claim *claim = task->claim;
-    const struct record_place *place = &task->record->place;
-    return value_pack("{sI ss ss ss sI sI sI sb ss* s{sosIsI}}", "count", (json_int_t)claim->count, "id", task->id,
-                      "hash", task_job(task)->hash, "worker", task->tenant->member, "epoch", (json_int_t)claim->epoch,
+    return value_pack("{sI ss ss ss sI sI sI sb ss* so}", "count", (json_int_t)claim->count, "id", task->id, "hash",
+                      task_job(task)->hash, "worker", task->tenant->member, "epoch", (json_int_t)claim->epoch,
                       "attempt", (json_int_t)claim->attempt, "patience_ms", (json_int_t)task_patience_ms(task),
-                      "may_rerun", claim->may_rerun, "checkpoint", claim->checkpoint, "record", "log",
-                      record_log_name(place->control, place->partition), "offset", (json_int_t)place->offset, "time",
-                      (json_int_t)place->time_ms);
+                      "may_rerun", claim->may_rerun, "checkpoint", claim->checkpoint, "record", describe_record(task));
 }
 
 json_t *notes_for_run(struct task *task) {

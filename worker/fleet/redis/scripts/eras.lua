@@ -92,6 +92,11 @@ local function has_answered(session)
     return session.sandbox and redis.call('HGET', key('survey'), 'sandbox:' .. session.sandbox) == ANSWERED
 end
 
+-- Whether the session's current job may have ended in a write that was lost.
+local function may_have_ended(era, session)
+    return session.started == session.job or tonumber(session.claimed_at or now) < era
+end
+
 local function is_site_checked(site)
     return listed_at(site) and redis.call('EXISTS', key('unchecked', site)) == 0
 end

@@ -17,7 +17,7 @@
 -- From sessions.lua: CAUSES, keep_until, lose, mark_lost, MAX_ATTEMPTS, remove_session, rewrite
 -- From sessions.lua: end_forgotten_job, result_lost
 -- From caps.lua: cancel_reservations, end_reservations, reserve_permits
--- From eras.lua: current_era, has_answered, is_checked, note_in_survey
+-- From eras.lua: current_era, has_answered, is_checked, may_have_ended, note_in_survey
 
 local name = args.session
 local era, surveying
@@ -98,6 +98,8 @@ local function grant()
         options = session.options,
         epoch = tonumber(session.epoch),
         era = era,
+        record = is_current and { log = session.log, offset = tonumber(session.offset), time = tonumber(session.time) }
+            or nil,
         may_rerun = may_rerun() and true,
         count = session.count + 1,
         attempt = (job.runs or 0) + 1,
@@ -268,10 +270,11 @@ local function dismiss()
     end
 end
 
--- Whether the session's current job will never end: Redis has forgotten its end, or its record is gone. The reader
--- knows which replies it has delivered, unless the partition has ever been replaced. Otherwise only time tells.
+-- Whether the session's current job will never end: Redis has forgotten its end, or its record is gone. In the first
+-- case the reader knows which replies it has delivered, unless the partition has ever been replaced. Otherwise only
+-- time tells, since the reader's floor may be that of a partition whose replacement nobody has noticed yet.
 local function is_forgotten()
-    if session.log == args.record.log and tonumber(session.offset) < args.record.floor
+    if may_have_ended(era, session) and session.log == args.record.log and tonumber(session.offset) < args.record.floor
         and redis.call('HEXISTS', key('progress', session.log), 'replaced_floor') == 0 then
         return true
     end
@@ -287,11 +290,11 @@ local function wait_for_current()
     return reply({ verdict = 'wait', blocker = session.job })
 end
 
--- Whether the record came before all in the guest's journal, when that was too short to make up for what Redis lost.
-local function has_run_unrecorded()
-    local oldest, record = session.ran_before and cmsgpack.unpack(session.ran_before), args.record
-    return oldest and not is_current and record.log == oldest.log and record.offset < oldest.offset
-        and record.time <= oldest.time
+-- Whether the record had its turn in writes that were lost: it comes before one that the guest has run.
+local function is_overtaken()
+    local latest, record = session.recovered and cmsgpack.unpack(session.recovered), args.record
+    return latest and not is_current and not args.refusal and record.log == latest.log and record.offset < latest.offset
+        and record.time <= latest.time -- Otherwise the partition has been replaced.
 end
 
 -- The verdict if Redis may have lost, or has lost, what became of the job. Otherwise nil.
@@ -303,7 +306,9 @@ local function doubt()
     elseif surveying then
         note_in_survey(era, name, '') -- From now on, no other sandbox may turn out to be the session's.
     end
-    return has_run_unrecorded() and settle(result_lost())
+    if is_overtaken() then -- A close must not end the session that followed it.
+        return args.op == 'close' and conclude({ status = 'ok' }) or settle(result_lost())
+    end
 end
 
 -- The job has not started, and is first in its reader's queue.

@@ -6,10 +6,10 @@
 -- With `deferred` in the answer, the caller must report its discarded sandboxes again.
 --
 -- From prelude.lua: allow_when_full, args, DESTROY_CLAIM_MS, is_alive, is_steady, key, now, order_destruction, read
--- From prelude.lua: reply, retire, to_destroy
+-- From prelude.lua: is_sessionless, reply, retire, to_destroy
 -- From state.lua: state_of
 -- From sessions.lua: end_forgotten_job, keep_until, lose
--- From eras.lua: current_era
+-- From eras.lua: current_era, has_answered, is_checked, listed_at, may_have_ended
 
 local MAX_RETIRED = 200
 
@@ -41,9 +41,15 @@ end
 
 -- Whether the current job has long been over, although its owner lives and so would have said so.
 local function is_finish_lost(session)
-    local claimed_at = tonumber(session.claimed_at or now)
-    return (claimed_at < era or session.started == session.job) and is_alive(session.owner)
-        and now - math.max(claimed_at, redis.call('HGET', key('fleet'), 'answering_since')) > 2 * session.patience_ms
+    return may_have_ended(era, session) and is_alive(session.owner)
+        and now - math.max(session.claimed_at, redis.call('HGET', key('fleet'), 'answering_since'))
+        > 2 * session.patience_ms
+end
+
+-- Whether the survey found the current job's sandbox gone. A session whose owner is dead is left to be adopted.
+local function has_vanished(name, session)
+    return may_have_ended(era, session) and listed_at(session.site) and is_checked(era, session.site, session.sandbox)
+        and not has_answered(session) and (is_sessionless(name) or is_alive(session.owner))
 end
 
 local reaped = {}
@@ -54,7 +60,10 @@ for _, name in ipairs(due) do
     local state = state_of(session)
     if state == 'absent' or state == 'lost' then
         redis.call('ZREM', key('idle'), name)
-    elseif state == 'busy' and is_finish_lost(session) then
+    elseif state == 'busy' and has_vanished(name, session) and session.vanished ~= session.job then
+        redis.call('HSET', key(name), 'vanished', session.job)
+        keep_until(name, now + args.lease_ms) -- Its owner may have a result, which had to wait for the survey.
+    elseif state == 'busy' and (has_vanished(name, session) or is_finish_lost(session)) then
         end_forgotten_job(name, session)
     elseif is_alive(state == 'busy' and session.owner or holder_of(session)) then
         keep_until(name, now + math.max(session.idle_ms, 1000))

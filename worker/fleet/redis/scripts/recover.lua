@@ -92,6 +92,7 @@ local function restore_claim()
     redis.call('HSET', key('job', current.id), 'hash', current.hash, 'session', name, 'user', session.user,
         'runs', current.attempt - 1)
     redis.call('PERSIST', key('job', current.id))
+    keep_until(name, now + math.min(session.idle_ms, 2 * current.patience_ms + args.lease_ms))
 end
 
 local function bring_forward()
@@ -107,9 +108,10 @@ local function bring_forward()
             restore_ending(job)
         end
     end
-    local oldest = jobs[1].start
-    if oldest.count > known + 1 then -- See has_run_unrecorded() in offer.lua.
-        redis.call('HSET', key(name), 'ran_before', cmsgpack.pack(oldest.record))
+    local record = last.start.record -- See is_overtaken() in offer.lua.
+    redis.call('HSET', key(name), 'recovered',
+        cmsgpack.pack({ log = record.log, offset = record.offset, time = math.max(record.time, now) }))
+    if jobs[1].start.count > known + 1 then
         redis.call('HDEL', key(name), 'found', 'unrestored')
     end
     -- The checkpoint that Redis had is left to expire, because a fork that nobody remembers may share its pieces.
@@ -201,6 +203,7 @@ if args.count == tonumber(session.count) and session.job and tonumber(session.cl
     -- The guest never saw this job, and now refuses the claim. It may have ended in a refusal that Redis has lost.
     withdraw_job(session.job)
     release_job(name)
+    keep_until(name, now + session.idle_ms)
 end
 if args.count <= tonumber(session.count) or not last then
     return reply({ verdict = 'checked' })

@@ -106,7 +106,7 @@ end
 
 local function release_job(name)
     redis.call('HDEL', key(name), 'job', 'log', 'offset', 'time', 'claimant', 'may_rerun', 'patience_ms', 'orphaned',
-        'claimed_at', 'started')
+        'claimed_at', 'started', 'vanished')
 end
 
 -- Makes a claimed job, if there is one, a job that has not started.
@@ -118,7 +118,7 @@ local function withdraw_job(id)
 end
 
 local function result_lost()
-    return cmsgpack.pack(failure('interrupted', 'ResultLost', 'the job ran, but Redis has lost its result'))
+    return cmsgpack.pack(failure('interrupted', 'ResultLost', 'the job has had its turn, but Redis has lost its result'))
 end
 
 local function interruption(session, job, cause)

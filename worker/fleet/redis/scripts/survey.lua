@@ -32,6 +32,9 @@ local function add_listed()
         if first then -- The job that it was kept alive for may have ended. If not, its next offer says so.
             redis.call('HDEL', key(name), 'holder', 'held', 'held_log', 'held_token')
         end
+        if first and redis.call('HEXISTS', key(name), 'job') == 1 then -- So may its current job. The reaper looks.
+            redis.call('ZADD', key('idle'), now, name)
+        end
     end
     for _, ref in ipairs(args.listed) do
         local id = cjson.decode(ref).id
