@@ -1,4 +1,6 @@
-"""Judges a run from its topics alone. It knows what a job of the workload does, and nothing of the faults.
+"""Judges a run from its topics, and from the effects that were seen outside the sandboxes.
+
+It knows what a job of the workload does, and nothing of the faults.
 
 Each record has a `serial` header, which its result carries back. So results are matched to records, not only to ids.
 """
@@ -7,6 +9,7 @@ import collections
 import zlib
 from dataclasses import dataclass
 
+NOTHING_RAN = {"rejected", "expired", "unavailable", "session_lost"}
 # The counter lives in the interpreter and the log on the disk, so the value shows both histories.
 CELL = """\
 import time, zlib
@@ -22,20 +25,21 @@ time.sleep({pause_s})
 
 @dataclass
 class History:
-    """Lists of (serial, body). Jobs are in partition order."""
+    """Lists of (serial, body). Jobs are in partition order. `outside` counts each id's effects, if any were watched."""
 
     jobs: list
     results: list
     dead: int
+    outside: dict | None = None
 
     @classmethod
-    def read(cls, client):
+    def read(cls, client, effects=None):
         def entries(name):
             # One producer sends them all, so this is each partition's order, in an earlier topic too.
             records = sorted(client.reader(name).read_all(), key=lambda record: int(record.headers["serial"]))
             return [(record.headers["serial"], record.body) for record in records]
 
-        return cls(entries("jobs"), entries("replies"), len(client.dead.read_all()))
+        return cls(entries("jobs"), entries("replies"), len(client.dead.read_all()), effects and effects.counts())
 
 
 class _Session:
@@ -59,6 +63,21 @@ class _Session:
         if state != ("new" if first else "kept" if sandbox == self.sandbox else "restored") or result.get("lost"):
             return "misreported", f"{state} from {sandbox} to {self.sandbox}, without {result.get('lost')}"
         return None
+
+
+def _outside_violations(history, firsts):
+    """`firsts` has the result of each id that is said to have run."""
+    statuses = collections.defaultdict(set)
+    for _, result in history.results:
+        statuses[result["id"]].add(result["status"])
+    for name in sorted({job["id"] for _, job in history.jobs if "code" in job}):
+        count = history.outside.get(name, 0)
+        if count > 1:
+            yield "doubled outside", f"{name}: {count} effects"
+        elif count and statuses[name] and statuses[name] <= NOTHING_RAN:
+            yield "ran unreported", f"{name}: had its effect, and got only {sorted(statuses[name])}"
+        elif not count and name in firsts:
+            yield "no effect", f"{name}: is said to have run"
 
 
 def violations(history):
@@ -88,7 +107,7 @@ def violations(history):
                 spoiled.add(name)
         if problem:
             found.append((problem[0], f"{job['id']}: {problem[1]}"))
-    return found
+    return found if history.outside is None else found + list(_outside_violations(history, firsts))
 
 
 def figures(history):

@@ -4,10 +4,12 @@ import contextlib
 import time
 from dataclasses import dataclass
 
+from harness.machine import wait_until
 from harness.servers.docker import Docker
 from harness.servers.proxy import Proxy
 
 WORKERS = 3
+STALL_S = 0.5
 ROUTES = WORKERS + 1  # One more runs while a worker is being replaced.
 
 
@@ -19,11 +21,11 @@ class Member:
 
 
 class Cluster:
-    def __init__(self, fleet, engines, dice, private, wipes):
+    def __init__(self, fleet, engines, dice, private, wipes, proxied=True):
         self.wipes = wipes
         self.work = None  # The Workload, for the faults that are in how jobs are sent.
         self.fleet, self.engines, self.dice = fleet, engines, dice
-        self.redis_proxies = [private(Proxy(fleet.redis.port)) for _ in range(ROUTES)]
+        self.redis_proxies = [private(Proxy(fleet.redis.port)) for _ in range(ROUTES)] if proxied else None
         self.members = []
         for number in range(WORKERS):
             self.add(engines[number % 2], wait=False)
@@ -32,7 +34,7 @@ class Cluster:
 
     def add(self, engine, wait=True):
         route = min(set(range(ROUTES)) - {member.route for member in self.members})
-        env = {
+        env = self.redis_proxies and {
             "SANDFLEET_BROKERS": self.fleet.kafka.proxies[route].address,
             "SANDFLEET_REDIS": self.fleet.redis.url_at(self.redis_proxies[route].port),
         }
@@ -189,6 +191,33 @@ def recreate_topic(cluster, busy):
         member.process.thaw()
     cluster.work.wait()  # A single later job could overtake these.
     yield
+
+
+@contextlib.contextmanager
+def lose_redis_writes(cluster, busy):
+    """The primary dies while its replicas are behind, and Sentinel promotes one of them."""
+    group = cluster.fleet.redis
+    busy()
+    group.stall_replication()
+    yield
+    cluster.work.client.flush()
+    time.sleep(STALL_S)
+    kept = max(replica.info("replication")["slave_repl_offset"] for replica in group.replicas())
+    lost = wait_until(lambda: group.primary().info("replication")["master_repl_offset"] - kept, "a write to lose")
+    group.fail_over()
+    print(f"{'':20}{lost} bytes of writes were lost", flush=True)
+
+
+@contextlib.contextmanager
+def kill_broker(cluster, busy):
+    """The fleet must go on without it."""
+    kafka = cluster.fleet.kafka
+    node = cluster.dice.choice([kafka.coordinator(f"{cluster.fleet.namespace}.workers"), *kafka.nodes])
+    busy()
+    node.kill()
+    yield
+    cluster.work.wait()
+    kafka.start()
 
 
 OF_WORKERS = [kill_worker, freeze_worker, drain_worker]

@@ -12,16 +12,24 @@ from workload import Workload, leftovers
 
 from harness.machine import wait_until
 from harness.servers.docker import Docker
-from harness.servers.kafka import Kafka
+from harness.servers.effects import Effects
+from harness.servers.kafka import Kafka, KafkaCluster
 from harness.servers.redis import Redis
+from harness.servers.redis_groups import SentinelGroup
 
 SIZE = os.environ.get("SFTEST_CHAOS") or "short"
 SEED = int(os.environ.get("SFTEST_CHAOS_SEED") or 1)
 JOBS, SESSIONS, LAPS = {"short": (600, 10, 1), "full": (10_000, 50, 2)}[SIZE]
 
 
-def schedule(durable, dice):
-    kinds = faults.OF_WORKERS + faults.OF_SANDBOXES * durable + faults.OF_SERVICES * (SIZE == "full" or not durable)
+def schedule(form, dice):
+    full = SIZE == "full"
+    others = {
+        "plain": faults.OF_SERVICES,
+        "durable": faults.OF_SANDBOXES + faults.OF_SERVICES * full,
+        "replicated": [faults.lose_redis_writes] * (5 if full else 2) + [faults.kill_broker] * (2 if full else 1),
+    }
+    kinds = faults.OF_WORKERS + others[form]
     return dice.sample(kinds * LAPS, len(kinds) * LAPS)
 
 
@@ -36,23 +44,26 @@ def assert_sound(history, fleet):
 
 
 @pytest.mark.timeout(3600 if SIZE == "full" else 900)
-@pytest.mark.parametrize("durable", [False, True], ids=["plain", "durable"])
-def test_the_promises_hold(new_fleet, private, durable):
-    dice = random.Random(SEED)
+@pytest.mark.parametrize("form", ["plain", "durable", "replicated"])
+def test_the_promises_hold(new_fleet, private, form):
+    dice, durable, replicated = random.Random(SEED), form == "durable", form == "replicated"
     engines = [private(Docker()), private(Docker())]
-    kafka, redis = private(Kafka(proxies=faults.ROUTES)), private(Redis())
-    patience = {"unreachable_timeout": "10s"} if durable else {}
+    kafka = private(KafkaCluster() if replicated else Kafka(proxies=faults.ROUTES))
+    # On a busy machine, a second Sentinel can follow a failover with one of its own, which the harness cannot track.
+    redis = private(SentinelGroup(sentinels=1) if replicated else Redis())
+    effects = private(Effects(*engines)) if replicated else None
+    settings = {"durable": {"unreachable_timeout": "10s"}, "replicated": {"allow_network": True}}.get(form, {})
     fleet = new_fleet(
-        "docker", kafka=kafka, redis=redis, docker=engines[0], partitions=12, sweep_interval="5s", **patience
+        "docker", kafka=kafka, redis=redis, docker=engines[0], partitions=12, sweep_interval="5s", **settings
     )
-    cluster = faults.Cluster(fleet, engines, dice, private, wipes=SIZE == "full")
-    work = cluster.work = Workload(fleet.client(), dice, SESSIONS, durable)
+    cluster = faults.Cluster(fleet, engines, dice, private, wipes=SIZE == "full", proxied=not replicated)
+    work = cluster.work = Workload(fleet.client(), dice, SESSIONS, durable, effects)
     began = time.monotonic()
     work.visit_all()
     work.wait()
     assert all(map(fleet.containers, engines)), "the sessions should start on both engines"
 
-    plan = schedule(durable, dice)
+    plan = schedule(form, dice)
     share = -(-(JOBS - 2 * SESSIONS) // (2 * len(plan)))
 
     def busy():
@@ -70,10 +81,12 @@ def test_the_promises_hold(new_fleet, private, durable):
         if not work.wait(earlier + share):  # Some are still under way when the next fault comes.
             break
     if work.wait():
+        if effects:  # Now, because sending a job again would hide that it had run.
+            assert_sound(History.read(work.client, effects), fleet)
         work.send_refused_again()
         work.visit_all()
         work.wait()
-    history = History.read(work.client)
+    history = History.read(work.client, effects)
     assert_sound(history, fleet)
     assert leftovers(fleet, engines, history).keys() == {"containers", "processes", "keys"}, "the search is blind"
 

@@ -8,15 +8,16 @@ from checker import History, violations
 from workload import Workload
 
 from harness.fleet import Fleet
+from harness.servers.effects import Effects
 
 
 def kinds(history):
     return {kind for kind, _ in violations(history)}
 
 
-def start(fleet):
+def start(fleet, effects=None):
     fleet.start_worker()
-    work = Workload(fleet.client(), random.Random(1), sessions=1)
+    work = Workload(fleet.client(), random.Random(1), sessions=1, effects=effects)
     for _ in range(4):
         work.visit_all()
     assert work.wait()
@@ -36,13 +37,13 @@ def test_a_session_that_redis_forgets_is_caught(new_fleet):
     assert kinds(History.read(work.client)) == {"blank"}
 
 
-def test_a_job_that_runs_twice_is_caught(new_fleet):
-    work = start(fleet := new_fleet("bwrap"))
+def test_a_job_that_runs_twice_is_caught(new_fleet, private):
+    work = start(fleet := new_fleet("bwrap", allow_network=True), effects := private(Effects()))
     forget(fleet, f":job:{work.jobs[1]['id']}")
     work.produce(work.jobs[1])
     work.visit_all()
     assert work.wait()
-    assert kinds(History.read(work.client)) == {"repeat differs", "doubled"}
+    assert kinds(History.read(work.client, effects)) == {"repeat differs", "doubled", "doubled outside"}
 
 
 def test_a_lost_sandbox_is_caught(new_fleet):
@@ -55,8 +56,8 @@ def test_a_lost_sandbox_is_caught(new_fleet):
 
 @pytest.fixture(scope="module")
 def sound(services):
-    with Fleet(services, "bwrap") as fleet:
-        return History.read(start(fleet).client)
+    with Effects() as effects, Fleet(services, "bwrap", allow_network=True) as fleet:
+        return History.read(start(fleet, effects).client, effects)
 
 
 FORGERIES = {
@@ -68,6 +69,9 @@ FORGERIES = {
     "misreported": lambda history: history.results[2][1]["ran_on"].update(sandbox="another"),
     "blank": lambda history: history.results[2][1].update(value=[1, 1, 0]),
     "dead letter": lambda history: setattr(history, "dead", 1),
+    "doubled outside": lambda history: history.outside.update(["s0-1"]),
+    "ran unreported": lambda history: history.results[3][1].update(status="unavailable"),
+    "no effect": lambda history: history.outside.pop("s0-1"),
 }
 
 

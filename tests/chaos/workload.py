@@ -10,8 +10,9 @@ REPEAT_CHANCE = 0.03
 
 
 class Workload:
-    def __init__(self, client, dice, sessions, durable=False):
-        self.client, self.dice = client, dice
+    def __init__(self, client, dice, sessions, durable=False, effects=None):
+        """With `effects`, each job has one outside its sandbox, and every second session is durable."""
+        self.client, self.dice, self.effects = client, dice, effects
         self.sessions = [f"s{number}" for number in range(sessions)]
         self.fields = {"sandbox": {"durable": durable}, "timeout_s": 600}
         self.jobs = []
@@ -24,8 +25,12 @@ class Workload:
 
     def add(self, session, pause_s=0):
         name = f"{session}-{len(self.jobs)}"
-        self.jobs.append({"id": name, "session": session, "code": CELL.format(id=name, pause_s=pause_s)} | self.fields)
-        self.produce(self.jobs[-1])
+        job = {"id": name, "session": session, "code": CELL.format(id=name, pause_s=pause_s)} | self.fields
+        if self.effects:
+            job["code"] = self.effects.code(name) + job["code"]
+            job["sandbox"] = {"network": True, "durable": self.sessions.index(session) % 2 == 1}
+        self.jobs.append(job)
+        self.produce(job)
 
     def send(self, count, slow=0):
         """The first `slow` last long enough to be running when a fault comes. Now and then an id is sent again."""
