@@ -1,8 +1,11 @@
 """Once code has started, nothing that it does or says makes its result "nothing ran", or the fleet's fault."""
 
 import json
+import threading
 
 import pytest
+
+from harness.servers.package_index import PackageIndex
 
 bwrap_only = pytest.mark.parametrize("backend", ["bwrap"])
 
@@ -53,8 +56,29 @@ def test_a_background_process_cannot_refuse_a_later_job(new_session):
     assert (result["status"], result["error"]["message"]) == ("error", "forged")
 
 
+# Makes an install have an effect, send its requests in one write, and end on the answer to the last of them.
+BAD_RESOLVES = """
+def install(wanted):
+    print(1, file=open('log', 'a'), flush=True)
+    ask = {'type': 'resolve', 'count': job.current.request['count'], 'packages': wanted}
+    for batch in batches:
+        pythons = {call: packages.describe_interpreter() if honest else {} for call, honest in batch}
+        lines = [json.dumps({**ask, 'call': call, 'python': python}) + '\\n' for call, python in pythons.items()]
+        os.write(channel.OUTPUT, ''.join(lines).encode())
+        while (answer := channel.receive()).get('call') != batch[-1][0]:
+            pass
+    raise job.NamedError(answer['error']['name'], answer['error']['message'])
+packages.install = install
+"""
+
+
 @bwrap_only
-def test_only_the_worker_can_refuse_an_install(session):
+def test_only_the_worker_can_refuse_an_install(new_fleet, backend, private, tmp_path):
+    index, released = private(PackageIndex(tmp_path)), threading.Event()
+    index.before = lambda path: not released.wait(120) and 503
+    fleet = new_fleet(backend, package_index=index.url, allowed_packages="six")
+    fleet.start_worker()
+    session = fleet.client().session()
     patch = SEND + "from _sandfleet import packages\n"
     session.ok(patch + "packages.install = lambda _: os.write(channel.OUTPUT, line.encode())")
     session.ok("pass", globals={"line": forged_refusal(3, "unavailable")})
@@ -65,6 +89,19 @@ def test_only_the_worker_can_refuse_an_install(session):
     assert (honest["status"], honest["error"]["name"], honest["exit_code"]) == ("rejected", "NotAllowed", None)
     session.ok(patch + "install = packages.install; packages.install = lambda _: install(['not a requirement!'])")
     assert session.job(op="install", packages=["not-allowed"])["error"] == honest["error"]
+
+    cases = {
+        "InstallError": [[(1, False)]],
+        "at most 1000 times": [[(call, False)] for call in range(1, 1002)],
+        "another install is under way": [[(1, True), (2, True)]],
+    }
+    for reason, batches in cases.items():
+        session.ok(patch + BAD_RESOLVES, globals={"batches": batches})
+        result = session.job(op="install", packages=["six"])
+        assert (result["status"], reason in str(result["error"])) == ("error", True), result
+        assert session.job(id=result["id"], op="install", packages=["six"])["error"] == result["error"]
+    released.set()
+    assert session.ok("open('log').read()")["value"] == "1\n" * len(cases)
 
 
 def run_at_the_next_start(session, source):

@@ -154,8 +154,8 @@ static json_t *add_wanted(struct install *install, const json_t *item) {
 
 static json_t *read_request(struct install *install, const json_t *wanted, const json_t *python) {
     struct error err;
-    if (target_read(&install->target, python, &err) < 0)
-        return error_of("rejected", "InvalidJob", err.message);
+    if (target_read(&install->target, python, &err) < 0) /* The kernel wrote it, and may have run code. */
+        return error_of("error", "InstallError", err.message);
     if (!json_array_size(wanted) || json_array_size(wanted) > WANTED_MAX_COUNT)
         return error_of("rejected", "InvalidRequirement", "give 1 to 100 of them");
     json_t *error = NULL;

@@ -59,10 +59,11 @@ void installs_resolve(struct run *run, const json_t *frame) {
     if (!value_is_text(call) || json_string_length(call) > NAME_MAX_BYTES || json_equal(call, installs->call) ||
         run->cancelled)
         return;
+    /* The kernel chooses when and how often to ask, and it may have run code, so these two are not `rejected`. */
     if (installs->call || installs->source) {
-        error = error_of("rejected", "NotAllowed", "packages: another install is under way");
+        error = error_of("error", "NotAllowed", "packages: another install is under way");
     } else if (++installs->count > INSTALLS_MAX_COUNT) {
-        error = error_of("rejected", "NotAllowed", "packages: one job may install at most 1000 times");
+        error = error_of("error", "NotAllowed", "packages: one job may install at most 1000 times");
     } else {
         installs_stop(run);
         installs->install = install_start(run->runner->packages, value_get(frame, "packages"),
@@ -75,11 +76,13 @@ void installs_resolve(struct run *run, const json_t *frame) {
     refuse_call(run, call, error);
 }
 
-static void refuse_input(struct run *run, const char *source, int64_t offset, const char *name, const char *why) {
-    run->installs.refusal = "unavailable";
+/* If `unavailable` is false, the kernel is at fault. */
+static void refuse_input(struct run *run, const char *source, int64_t offset, bool unavailable, const char *name,
+                         const char *why) {
+    run->installs.refusal = unavailable ? "unavailable" : NULL;
     scoped_text char *message = text_format("packages: %s: %s", source + strlen(WHEEL_PREFIX), why);
     run_send(run, value_pack("{sssssIso}", "type", "input_data", "source", source, "offset", (json_int_t)offset,
-                             "error", error_of("unavailable", name, message)));
+                             "error", error_of(unavailable ? "unavailable" : "error", name, message)));
 }
 
 static void on_read(void *arg, const struct buffer *bytes, const struct error *err) {
@@ -87,7 +90,7 @@ static void on_read(void *arg, const struct buffer *bytes, const struct error *e
     const struct installs *installs = &run->installs;
     int64_t size = install_wheel_size(installs->install, installs->source + strlen(WHEEL_PREFIX));
     if (err)
-        refuse_input(run, installs->source, installs->offset, "PackageSourceFailed", err->message);
+        refuse_input(run, installs->source, installs->offset, true, "PackageSourceFailed", err->message);
     else
         run_send(run, value_pack("{sssssIsosb}", "type", "input_data", "source", installs->source, "offset",
                                  (json_int_t)installs->offset, "data", value_binary(bytes->data, bytes->len), "eof",
@@ -103,8 +106,10 @@ bool installs_serve(struct run *run, const char *source, int64_t offset, size_t 
         return true;
     const char *filename = source + strlen(WHEEL_PREFIX);
     if (!installs->install || install_wheel_size(installs->install, filename) < 0) {
-        /* An earlier run of this job chose it. The kernel takes this error's name as a reason to ask again. */
-        refuse_input(run, source, offset, "InstallInterrupted", "the worker changed during the install");
+        if (installs->count)
+            refuse_input(run, source, offset, false, "NotAllowed", "another install has begun");
+        else /* An earlier run of this job chose it. The kernel takes this error's name as a reason to ask again. */
+            refuse_input(run, source, offset, true, "InstallInterrupted", "the worker changed during the install");
         return true;
     }
     installs->source = text_copy(source);
