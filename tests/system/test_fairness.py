@@ -77,6 +77,7 @@ def test_a_users_sandboxes_are_capped_across_the_fleet(small_fleet):
     assert first.ok("x")["value"] == 1
     client.session(user="bob").ok("1")
     second.ok(op="close")
+    client.session(second.name, user="bob").ok("1")  # The name no longer counts against Ann.
     assert third.ok("1")["session_state"] == "new"
 
 

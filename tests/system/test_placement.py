@@ -128,6 +128,38 @@ def test_idle_durable_sessions_make_room_and_others_do_not(small_fleet):
     assert outcome(durable[0].run("x")) == ("unavailable", "NoSandboxSlot")
 
 
+def test_a_burst_spreads_over_workers_that_are_full_of_idle_durable_sessions(small_fleet):
+    fleet = small_fleet(max_sandboxes=1)
+    workers = start_machines(fleet, 3)
+    client = fleet.client()
+    for _ in workers:
+        client.session(sandbox={"durable": True}).ok("x = 1")
+    jobs = [hold(client) for _ in workers]
+    for job in jobs:
+        client.event(job, "started")
+    assert {release(client, job)["ran_on"]["worker"] for job in jobs} == {worker.id for worker in workers}
+
+
+def test_one_namespaces_idle_durable_sessions_give_their_memory_to_another(small_fleet):
+    fleet = small_fleet(memory_mb=100, total_memory_mb=200)
+    other = f"{fleet.namespace}-b"
+    worker = fleet.start_worker(namespace=f"{fleet.namespace},{other}")
+    for _ in range(2):
+        fleet.client().session(sandbox={"durable": True}).ok("x = 1")
+    assert fleet.client(namespace=other).session().ok("1")
+    assert len(worker.logs("suspended")) == 1
+
+
+def test_a_job_that_can_never_fit_is_refused_and_costs_no_session_its_sandbox(small_fleet):
+    fleet = small_fleet(memory_mb=100, total_memory_mb=300, slot_timeout="2s")
+    worker = fleet.start_worker()
+    client = fleet.client()
+    client.session().ok("1")
+    client.session(sandbox={"durable": True}).ok("1")
+    assert outcome(client.run("1", sandbox={"memory_mb": 250})) == ("unavailable", "NoSandboxSlot")
+    assert not worker.logs("suspended")
+
+
 def test_the_sum_of_memory_limits_can_be_capped(small_fleet):
     fleet = small_fleet(slot_timeout="3s", memory_mb=100)
     [small], [large] = start_machines(fleet, 1, total_memory_mb=250), start_machines(fleet, 1, total_memory_mb=600)

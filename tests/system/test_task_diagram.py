@@ -27,4 +27,4 @@ def draw():
 
 
 def test_the_diagram_is_the_table():
-    assert draw() in (ROOT / "docs/architecture.md").read_text(), f"the diagram should be:\n{draw()}"
+    assert f"\n\n{draw()}\n" in (ROOT / "docs/architecture.md").read_text(), f"the diagram should be:\n{draw()}"

@@ -88,10 +88,10 @@ static bool has_tasks(void *tasks) {
     return tasks_count(tasks) > 0;
 }
 
-static bool evict_spare(void *arg) {
+static bool evict_spare(void *arg, const struct tenant *tenant) {
     const struct fleet *fleet = arg;
     FOR_PARTS (fleet, part)
-        if (pool_evict_spare(part->pool))
+        if (room_may_reclaim(scheduler_room(fleet->scheduler), tenant, part->tenant) && pool_evict_spare(part->pool))
             return true;
     return false;
 }

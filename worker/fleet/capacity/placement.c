@@ -61,8 +61,14 @@ static void describe_backend(const struct placement *placement, const char *back
     struct sandbox_kind kind = {.backend = backend, .memory_mb = placement->usual.memory_mb};
     int64_t vacancy = room_vacancy(placement->room, placement->tenant, &kind);
     kind.memory_mb = SANDBOX_MIN_MEMORY_MB;
-    if (!placement->tenant->context->draining && room_accepts(placement->room, placement->tenant, &kind))
-        json_object_set_new(vacancies, backend, json_integer(vacancy ? vacancy : -count_waiting(placement)));
+    if (placement->tenant->context->draining || !room_accepts(placement->room, placement->tenant, &kind))
+        return;
+    json_object_set_new(vacancies, backend, json_integer(vacancy ? vacancy : -count_waiting(placement)));
+    int64_t by_suspending = room_vacancy_by_suspending(placement->room, placement->tenant) - count_waiting(placement);
+    if (!vacancy && by_suspending > 0) {
+        scoped_text char *name = text_format("%s:suspending", backend);
+        json_object_set_new(vacancies, name, json_integer(by_suspending));
+    }
 }
 
 int64_t placement_free_sandboxes(const struct placement *placement) {
@@ -92,10 +98,10 @@ static json_t *describe(const struct placement *placement) {
 static json_t *describe_request(const struct sandbox_queue *queue) {
     struct vacancies above = sandbox_queue_thresholds(queue);
     int64_t count = queue->placed ? 0 : queue->tickets.length < MAX_TOKENS ? queue->tickets.length : MAX_TOKENS;
-    return value_pack("{ss ss* sI sI sI sI sb}", "backend", queue->kind.backend, "image", queue->kind.image,
+    return value_pack("{ss ss* sI sI sI sI sb sb}", "backend", queue->kind.backend, "image", queue->kind.image,
                       "memory_mb", (json_int_t)queue->kind.memory_mb, "count", (json_int_t)count, "with_image",
                       (json_int_t)above.with_image, "without_image", (json_int_t)above.without_image, "may_wait",
-                      sandbox_queue_may_wait_elsewhere(queue));
+                      sandbox_queue_may_wait_elsewhere(queue), "may_suspend", sandbox_queue_may_suspend_elsewhere(queue));
 }
 
 static struct sandbox_queue *last_asked(const struct placement *placement) {

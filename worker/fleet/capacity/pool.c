@@ -80,11 +80,14 @@ static int64_t spare_count(const struct pool *pool) {
 
 /* Tells the scheduler of a change in any of the fields that it reads here. */
 static void recount(struct held_sandbox *sandbox, bool exists) {
+    bool reclaimable = sandbox->pooled || sandbox->sessionless || sandbox->closed || sandbox->session;
     int64_t uses[COUNT_OF(sandbox->counted)] = {
         [USAGE_SANDBOXES] = 1,
         [USAGE_SPARES] = sandbox->pooled,
         [USAGE_READY_SPARES] = sandbox->pooled && sandbox->stage == STAGE_READY,
-        [USAGE_RECLAIMABLE] = sandbox->pooled || sandbox->sessionless || sandbox->closed || sandbox->session,
+        [USAGE_RECLAIMABLE] = reclaimable,
+        [USAGE_RECLAIMABLE_MB] = reclaimable ? sandbox->memory_mb : 0,
+        [USAGE_SUSPENDABLE] = sandbox->session && !sandbox->borrower && !sandbox->closed,
         [USAGE_LIMITS_MB] = sandbox->memory_mb,
         [USAGE_UNMEASURED_MB] = sandbox->unmeasured ? room_allowance_mb(sandbox->memory_mb) : 0,
     };
@@ -152,6 +155,7 @@ static void end_loan(struct held_sandbox *sandbox) {
         sandbox->borrower->sandbox = NULL;
     sandbox->borrower = NULL;
     sandbox->used_at_ms = clock_steady_ms();
+    recount(sandbox, true);
 }
 
 static void sandbox_free(struct held_sandbox *sandbox) {

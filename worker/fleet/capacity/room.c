@@ -100,8 +100,13 @@ int64_t room_vacancy(const struct room *room, const struct tenant *tenant, const
     return least(slots, room_left(room, tenant, kind) + room->shares[tenant->index][USAGE_SPARES]);
 }
 
+int64_t room_vacancy_by_suspending(const struct room *room, const struct tenant *tenant) {
+    return least(room_free_slots(room, tenant), room->shares[tenant->index][USAGE_SUSPENDABLE]);
+}
+
+/* Only --max-sandboxes has reserved parts, and memory has none. */
 static bool may_reclaim(const struct room *room, const struct tenant *tenant, size_t holder) {
-    return holder == tenant->index ||
+    return holder == tenant->index || left_by_count(room, tenant) ||
            room->shares[holder][USAGE_SANDBOXES] > reserved_part(room, room->context->settings->max_sandboxes);
 }
 
@@ -117,8 +122,10 @@ static bool can_reclaim(const struct room *room, const struct tenant *tenant) {
 }
 
 int64_t room_largest_mb(const struct room *room, const struct tenant *tenant) {
-    int64_t cap_mb = room->context->settings->total_memory_mb;
-    return cap_mb && can_reclaim(room, tenant) ? cap_mb : unpromised_mb(room);
+    int64_t cap_mb = room->context->settings->total_memory_mb, kept_mb = room->total[USAGE_LIMITS_MB];
+    for (size_t i = 0; i < room->count; i++)
+        kept_mb -= may_reclaim(room, tenant, i) ? room->shares[i][USAGE_RECLAIMABLE_MB] : 0;
+    return cap_mb ? most(cap_mb - kept_mb, 0) : UNLIMITED;
 }
 
 bool room_accepts(const struct room *room, const struct tenant *tenant, const struct sandbox_kind *kind) {

@@ -11,6 +11,8 @@ enum usage {
     USAGE_SPARES,
     USAGE_READY_SPARES,
     USAGE_RECLAIMABLE,   /* Sandboxes that will end or may be ended: spares, sessionless jobs' and durable sessions'. */
+    USAGE_RECLAIMABLE_MB, /* The sum of their memory limits. */
+    USAGE_SUSPENDABLE, /* Those of them that belong to durable sessions, and are idle. */
     USAGE_LIMITS_MB,     /* The sum of the sandboxes' memory limits. */
     USAGE_UNMEASURED_MB, /* An allowance for sandboxes that are too new for the measure of free memory to show. */
     USAGE_OFFERS,
@@ -41,6 +43,8 @@ int64_t room_left(const struct room *room, const struct tenant *tenant, const st
 int64_t room_left_at_most(const struct room *room, const struct tenant *tenant, const struct sandbox_kind *kind);
 /* How many jobs could start at once that each need such a sandbox. 0 if the backend is unhealthy. */
 int64_t room_vacancy(const struct room *room, const struct tenant *tenant, const struct sandbox_kind *kind);
+/* How many more could start if the namespace's idle durable sessions were suspended. */
+int64_t room_vacancy_by_suspending(const struct room *room, const struct tenant *tenant);
 /* Whether the backend is healthy, and such a sandbox fits or will fit without any session being closed. */
 bool room_accepts(const struct room *room, const struct tenant *tenant, const struct sandbox_kind *kind);
 int64_t room_largest_mb(const struct room *room, const struct tenant *tenant); /* The highest limit that it accepts. */

@@ -70,6 +70,11 @@ bool sandbox_queue_may_wait_elsewhere(const struct sandbox_queue *queue) {
            !room_accepts(queue->room, queue->tenant, &queue->kind);
 }
 
+bool sandbox_queue_may_suspend_elsewhere(const struct sandbox_queue *queue) {
+    return queue->asked && !room_vacancy(queue->room, queue->tenant, &queue->kind) &&
+           !(queue->accepted_here && room_vacancy_by_suspending(queue->room, queue->tenant));
+}
+
 /* An unhealthy backend is tried if no other worker accepts the job, so that the caller hears what is wrong with it. */
 bool sandbox_queue_stays(const struct sandbox_queue *queue) {
     bool healthy = sandboxes_capacity(queue->tenant->context->io.sandboxes, queue->kind.backend).healthy;

@@ -16,6 +16,7 @@ struct sandbox_queue {
     struct sandbox_kind kind;
     bool placed; /* Other workers have placed these jobs here. */
     struct fair_queue tickets;
+    bool accepted_here; /* As of the last tick. */
     int64_t accepted_at_ms; /* When any worker last accepted this kind. */
 
     /* What Redis last said of the other workers. */
@@ -39,5 +40,7 @@ struct vacancies sandbox_queue_thresholds(const struct sandbox_queue *queue);
 bool sandbox_queue_prefers_others(const struct sandbox_queue *queue); /* Or may, since Redis has not been asked. */
 /* Whether the next job may wait on a worker that has no vacancy, because it would wait here in vain. */
 bool sandbox_queue_may_wait_elsewhere(const struct sandbox_queue *queue);
+/* Whether another worker should suspend idle sessions for these jobs, if none has a vacancy. */
+bool sandbox_queue_may_suspend_elsewhere(const struct sandbox_queue *queue);
 bool sandbox_queue_stays(const struct sandbox_queue *queue); /* Whether the next job should start here, once it can. */
 bool sandbox_queue_has_room(const struct sandbox_queue *queue); /* Or a spare. */

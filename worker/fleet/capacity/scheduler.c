@@ -114,11 +114,16 @@ static void grant(struct ticket *ticket) {
     ticket->hooks->granted(ticket->owner);
 }
 
+/* And not only until the newest sandboxes have been measured. */
+static bool would_gain_by_reclaiming(const struct sandbox_queue *queue) {
+    return !sandbox_queue_has_room(queue) && !room_left_at_most(queue->room, queue->tenant, &queue->kind) &&
+           room_accepts(queue->room, queue->tenant, &queue->kind);
+}
+
 static bool make_room(const struct scheduler *scheduler, const struct sandbox_queue *queue) {
-    while (!sandbox_queue_has_room(queue))
-        if (!scheduler->hooks->evict_spare(scheduler->arg))
-            return false;
-    return true;
+    while (would_gain_by_reclaiming(queue) && scheduler->hooks->evict_spare(scheduler->arg, queue->tenant))
+        continue;
+    return sandbox_queue_has_room(queue);
 }
 
 /* Of the namespace's tickets that wait for a slot and could use it. */
@@ -206,7 +211,7 @@ static enum prospect prospect_of(const struct ticket *ticket) {
         return queue->asked && waited_ms >= timeout_ms && now_ms - queue->accepted_at_ms > timeout_ms ? PROSPECT_NONE
                                                                                                       : PROSPECT_GOOD;
     bool vacant = queue->best.with_image > 0 || queue->best.without_image > 0;
-    return queue->accepted_at_ms < now_ms || (vacant && waited_ms >= RETURN_AFTER_MS) ? PROSPECT_ELSEWHERE
+    return !queue->accepted_here || (vacant && waited_ms >= RETURN_AFTER_MS) ? PROSPECT_ELSEWHERE
                                                                                       : PROSPECT_GOOD;
 }
 
@@ -230,7 +235,7 @@ static void retry_permit(struct fair_entry *entry) {
 static int64_t count_short_of_room(const struct sandbox_queue *queue) {
     const struct ticket *first = first_in(&queue->tickets);
     if (!first || clock_steady_ms() - first->waiting_since_ms < SUSPEND_AFTER_MS || !sandbox_queue_stays(queue) ||
-        sandbox_queue_has_room(queue) || !room_accepts(queue->room, queue->tenant, &queue->kind))
+        !would_gain_by_reclaiming(queue))
         return 0;
     int64_t slots = room_free_slots(queue->room, queue->tenant);
     return slots < queue->tickets.length ? slots : queue->tickets.length;
@@ -244,8 +249,8 @@ static void tick_sandbox_queues(struct scheduler *scheduler, struct share *share
             sandbox_queue_close(&share->sandbox_queues, queue);
             continue;
         }
-        bool accepted_elsewhere = queue->accepted_elsewhere && !queue->placed;
-        if (accepted_elsewhere || !can_offer(share) || room_accepts(scheduler->room, share->tenant, &queue->kind))
+        queue->accepted_here = !can_offer(share) || room_accepts(scheduler->room, share->tenant, &queue->kind);
+        if (queue->accepted_here || queue->accepted_elsewhere)
             queue->accepted_at_ms = clock_steady_ms();
         queue->must_ask = true;
         fair_queue_visit(&queue->tickets, false, tell_prospect);

@@ -36,7 +36,8 @@ struct ticket_hooks {
 };
 
 struct scheduler_hooks {
-    bool (*evict_spare)(void *arg); /* Closes one of the pools' ready spares. False if there is none. */
+    /* Closes a ready spare whose room the tenant can use. False if there is none. */
+    bool (*evict_spare)(void *arg, const struct tenant *tenant);
     /* Sees that `count` idle durable sessions are being suspended, to make room for the tenant. */
     void (*suspend_idle)(void *arg, const struct tenant *tenant, int64_t count);
     void (*ran)(void *arg); /* Ends each scheduler_run(), so that placement can look at what still waits. */

@@ -112,7 +112,7 @@ static void send_held(const struct tenant *tenant, const char *reader, json_t *p
         value_pack("{sssssosb}", "type", "held", "worker", tenant->context->worker_id, "place", place, "held", held));
 }
 
-void handover_answer(const struct task_services *services, struct task *task, const json_t *message) {
+void handover_answer(const struct task_services *services, struct task *task, const json_t *message, bool full) {
     const char *reader = value_get_text(message, "reader"), *token = value_get_text(message, "token");
     json_t *place = value_get(value_get(message, "record") ? value_get(message, "record") : message, "place");
     if (token)
@@ -122,7 +122,7 @@ void handover_answer(const struct task_services *services, struct task *task, co
         task->record->replaced = value_get_flag(message, "replaced");
     }
     if (place)
-        send_held(services->tenant, reader, json_incref(place), task);
+        send_held(services->tenant, reader, json_incref(place), task || full);
 }
 
 void handover_spend_token(struct task *task) {

@@ -14,9 +14,10 @@ void handover_forget(struct task *task);        /* The job is this worker's agai
 enum task_event handover_read_answer(struct task *task, const json_t *message);
 enum task_event handover_read_wake(struct task *task, const json_t *message);
 
-/* The runner's end. task is NULL if it does not hold the record. */
+/* The runner's end. */
 void handover_accept(struct task *task, const json_t *message);
-void handover_answer(const struct task_services *services, struct task *task, const json_t *message);
+/* task is NULL if it does not hold the record. If it is `full`, the reader should not send that again yet. */
+void handover_answer(const struct task_services *services, struct task *task, const json_t *message, bool full);
 void handover_spend_token(struct task *task); /* The scheduler knows of the job, so the worker's reports include it. */
 /* Tells its reader, if it has one, that Redis has news of it. A result that it has goes along, unless it is large. */
 void handover_wake_reader(struct task *task);

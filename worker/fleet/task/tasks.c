@@ -53,9 +53,9 @@ static void on_forgotten(void *owner, bool replaced) {
 
 const struct backlog_hooks tasks_backlog_hooks = {on_received, on_revoked, on_forgotten};
 
-static bool takes_handed_jobs(const struct tasks *tasks) {
+static bool is_full(const struct tasks *tasks) {
     const struct context *context = tasks->services.tenant->context;
-    return !context->draining && tasks->handed_bytes <= (size_t)(HANDED_MAX_MB + context->settings->concurrency) * MIB;
+    return !context->draining && tasks->handed_bytes > (size_t)(HANDED_MAX_MB + context->settings->concurrency) * MIB;
 }
 
 static void take_handed_job(struct tasks *tasks, const json_t *message) {
@@ -63,13 +63,13 @@ static void take_handed_job(struct tasks *tasks, const json_t *message) {
     if (!record)
         return;
     struct task *task = task_of(tasks, record);
-    if (task || !takes_handed_jobs(tasks)) {
+    if (task || tasks->services.tenant->context->draining || is_full(tasks)) {
         if (task) {
             handover_accept(task, message);
             handover_spend_token(task);
             task->record->replaced = record->replaced;
         } else {
-            handover_answer(&tasks->services, NULL, message);
+            handover_answer(&tasks->services, NULL, message, is_full(tasks));
         }
         free(record);
         return;
@@ -93,7 +93,7 @@ void tasks_read_mail(struct tasks *tasks, const json_t *message) {
         take_handed_job(tasks, message);
     else if (value_has_text(message, "type", "reminder") && from_reader)
         handover_answer(&tasks->services, task && task->id && value_has_text(message, "id", task->id) ? task : NULL,
-                        message);
+                        message, is_full(tasks));
     else if (value_has_text(message, "type", "held") && task)
         task_advance(task, handover_read_answer(task, message));
     else if (value_has_text(message, "type", "wake") && task)

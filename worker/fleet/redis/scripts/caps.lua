@@ -13,8 +13,8 @@ local function permits(cap)
 end
 
 local function holds_permit(cap, name, reserved_until)
-    local fields = redis.call('HMGET', key(name), 'ref', 'job')
-    local session = { ref = fields[1], job = fields[2] }
+    local fields = redis.call('HMGET', key(name), 'ref', 'job', 'user')
+    local session = fields[3] == (args.user or '') and { ref = fields[1], job = fields[2] } or {}
     return tonumber(reserved_until) > now or (cap == 'jobs' and state_of(session) == 'busy')
         or (cap == 'sandboxes' and has_sandbox(session))
 end

@@ -1,10 +1,12 @@
 -- Notes what the caller has free, and finds other workers for the jobs that need a new sandbox and should not wait for
 -- the caller. It looks at a few workers, however many there are. capacity/placement.c is the caller.
---   args.report   the caller's room. `vacancies` maps each backend that it accepts sandboxes of to its vacancy
+--   args.report   the caller's room. `vacancies` maps each backend that it accepts sandboxes of to its vacancy, and
+--                 `BACKEND:suspending` to the vacancy that it would have by suspending idle sessions
 --   args.spent    tokens whose jobs the report includes
 --   args.images   the images that it has `held`, and those that it reported `before`
 --   args.request  `count` jobs that need `backend`, `image` and `memory_mb`. They go to workers whose vacancy is above
---                 `with_image` or `without_image`. If none is, and the first `may_wait`, it goes to the least busy
+--                 `with_image` or `without_image`. If none is, and the first `may_wait`, it goes to the least busy.
+--                 Failing that, with `may_suspend` they go to workers that can suspend sessions
 -- The answer's `found` has the `grants`, the best vacancies that are left, and whether any worker has `accepted` such
 -- jobs. `wake` lists readers that wait for a vacancy such as the caller now has.
 --
@@ -149,7 +151,11 @@ local function find(request)
     return found
 end
 
-local found = args.request and find(args.request) -- First, so that the caller does not wake itself in vain.
+local found = args.request and find(args.request)
+if found and not found.grants[1] and args.request.may_suspend then
+    args.request.backend, args.request.may_wait = args.request.backend .. ':suspending', false
+    found.grants = find(args.request).grants
+end
 local wake = note_report()
 if args.images then
     note_images(args.images)
