@@ -25,5 +25,6 @@ jobs:
       - run: apt-get update && apt-get install -y --no-install-recommends ca-certificates git python3
       - uses: actions/checkout@v5
         with:
+          fetch-depth: 0 # The test of a rolling upgrade builds the last release.
           persist-credentials: false
       - run: tests/run

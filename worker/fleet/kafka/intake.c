@@ -29,6 +29,13 @@ struct topic_size {
     int64_t ask_at_ms;
 };
 
+/* One assigned partition. */
+struct reading {
+    bool fetching;      /* It has given a record or its end. A seek fails until then. */
+    int64_t restart_at; /* Where it must go on from, until a record from there has come; otherwise -1. */
+    bool sought;        /* librdkafka has been told of that, and no pause has undone it. */
+};
+
 struct intake {
     uv_loop_t *loop;
     const struct settings *settings;
@@ -40,7 +47,8 @@ struct intake {
     rd_kafka_queue_t *queue;
     struct kafka_watch *watch;
     struct probe *anchor_probe, *record_probe;
-    rd_kafka_topic_partition_list_t *assignment; /* With the next offset of each that has given a record. */
+    rd_kafka_topic_partition_list_t *assignment;
+    struct reading *readings; /* One for each of those. */
     bool joined, leaving;
     bool restarted;                   /* A partition has gone back to a lower offset. */
     struct queued queue_limit, burst; /* The burst is what has come since the queue was last empty. */
@@ -57,19 +65,55 @@ static void forget_assignment(struct intake *intake) {
     if (intake->assignment)
         rd_kafka_topic_partition_list_destroy(intake->assignment);
     intake->assignment = NULL;
+    free(intake->readings);
+    intake->readings = NULL;
     intake->burst = (struct queued){0};
 }
 
-static void set_next_offset(struct intake *intake, const char *topic, int32_t partition, int64_t offset) {
-    rd_kafka_topic_partition_t *found =
-        intake->assignment ? rd_kafka_topic_partition_list_find(intake->assignment, topic, partition) : NULL;
-    if (found)
-        found->offset = offset;
+static struct reading *reading_of(const struct intake *intake, bool control, int32_t partition) {
+    const rd_kafka_topic_partition_t *found =
+        intake->assignment ? rd_kafka_topic_partition_list_find(intake->assignment, intake->topics[control], partition)
+                           : NULL;
+    return found ? &intake->readings[found - intake->assignment->elems] : NULL;
+}
+
+static rd_kafka_topic_partition_list_t *only(const struct intake *intake, bool control, int32_t partition) {
+    rd_kafka_topic_partition_list_t *list = rd_kafka_topic_partition_list_new(1);
+    rd_kafka_topic_partition_list_add(list, intake->topics[control], partition);
+    return list;
+}
+
+/* librdkafka drops at once what it has fetched of the partition. */
+static void seek(struct intake *intake, bool control, int32_t partition, int64_t offset) {
+    rd_kafka_topic_partition_list_t *list = only(intake, control, partition);
+    list->elems[0].offset = offset;
+    rd_kafka_error_destroy(rd_kafka_seek_partitions(intake->kafka, list, 0));
+    rd_kafka_topic_partition_list_destroy(list);
+    intake->burst = (struct queued){0};
+}
+
+/* For a record or a partition's end. False if it is from before a restart, which it then starts. */
+static bool is_current(struct intake *intake, const rd_kafka_message_t *message) {
+    bool control = is_control(intake, rd_kafka_topic_name(message->rkt));
+    struct reading *reading = reading_of(intake, control, message->partition);
+    if (!reading)
+        return true;
+    reading->fetching = true;
+    if (reading->restart_at >= 0 && !reading->sought) {
+        seek(intake, control, message->partition, reading->restart_at);
+        reading->sought = true;
+        return false;
+    }
+    reading->restart_at = reading->restart_at >= 0 && message->err ? message->offset : -1;
+    return true;
 }
 
 static void assign(struct intake *intake, rd_kafka_topic_partition_list_t *partitions) {
     rd_kafka_assign(intake->kafka, partitions);
     intake->assignment = rd_kafka_topic_partition_list_copy(partitions);
+    intake->readings = memory_zeroed((size_t)partitions->cnt * sizeof *intake->readings);
+    for (int i = 0; i < partitions->cnt; i++)
+        intake->readings[i].restart_at = -1;
     intake->joined = true;
     intake->revoked_at_ms = 0;
     for (int i = 0; i < partitions->cnt; i++)
@@ -96,7 +140,6 @@ static void receive(struct intake *intake, const rd_kafka_message_t *message) {
                                       .partition = message->partition,
                                       .offset = message->offset,
                                       .time_ms = rd_kafka_message_timestamp(message, NULL)}};
-    set_next_offset(intake, intake->topics[record.place.control], message->partition, message->offset + 1);
     struct header *headers = kafka_read_message(message, &record.message);
     intake->burst.records++;
     intake->burst.value_bytes += (int64_t)message->len;
@@ -150,24 +193,26 @@ static void count_partitions(struct intake *intake) {
     }
 }
 
-static rd_kafka_topic_partition_list_t *only(const struct intake *intake, bool control, int32_t partition) {
-    rd_kafka_topic_partition_list_t *list = rd_kafka_topic_partition_list_new(1);
-    rd_kafka_topic_partition_list_add(list, intake->topics[control], partition);
-    return list;
-}
-
 /* An older librdkafka that has found its queue full sleeps for up to a second. A seek to where it is wakes it. */
 static void end_burst(struct intake *intake) {
     const struct record_place *end = &intake->burst_end;
     bool may_have_filled = intake->burst.records >= intake->queue_limit.records ||
                            intake->burst.value_bytes >= intake->queue_limit.value_bytes;
     intake->burst = (struct queued){0};
-    if (!may_have_filled || rd_kafka_version() >= HAS_QUEUE_BACKOFF || intake->leaving)
+    if (may_have_filled && rd_kafka_version() < HAS_QUEUE_BACKOFF && !intake->leaving)
+        seek(intake, end->control, end->partition, end->offset + 1);
+}
+
+static void take_message(struct intake *intake, const rd_kafka_message_t *message) {
+    if (message->err && message->err != RD_KAFKA_RESP_ERR__PARTITION_EOF)
+        log_failure(message);
+    else if (!is_current(intake, message))
         return;
-    rd_kafka_topic_partition_list_t *list = only(intake, end->control, end->partition);
-    list->elems[0].offset = end->offset + 1;
-    rd_kafka_error_destroy(rd_kafka_seek_partitions(intake->kafka, list, 0));
-    rd_kafka_topic_partition_list_destroy(list);
+    else if (message->err)
+        backlog_reach_end(intake->backlog, is_control(intake, rd_kafka_topic_name(message->rkt)), message->partition,
+                          message->offset);
+    else
+        receive(intake, message);
 }
 
 static bool serve(void *arg) {
@@ -182,13 +227,7 @@ static bool serve(void *arg) {
             end_burst(intake);
             return false;
         }
-        if (message->err == RD_KAFKA_RESP_ERR__PARTITION_EOF)
-            backlog_reach_end(intake->backlog, is_control(intake, rd_kafka_topic_name(message->rkt)),
-                              message->partition, message->offset);
-        else if (message->err)
-            log_failure(message);
-        else
-            receive(intake, message);
+        take_message(intake, message);
         rd_kafka_message_destroy(message);
     }
     return true;
@@ -268,6 +307,9 @@ bool intake_is_in_group(const struct intake *intake) {
 }
 
 void intake_pause(struct intake *intake, bool control, int32_t partition, bool paused) {
+    struct reading *reading = reading_of(intake, control, partition);
+    if (reading) /* librdkafka resumes after the last record that it gave, whatever seek came since. */
+        reading->sought = false;
     rd_kafka_topic_partition_list_t *list = only(intake, control, partition);
     (paused ? rd_kafka_pause_partitions : rd_kafka_resume_partitions)(intake->kafka, list);
     rd_kafka_topic_partition_list_destroy(list);
@@ -282,11 +324,15 @@ void intake_commit(struct intake *intake, bool control, int32_t partition, int64
     rd_kafka_topic_partition_list_destroy(list);
 }
 
-/* By a new assignment, since a seek fails until the partition's first fetch, and a pause would undo it. */
+/* Not by a new assignment: librdkafka aborts if one comes while it is still stopping the last, and lets a late answer
+ * about the committed offset replace the one that it was given. */
 void intake_restart(struct intake *intake, bool control, int32_t partition, int64_t offset) {
-    assert(intake->assignment);
-    set_next_offset(intake, intake->topics[control], partition, offset);
-    rd_kafka_assign(intake->kafka, intake->assignment);
+    struct reading *reading = reading_of(intake, control, partition);
+    assert(reading);
+    reading->restart_at = offset;
+    reading->sought = reading->fetching;
+    if (reading->sought)
+        seek(intake, control, partition, offset);
     intake->restarted = true;
     intake->burst = (struct queued){0};
     intake_commit(intake, control, partition, offset);

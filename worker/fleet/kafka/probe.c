@@ -103,6 +103,8 @@ static void start_fetch(struct probe *probe, struct request *request) {
     if (partition < topic->partitions &&
         rd_kafka_consume_start_queue(topic->handle, partition, wanted_offset(request), probe->queue) == 0)
         request->fetching = topic->handle;
+    else if (topic->partitions > 0 && partition >= topic->partitions)
+        request->err.kind = 0; /* The topic has been created again with fewer, so the record is not there. */
 }
 
 static bool find_ends(const struct probe *probe, const struct request *request, int64_t *low, int64_t *high) {
