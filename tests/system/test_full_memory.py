@@ -5,6 +5,7 @@ from pathlib import Path
 import pytest
 
 from harness import images
+from harness.client import outcome
 from harness.machine import wait_until
 
 bwrap_only = pytest.mark.parametrize("backend", ["bwrap"])
@@ -98,3 +99,52 @@ def test_the_guest_takes_no_more_memory_than_is_left(new_session):
     assert len(result["artifacts"]) + result["artifacts_omitted"] == 3000
     after = session.run("os.path.getsize('/tmp/a')")
     assert (after.get("value"), after["stderr"], after["error"]) == (72 << 20, "", None)
+
+
+# The filler gives up the score that marks it to go first, and is smaller than the guest, which holds the job's file.
+# A memfd counts towards neither.
+FILL_A_MEMFD = """
+import os
+os.write(os.open('/proc/self/oom_score_adj', os.O_WRONLY), b'0')
+os.dup2(os.memfd_create('filler'), 1)
+os.execvp('head', ['head', '-c', '200M', '/dev/zero'])
+"""
+GUEST_KILLER = {
+    "op": "command",
+    "argv": ["python3", "-c", FILL_A_MEMFD],
+    "files": [{"path": "large", "text": "x" * 900_000}],
+}
+
+
+@with_a_memory_limit
+@pytest.mark.parametrize("kind", ["sessionless", "plain", "durable"])
+def test_getting_the_guest_killed_for_memory_is_the_codes_fault(client, new_session, kind):
+    if kind == "sessionless":
+        session, send = None, lambda **job: client.call({**job, "sandbox": {"memory_mb": 100}})
+    else:
+        session = new_session(sandbox={"memory_mb": 100, "durable": kind == "durable"})
+        session.ok("echo kept >earlier", language="bash")
+        send = session.job
+    result = send(**GUEST_KILLER)
+    assert outcome(result) == ("out_of_memory", "SandboxOutOfMemory")
+    assert (result["exit_code"], result["ran_on"]["attempt"]) == (137, 1)
+    assert send(id=result["id"], **GUEST_KILLER)["ran_on"] == result["ran_on"]
+    if session:
+        after = session.run("cat earlier", language="bash")
+        if kind == "durable":
+            assert (after["session_state"], after["stdout"]) == ("restored", "kept\n")
+        else:
+            assert (after["status"], after["error"]["name"]) == ("session_lost", "SandboxGone")
+
+
+@with_a_memory_limit
+def test_an_earlier_kill_for_memory_does_not_make_a_later_loss_the_codes_fault(new_fleet, backend):
+    fleet = new_fleet(backend, images.minimal(), memory_mb=100)
+    fleet.start_worker()
+    client = fleet.client()
+    session = client.session()
+    assert outcome(session.run("b'x' * (200 << 20)")) == ("out_of_memory", "OutOfMemory")
+    job = session.send("sleep 120", language="bash", stream=True)
+    client.event(job, "started")
+    fleet.destroy_sandboxes()
+    assert outcome(client.result(job)) == ("interrupted", "SandboxGone")

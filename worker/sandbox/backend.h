@@ -40,13 +40,16 @@ struct stream {
     void (*write)(struct stream *stream, const void *bytes, size_t len);
     size_t (*unsent_bytes)(const struct stream *stream);
     void (*close)(struct stream *stream); /* Takes stream. Either hook may call it. */
+    /* A job is about to be written, so the guest has survived all earlier kills for memory. May be NULL. */
+    void (*begin_job)(struct stream *stream);
 };
 
 /* Neither runs inside a call to connect or to the stream, nor after close. */
 struct stream_hooks {
     void (*data)(void *arg, const char *bytes, size_t len);
     /* Once; close still follows. ERROR_GONE only if the site has said that the sandbox has exited or does not exist,
-     * for that loses a session: so when a stream just stops, ask. Any other kind means that nothing is known. */
+     * for that loses a session: so when a stream just stops, ask. Any other kind means that nothing is known.
+     * If the site says that the guest was killed at the sandbox's memory limit, use out_of_memory.h. */
     void (*ended)(void *arg, const struct error *err);
 };
 

@@ -92,6 +92,8 @@ int link_send(struct link *link, const json_t *frame, struct error *err) {
         uv_timer_start(&link->ack_timer, send_acks, ACK_HOLD_MS, 0);
         return 0;
     }
+    if (link->stream->begin_job && value_has_text(frame, "type", "run"))
+        link->stream->begin_job(link->stream);
     if (link->held_acks.len)
         buffer_append(&link->held_acks, bytes.data, bytes.len);
     const struct buffer *out = link->held_acks.len ? &link->held_acks : &bytes;

@@ -104,6 +104,22 @@ int run_folder_dial(const char *folder, struct error *err) {
     return error_set(err, ERROR_GONE, "the sandbox has exited%s%s", log && *log ? ": " : "", log ? log : "");
 }
 
+static int64_t count_oom_kills(const char *folder) {
+    scoped_text char *cgroups = small_file_read(folder, "cgroups");
+    return cgroups ? cgroup_oom_kills(cgroups) : 0;
+}
+
+void run_folder_note_oom_kills(const char *folder) {
+    int64_t kills = count_oom_kills(folder);
+    if (kills)
+        small_file_write(folder, "oom_kills", "%lld\n", (long long)kills);
+}
+
+bool run_folder_has_new_oom_kills(const char *folder) {
+    scoped_text char *noted = small_file_read(folder, "oom_kills");
+    return count_oom_kills(folder) > (noted ? strtoll(noted, NULL, 10) : 0);
+}
+
 /* The first process of a PID namespace ends only after all the others. */
 static bool kill_first_process(const char *identity) {
     pid_t pid = identity ? (pid_t)strtol(identity, NULL, 10) : 0;

@@ -6,6 +6,7 @@
  *   socket    where its guest listens. It refuses connections once the guest has gone
  *   pid       "PID START BOOT" of its first process, whose death ends all others
  *   log       what Bubblewrap and the guest wrote to stderr
+ *   oom_kills how many processes the memory limit had killed when the last job was sent; absent if none
  *
  * Any thread. A call may block unless it says otherwise. */
 #pragma once
@@ -27,5 +28,8 @@ int run_folder_open_log(const char *folder, struct error *err);
 int run_folder_set_pid(const char *folder, pid_t pid, struct error *err);
 /* Does not wait. Returns a socket that does not block, or -1: ERROR_GONE if the guest has exited. */
 int run_folder_dial(const char *folder, struct error *err);
+/* Records in `oom_kills` how many processes the memory limit has killed so far, for whichever worker asks later. */
+void run_folder_note_oom_kills(const char *folder);
+bool run_folder_has_new_oom_kills(const char *folder); /* Since the last note. */
 /* Kills the sandbox, waits for its end, and removes its cgroup and folder. Succeeds if there is none. */
 int run_folder_destroy(const char *folder, struct error *err);

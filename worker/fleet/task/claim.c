@@ -8,6 +8,7 @@
 #include "common/wire/reply.h"
 #include "worker/fleet/redis/stored.h"
 #include "worker/fleet/task/notes.h"
+#include "worker/sandbox/out_of_memory.h"
 
 void claim_close_run(struct task *task) {
     struct claim *claim = task->claim;
@@ -25,7 +26,8 @@ static void claim_close(struct task *task) {
         return;
     claim_close_run(task);
     task->claim = NULL;
-    json_t *values[] = {claim->options, claim->record, claim->lost, claim->history, claim->open_calls, claim->ending, claim->result};
+    json_t *values[] = {claim->options,    claim->record, claim->lost,  claim->history,
+                        claim->open_calls, claim->ending, claim->result};
     for (size_t i = 0; i < COUNT_OF(values); i++)
         json_decref(values[i]);
     buffer_free(&claim->packed);
@@ -64,7 +66,7 @@ void claim_open(struct task *task, const struct script_reply *verdict) {
                             .durable = value_get_flag(answer, "durable"),
                             .may_rerun = value_get_flag(answer, "may_rerun"),
                             .record = json_incref(value_get(answer, "record")),
-.open_calls = must(json_object())};
+                            .open_calls = must(json_object())};
     read_sandbox(task, answer);
     (void)snprintf(claim->session_state, sizeof claim->session_state, "%s", found ? found : "kept");
     text_replace(&claim->checkpoint, value_get_text(answer, "checkpoint"));
@@ -254,6 +256,8 @@ enum task_event claim_judge_failed_run(struct task *task, const struct error *wh
 enum task_event claim_judge_broken_link(struct task *task, const struct error *why) {
     struct claim *claim = task->claim;
     claim_close_run(task);
+    if (sandbox_is_out_of_memory(why) && may_have_started(task))
+        return give_up_sandbox(task, "SandboxOutOfMemory", why);
     if (why->kind == ERROR_GONE || why->kind == ERROR_INVALID)
         return give_up_sandbox(task, why->kind == ERROR_GONE ? "SandboxGone" : "SandboxUnresponsive", why);
 

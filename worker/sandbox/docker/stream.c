@@ -3,15 +3,21 @@
  * connection to the guest through that, and the stream switches to it. */
 #include <string.h>
 
+#include "common/base/clock.h"
 #include "common/base/memory.h"
 #include "common/net/duplex.h"
+#include "worker/sandbox/docker/death.h"
 #include "worker/sandbox/docker/docker.h"
 #include "worker/sandbox/docker/receiver.h"
+#include "worker/sandbox/out_of_memory.h"
 
 #define START_BODY "{\"Detach\":false,\"Tty\":false}"
 #define SPARE_PROCESSES 32
 #define RECHECK_MS 100
 #define MAX_CHECKS 5
+#define OOM_TO_DEATH_MAX_MS 10000 /* A busy engine reports a death late. */
+#define EVENTS_MAX_BYTES MIB
+#define EVENTS_TIMEOUT_MS 3000
 
 struct docker_stream {
     struct stream stream;
@@ -23,7 +29,9 @@ struct docker_stream {
     struct docker_output output;
     struct buffer early; /* Kept until the guest has spoken, for a second try. */
     struct error cause;
-    int64_t usual_pids; /* The limit to go back to, while it is raised. */
+    struct buffer events; /* The engine's, once the container is gone. */
+    int64_t job_began_ms; /* 0 if no job has been sent on this stream. */
+    int64_t usual_pids;   /* The limit to go back to, while it is raised. */
     bool retried;
     int checks_left; /* A dying guest's own connection closes before the engine hears of the death. */
     struct backend_wait *wait;
@@ -82,6 +90,30 @@ static bool checks_again(struct docker_stream *stream) {
     return true;
 }
 
+static void on_events_data(void *arg, const char *bytes, size_t len) {
+    struct docker_stream *stream = arg;
+    if (stream->events.len < EVENTS_MAX_BYTES)
+        buffer_append(&stream->events, bytes, len);
+}
+
+/* Even a failed call may have brought the events: an engine whose clock is behind keeps the answer open. */
+static void on_events_ended(void *arg, const struct docker_answer *answer, const struct error *failure) {
+    struct docker_stream *stream = arg;
+    stream->call = NULL;
+    int64_t window_ms = OOM_TO_DEATH_MAX_MS;
+    if (stream->job_began_ms && clock_steady_ms() - stream->job_began_ms < window_ms)
+        window_ms = clock_steady_ms() - stream->job_began_ms;
+    if (stream->events.len && docker_died_of_memory(stream->events.data, window_ms))
+        sandbox_set_out_of_memory(&stream->cause);
+    stream->hooks->ended(stream->arg, &stream->cause);
+}
+
+static void ask_why_gone(struct docker_stream *stream) {
+    scoped_text char *path = docker_death_path(stream->ref.id);
+    struct docker_request request = {.path = path, .timeout_ms = EVENTS_TIMEOUT_MS, .data = on_events_data};
+    stream->call = docker_send(stream->docker, &request, on_events_ended, stream);
+}
+
 static void on_state_known(void *arg, const struct docker_answer *answer, const struct error *failure) {
     struct docker_stream *stream = arg;
     const json_t *state = value_get(answer->json, "State");
@@ -95,7 +127,10 @@ static void on_state_known(void *arg, const struct docker_answer *answer, const 
     else if (value_has_text(state, "Status", "running") &&
              (checks_again(stream) || retries_with_more_processes(stream, answer->json)))
         return;
-    stream->hooks->ended(stream->arg, &stream->cause);
+    if (stream->cause.kind == ERROR_GONE && !stream->docker->site.context->closing)
+        ask_why_gone(stream);
+    else
+        stream->hooks->ended(stream->arg, &stream->cause);
 }
 
 static void close_receiver(struct docker_stream *stream) {
@@ -222,6 +257,10 @@ static size_t stream_unsent_bytes(const struct stream *base) {
     return stream->early.len + (stream->duplex ? duplex_unsent_bytes(stream->duplex) : 0);
 }
 
+static void stream_begin_job(struct stream *base) {
+    ((struct docker_stream *)base)->job_began_ms = clock_steady_ms();
+}
+
 static void stream_close(struct stream *base) {
     struct docker_stream *stream = (struct docker_stream *)base;
     docker_cancel(stream->call);
@@ -229,13 +268,14 @@ static void stream_close(struct stream *base) {
     duplex_close(stream->duplex);
     end_handshake(stream);
     docker_output_free(&stream->output);
+    buffer_free(&stream->events);
     free(stream);
 }
 
 struct stream *docker_connect(struct site *site, const struct sandbox_ref *ref, const struct stream_hooks *hooks,
                               void *arg) {
     struct docker_stream *stream = memory_zeroed(sizeof *stream);
-    *stream = (struct docker_stream){.stream = {stream_write, stream_unsent_bytes, stream_close},
+    *stream = (struct docker_stream){.stream = {stream_write, stream_unsent_bytes, stream_close, stream_begin_job},
                                      .docker = (struct docker_site *)site,
                                      .ref = *ref,
                                      .hooks = hooks,

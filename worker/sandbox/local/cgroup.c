@@ -168,6 +168,25 @@ void cgroup_close(struct cgroup *cgroup) {
     close_fd(&cgroup->peak_fd);
 }
 
+/* The number after `label` in the file, or 0. */
+static int64_t read_number(const char *folder, const char *name, const char *label) {
+    scoped_text char *text = small_file_read(folder, name);
+    const char *found = text ? strstr(text, label) : NULL;
+    return found ? strtoll(found + strlen(label), NULL, 10) : 0;
+}
+
+int64_t cgroup_oom_kills(const char *folders) {
+    scoped_text char *folder = memory_copy(folders, strcspn(folders, "\n")); /* The memory controller's comes first. */
+    int64_t kills = read_number(folder, "memory.events", "\noom_kill ");
+    if (kills)
+        return read_number(folder, "memory.events", "\noom ") ? kills : 0;
+    kills = read_number(folder, "memory.oom_control", "\noom_kill ");
+    if (!kills)
+        return 0;
+    int64_t limit = read_number(folder, "memory.limit_in_bytes", "");
+    return read_number(folder, "memory.max_usage_in_bytes", "") >= limit - limit / 10 ? kills : 0;
+}
+
 static void kill_members(const char *folder) {
     scoped_text char *members = small_file_read(folder, "cgroup.procs");
     for (char *rest = members, *line; (line = strsep(&rest, "\n"));) {

@@ -33,5 +33,8 @@ char *cgroup_folders(const struct cgroup_parent *parent, const char *id);
 int cgroup_make(struct cgroup *cgroup, const struct cgroup_parent *parent, const char *id, const struct quota *quota,
                 struct error *err);
 void cgroup_close(struct cgroup *cgroup); /* The descriptors only. */
+/* How many processes in those folders Linux has killed for memory. It is 0 if the cgroup has never come to its own
+ * limit, since any kills were then for the machine's lack of memory. */
+int64_t cgroup_oom_kills(const char *folders);
 /* Kills what is in those folders, and removes them. True once none is left; otherwise call it again. */
 bool cgroup_remove(const char *folders);

@@ -2,6 +2,7 @@
 
 #include "common/base/memory.h"
 #include "common/net/duplex.h"
+#include "worker/sandbox/out_of_memory.h"
 #include "worker/sandbox/run_dir.h"
 
 /* A dying guest's connection may close a moment before its listening socket does. */
@@ -29,6 +30,8 @@ static void ask_and_end(void *arg, const struct error *closing) {
     stream->wait = NULL;
     int fd = run_folder_dial(stream->folder, &err);
     close_fd(&fd);
+    if (err.kind == ERROR_GONE && run_folder_has_new_oom_kills(stream->folder))
+        sandbox_set_out_of_memory(&err);
     stream->hooks->ended(stream->arg, &err);
 }
 
@@ -49,6 +52,10 @@ static size_t stream_unsent_bytes(const struct stream *base) {
     return stream->duplex ? duplex_unsent_bytes(stream->duplex) : 0;
 }
 
+static void stream_begin_job(struct stream *base) {
+    run_folder_note_oom_kills(((struct local_stream *)base)->folder);
+}
+
 static void stream_close(struct stream *base) {
     struct local_stream *stream = (struct local_stream *)base;
     backend_wait_cancel(stream->wait);
@@ -61,7 +68,7 @@ struct stream *local_stream_open(struct backend_context *context, const char *fo
                                  void *arg) {
     static const struct duplex_hooks duplex_hooks = {.data = on_data, .ended = on_ended};
     struct local_stream *stream = memory_zeroed(sizeof *stream);
-    *stream = (struct local_stream){.stream = {stream_write, stream_unsent_bytes, stream_close},
+    *stream = (struct local_stream){.stream = {stream_write, stream_unsent_bytes, stream_close, stream_begin_job},
                                     .context = context,
                                     .folder = text_copy(folder),
                                     .hooks = hooks,

@@ -18,6 +18,9 @@ local CAUSES = {
     TooManyAttempts = 'three workers died while they held one job',
 }
 
+-- The one cause that is the code's fault. A session records it as SandboxGone, which every release can explain.
+local OUT_OF_MEMORY = 'SandboxOutOfMemory'
+
 local function keep_until(name, deadline)
     redis.call('ZADD', key('idle'), deadline, name)
 end
@@ -122,7 +125,13 @@ local function result_lost()
 end
 
 local function interruption(session, job, cause)
-    local result = failure('interrupted', cause, CAUSES[cause] .. '; the outcome of the job is unknown')
+    local result
+    if cause == OUT_OF_MEMORY then
+        result = failure('out_of_memory', cause, 'the job used up sandbox.memory_mb, and its sandbox was killed')
+        result.exit_code = 137
+    else
+        result = failure('interrupted', cause, CAUSES[cause] .. '; the outcome of the job is unknown')
+    end
     result.session_state = session.found or 'kept'
     result.ran_on = {
         worker = session.owner ~= '' and session.owner or nil,
@@ -142,7 +151,8 @@ local function lose(name, session, cause, unstarted)
         local job_key = key('job', session.job)
         local job = read(job_key)
         local runs = (job.runs or 0) + (unstarted and 0 or 1)
-        again = unstarted or (session.may_rerun == '1' and runs < MAX_ATTEMPTS and cause ~= 'TooManyAttempts')
+        local final = cause == 'TooManyAttempts' or cause == OUT_OF_MEMORY
+        again = unstarted or (session.may_rerun == '1' and runs < MAX_ATTEMPTS and not final)
         if again then
             redis.call('HSET', job_key, 'runs', runs)
             withdraw_job(session.job)
@@ -160,7 +170,7 @@ local function lose(name, session, cause, unstarted)
     elseif again and session.found == 'new' then
         remove_session(name, session) -- No caller has seen it.
     else
-        mark_lost(name, session, cause)
+        mark_lost(name, session, cause == OUT_OF_MEMORY and 'SandboxGone' or cause)
     end
 end
 

@@ -1,0 +1,38 @@
+#include "worker/sandbox/docker/death.h"
+
+#include <string.h>
+
+#include "common/base/clock.h"
+#include "common/base/memory.h"
+#include "common/base/text.h"
+#include "common/base/value.h"
+#include "common/net/http.h"
+
+#define EXIT_KILLED "137"
+
+char *docker_death_path(const char *id) {
+    scoped_json json_t *filters = value_pack("{s[s]s[sss]}", "container", id, "event", "oom", "kill", "die");
+    scoped_text char *text = must(json_dumps(filters, JSON_COMPACT));
+    struct buffer path = {0};
+    long long until_ms = clock_wall_ms() + 1; /* Without an end, the engine would wait for more. */
+    buffer_printf(&path, "/events?since=1&until=%lld.%03lld&filters=", until_ms / 1000, until_ms % 1000);
+    http_escape(&path, text, NULL);
+    return path.data;
+}
+
+bool docker_died_of_memory(const char *events, int64_t window_ms) {
+    int64_t oom_ms = 0, died_ms = 0;
+    for (size_t len; *events; events += len + (events[len] != '\0')) {
+        len = strcspn(events, "\n");
+        scoped_json json_t *event = json_loadb(events, len, 0, NULL);
+        const json_t *attributes = value_get(value_get(event, "Actor"), "Attributes");
+        int64_t at_ms = value_get_int(event, "timeNano", 0) / 1000000;
+        if (value_has_text(event, "Action", "kill") && !died_ms) /* Someone asked the engine to end it. */
+            return false;
+        if (value_has_text(event, "Action", "oom"))
+            oom_ms = at_ms;
+        if (value_has_text(event, "Action", "die") && value_has_text(attributes, "exitCode", EXIT_KILLED))
+            died_ms = at_ms;
+    }
+    return oom_ms > 0 && died_ms > 0 && died_ms - oom_ms <= window_ms;
+}
