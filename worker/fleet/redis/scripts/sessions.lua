@@ -121,7 +121,8 @@ local function withdraw_job(id)
 end
 
 local function result_lost()
-    return cmsgpack.pack(failure('interrupted', 'ResultLost', 'the job has had its turn, but Redis has lost its result'))
+    local message = 'the job has had its turn, but Redis has lost its result'
+    return cmsgpack.pack(failure('interrupted', 'ResultLost', message))
 end
 
 local function interruption(session, job, cause)
