@@ -123,6 +123,9 @@ static void fail_over(void *unused) {
     }
     int64_t down_until_ms = sim.now_ms + sim_between(60, 300);
     sim.redis_down_until_ms = down_until_ms > sim.redis_down_until_ms ? down_until_ms : sim.redis_down_until_ms;
+    for (struct node *node = sim.nodes; has(DATA_LOSS) && node < sim.nodes + sim.node_count; node++)
+        if (node->redis_cut_until_ms < down_until_ms && sim_chance(50)) /* It is slow to reconnect. */
+            node->redis_cut_until_ms = down_until_ms + LEASE_MS * 2 / 5;
     if (has(DATA_LOSS))
         sim_after(down_until_ms - sim.now_ms + LEASE_MS / 2, NULL, excuse_silent_sites, NULL);
     sim.on_old_primary = !has(DATA_LOSS) && has(TWO_PRIMARIES) ? pick_node() : NULL;

@@ -30,14 +30,15 @@ local function member(worker)
 end
 
 -- The session is not idle while a live worker holds one of its jobs. That ends when the partition is next opened for
--- reading, since the job's record may be gone by then.
+-- reading, since the job's record may be gone by then, and with the era, since the job's result may have been lost.
 local function keep_alive(answer)
     if has_sandbox(session) and not is_current then
         local token = redis.call('HGET', key('progress', args.record.log), 'token') or ''
-        if session.holder ~= args.worker or session.held ~= args.id or session.held_token ~= token then
+        if session.holder ~= args.worker or session.held ~= args.id or session.held_token ~= token
+            or tonumber(session.held_era) ~= era then
             allow_when_full()
             redis.call('HSET', key(name), 'holder', args.worker, 'held', args.id, 'held_log', args.record.log,
-                'held_token', token)
+                'held_token', token, 'held_era', era)
         end
     end
     return reply(answer)
@@ -46,7 +47,7 @@ end
 local function stop_keeping_alive()
     cancel_reservations()
     if session.held == args.id then
-        redis.call('HDEL', key(name), 'holder', 'held', 'held_log', 'held_token')
+        redis.call('HDEL', key(name), 'holder', 'held', 'held_log', 'held_token', 'held_era')
     end
 end
 
@@ -122,7 +123,8 @@ local function claim()
         'log', args.record.log, 'offset', args.record.offset, 'time', args.record.time, 'claimant', args.claimant,
         'may_rerun', may_rerun() and 1 or 0, 'patience_ms', args.patience_ms, 'claimed_at', now)
     if session.holder or session.stranded_at then
-        redis.call('HDEL', key(name), 'holder', 'held', 'held_log', 'held_token', 'stranded_at', 'stranded_seen')
+        redis.call('HDEL', key(name), 'holder', 'held', 'held_log', 'held_token', 'held_era', 'stranded_at',
+            'stranded_seen')
     end
     redis.call('HSET', key('job', args.id), 'hash', args.hash, 'session', name, 'user', args.user or '',
         'caption', args.caption or '')

@@ -36,7 +36,7 @@ end
 -- The worker that holds a waiting job of the session. See keep_alive() in offer.lua.
 local function holder_of(session)
     local token = session.held_log and (redis.call('HGET', key('progress', session.held_log), 'token') or '')
-    return token == session.held_token and session.holder
+    return token == session.held_token and tonumber(session.held_era or era) == era and session.holder
 end
 
 -- Whether the current job has long been over, although its owner lives and so would have said so.

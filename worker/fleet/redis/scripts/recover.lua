@@ -97,7 +97,8 @@ end
 
 local function bring_forward()
     local known = tonumber(session.count)
-    redis.call('HDEL', key(name), 'holder', 'held', 'held_log', 'held_token', 'stranded_at', 'stranded_seen')
+    redis.call('HDEL', key(name), 'holder', 'held', 'held_log', 'held_token', 'held_era', 'stranded_at',
+        'stranded_seen')
     if session.job then
         withdraw_job(session.job)
         release_job(name)

@@ -29,10 +29,7 @@ local function add_listed()
     local sessions = {}
     for _, name in ipairs(redis.call('SMEMBERS', key('site', args.site))) do
         sessions[redis.call('HGET', key(name), 'sandbox') or ''] = name
-        if first then -- The job that it was kept alive for may have ended. If not, its next offer says so.
-            redis.call('HDEL', key(name), 'holder', 'held', 'held_log', 'held_token')
-        end
-        if first and redis.call('HEXISTS', key(name), 'job') == 1 then -- So may its current job. The reaper looks.
+        if first and redis.call('HEXISTS', key(name), 'job') == 1 then -- It may have ended, so the reaper looks.
             redis.call('ZADD', key('idle'), now, name)
         end
     end

@@ -1,6 +1,6 @@
--- Suspends durable sessions that are idle, to make room. args.idle lists them as {session, sandbox}. The answer's `kept`
--- has the sandboxes of those that have no checkpoint or are no longer idle. One whose checkpoint may be out of date is
--- in neither list, so the caller asks again.
+-- Suspends durable sessions that are idle, to make room. args.idle lists them as {session, sandbox}. The answer's
+-- `kept` has the sandboxes of those that have no checkpoint or are no longer idle. One whose checkpoint may be out of
+-- date is in neither list, so the caller asks again.
 --
 -- From prelude.lua: args, is_alive, key, read, reply
 -- From state.lua: state_of
