@@ -83,6 +83,9 @@ static bool is_excused(const struct entry *entry) {
         return job->kind == KIND_POISON || sim.other_deaths >= (has(POISON) ? 1 : MAX_ATTEMPTS);
     if (is_named(entry, "SandboxGone"))
         return has(SANDBOX_DEATHS) && (!job->session || job->session->harmed);
+    if (is_named(entry, "SandboxUnreachable") && job->session && job->session->disordered && !sim.rollbacks &&
+        sim.other_deaths + sim.drains) /* The reaper gave up a job that had lost both its owner and its record. */
+        return true;
     if (is_named(entry, "SandboxUnreachable") || is_named(entry, "BackendUnavailable"))
         return has(HOST_LOSS) || (has(SANDBOX_DEATHS) && is(entry, "unavailable"));
     if (is_named(entry, "StateMismatch")) /* Its session waited in vain for a job whose record was deleted. */

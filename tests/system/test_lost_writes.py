@@ -5,6 +5,7 @@ import pytest
 from harness.client import outcome, unique
 from harness.gate import Gate
 from harness.machine import wait_until
+from harness.releases import release_prefix
 from harness.servers.proxy import Proxy
 from harness.servers.redis import Redis
 from harness.servers.redis_groups import SentinelGroup
@@ -188,3 +189,21 @@ def test_a_claim_whose_refusal_was_lost_does_not_cost_the_session(new_fleet, pri
     redis.go_back()
     result = session.ok(COUNT)
     assert (result["value"], result["session_state"]) == (2, "kept")
+
+
+@pytest.mark.timeout(1200)  # Its first run builds the old release.
+def test_a_guest_of_the_first_release_is_kept_unless_it_is_ahead(new_fleet, redis):
+    fleet = new_fleet("bwrap", redis=redis, lease="2s", unreachable_timeout="10m")  # No survey may end by that.
+    old = fleet.start_worker(prefix=release_prefix("0.1.0"))
+    client = fleet.client()
+    quiet, ahead = client.session(), client.session()
+    quiet.ok(COUNT)
+    ahead.ok(COUNT)
+    fleet.start_worker()
+    old.stop()
+    redis.save()
+    ahead.ok(COUNT)
+    redis.go_back()
+    assert quiet.ok(COUNT)["value"] == 2
+    assert ahead.run(COUNT)["error"]["name"] == "StateMismatch"
+    assert client.run("6 * 7")["value"] == 42
