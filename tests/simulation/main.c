@@ -36,8 +36,10 @@ static void pick_traits(void) {
     }
     if (has(RECREATION) || has(TRUNCATION) || has(REDIS_FULL) || has(HOST_DRAIN) || has(EXPIRY))
         drop(ROLLBACK);
-    if (has(SHORT_JOURNAL)) /* The repeat of an id that it has dropped runs again. */
+    if (has(SHORT_JOURNAL)) { /* A job that it has dropped runs again if it is repeated, or is in another partition. */
         drop(REPEATS);
+        drop(SCATTERED);
+    }
     if (has(EXPIRY)) /* A repeat may then run again. */
         drop(REPEATS);
     /* A lost record's job can neither unblock nor answer another, and one that is read again needs its result. */

@@ -77,6 +77,9 @@ void rollback_note_verdict(enum script script, const json_t *args, const json_t 
         return;
     }
     note_lost_orders(answer);
+    struct planned *ended = script == SCRIPT_FINISH ? job_named(value_get_text(args, "id")) : NULL;
+    if (ended && ended->result_lost && ended->into && sim.on_old_primary) /* Its note comes after the survey. */
+        ended->into->disordered = true;
     bool given_up = script == SCRIPT_FINISH && !value_get_flag(args, "uses_id") && !value_get_flag(args, "detach");
     if (script == SCRIPT_CONTROL)
         job_named(value_get_text(args, "target"))->signal_lost = true;
