@@ -10,11 +10,12 @@ add_test(NAME simulation_host_drain COMMAND simulation 1 300 host_drain) # Most 
 add_test(NAME simulation_replaced COMMAND simulation 1 300 recreation truncation gaps crashes rebalances)
 add_test(NAME simulation_rollback COMMAND simulation 1 300 rollback two_primaries crashes durable repeats)
 add_test(NAME simulation_placement COMMAND simulation 1 300 tight sick low_memory caps durable lost_mail drains)
+add_test(NAME simulation_crowded COMMAND simulation 1 100 crowded crashes drains rebalances)
 add_test(NAME simulation_scale COMMAND simulation scale)
 foreach(scenario skewed flood capped nested rare_images silent)
   add_test(NAME simulation_${scenario} COMMAND simulation 1 4 ${scenario})
 endforeach()
 # Recording a stack for each allocation would take most of the time. Replay a failing seed by hand to get them.
 set_tests_properties(simulation_a simulation_b simulation_host_drain simulation_replaced simulation_placement
-                     simulation_rollback simulation_scale PROPERTIES ENVIRONMENT
+                     simulation_rollback simulation_crowded simulation_scale PROPERTIES ENVIRONMENT
                      ASAN_OPTIONS=malloc_context_size=0:quarantine_size_mb=16)

@@ -212,8 +212,10 @@ static void limit_backlog(const struct node *node) {
         limits.startable = 1 + choice % 2;
         limits.offset_bytes = choice % 7 ? MIB : 8;
     }
+    if (has(CROWDED))
+        limits = (struct budget_limits){.record_bytes = 16 * KIB, .offset_bytes = MIB, .startable = 1};
     bool is_scenario = sim.traits >> SKEWED;
-    if (sim.seed % 3 == 0 && !is_scenario && !has(SCATTERED))
+    if ((sim.seed % 3 == 0 && !is_scenario) || has(CROWDED))
         backlog_set_limits(fleet_backlog(node->fleet, 0), limits);
 }
 

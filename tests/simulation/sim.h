@@ -64,6 +64,7 @@ enum trait {
     NESTED,
     RARE_IMAGES,
     SILENT,
+    CROWDED, /* No scenario, though no seed picks it: one user sends more slow jobs than a reader holds. */
     TRAIT_COUNT,
 };
 
@@ -103,6 +104,7 @@ struct planned {
     bool finished;               /* A Redis has taken its result. */
     bool result_lost;            /* Its guest's journal was read while that did not have its result. */
     struct planned *unblocks;    /* Is cancelled only once this one has its reply. */
+    struct planned *flood;       /* The next job of its flood, which is cancelled with it. */
     json_t *first_result;
 };
 

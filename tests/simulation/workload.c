@@ -90,8 +90,23 @@ static void plan_blocker(struct session *session, int64_t at_ms) {
         return;
     }
     /* A slow session must not hold up a job that is behind it in the partition. */
+    for (int64_t i = session ? sim_between(0, 4) : 0; i > 0; i--)
+        send_later(plan_cell(KIND_CELL, session), at_ms, partition);
     struct planned *witness = plan_cell(KIND_CELL, NULL);
     witness->unblocks = blocker;
+    send_later(witness, at_ms, partition);
+}
+
+/* Nor must one user's flood hold up another user's job. */
+static void plan_flood(int64_t at_ms) {
+    int partition = partition_for(NULL);
+    struct planned *witness = plan_cell(KIND_CELL, NULL);
+    for (int i = 0; i < 16; i++) {
+        struct planned *job = plan(KIND_BLOCKER, NULL, value_pack("{ssss}", "code", "work()", "user", "heavy"));
+        job->flood = witness->unblocks;
+        witness->unblocks = job;
+        send_later(job, at_ms, partition);
+    }
     send_later(witness, at_ms, partition);
 }
 
@@ -125,6 +140,8 @@ void workload_plan(void) {
     int64_t sessions = sim_between(1, 4), count = sim_between(5, 14), at_ms = 0;
     for (int64_t i = 0; i < sessions; i++)
         session_open(has(DURABLE) && sim_chance(60));
+    if (has(CROWDED))
+        plan_flood(sim_between(0, BUSY_MS));
     int64_t poison_at = has(POISON) ? sim_between(0, count - 1) : -1;
     for (int64_t i = 0; i < count; i++) {
         at_ms += sim_chance(40) ? 0 : sim_between(0, BUSY_MS * 3 / count);
@@ -142,8 +159,8 @@ void workload_plan(void) {
 
 void workload_replied(struct entry *entry) {
     struct planned *job = entry->job;
-    if (job->unblocks)
-        send_signal(job->unblocks, 0);
+    for (struct planned *blocker = job->unblocks; blocker; blocker = blocker->flood)
+        send_signal(blocker, 0);
     if (job->into && !job->signalled && value_has_text(entry->reply, "status", "ok")) {
         job->signalled = true;
         job->into->forked_state = value_get(value_get(entry->reply, "value"), "after");

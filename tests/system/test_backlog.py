@@ -97,6 +97,20 @@ def test_a_job_outside_memory_is_cancelled_or_expires_and_never_runs(fleet):
     assert seen(client, "s") == [0, 2]
 
 
+def test_a_cancel_waits_longer_than_results_last_for_a_job_outside_memory(fleet):
+    fleet.start_worker(result_ttl="1s")
+    client = fleet.client()
+    gate = block(client, "s")
+    job = send(client, "s", 0, 300_000)
+    client.flush()
+    wait_until(lambda: f"{fleet.namespace}:deferring" in fleet.redis_keys(), "Redis to hear of the deferred job")
+    cancel = client.call({"op": "cancel", "target": job})["id"]
+    wait_until(lambda: f"{fleet.namespace}:job:{cancel}" not in fleet.redis_keys(), "the cancel's result to expire")
+    gate.finish()
+    assert (client.result(job)["status"], seen(client, "s")) == ("cancelled", [])
+    wait_until(lambda: f"{fleet.namespace}:deferring" not in fleet.redis_keys(), "Redis to hear that none is left")
+
+
 @pytest.mark.parametrize("sessions", [False, True], ids=["sessionless", "a session each"])
 def test_a_flood_fills_most_of_the_memory_and_leaves_room_for_another_user(fleet, sessions):
     worker, client = fleet.start_worker(concurrency=1, drain_timeout="1s"), fleet.client()

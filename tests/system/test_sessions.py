@@ -107,7 +107,7 @@ def test_cancel_stops_a_job_wherever_it_is(session, client):
     assert session.ok("x")["value"] == 1
 
 
-def test_cancel_overtakes_a_paused_backlog_and_nothing_in_it_is_lost(new_fleet, backend):
+def test_cancel_overtakes_a_large_backlog_and_nothing_in_it_is_lost(new_fleet, backend):
     fleet = new_fleet(backend, backlog_mb=1, partitions=1)
     fleet.start_worker()
     client = fleet.client()
@@ -115,10 +115,7 @@ def test_cancel_overtakes_a_paused_backlog_and_nothing_in_it_is_lost(new_fleet, 
     gate = Gate(session, "n = 0")
     for _ in range(40):
         session.send("n += 1 #" + "x" * 100_000)
-    behind = client.send({"code": "1"})
-    assert client.call({"op": "cancel", "target": "nobody"})["status"] == "ok"
-    client.replies.read_all()
-    assert not client.replies.results[behind], "the partition was not paused"
+    assert client.run("1")["status"] == "ok"
     client.send({"op": "cancel", "target": gate.id})
     assert client.result(gate.id)["status"] == "cancelled"
     assert session.ok("n")["value"] == 40

@@ -9,6 +9,9 @@ endfunction()
 
 unit_test(backend_table sandbox)
 unit_test(base base PkgConfig::crypto)
+unit_test(budget wire)
+target_sources(test_budget PRIVATE ${PROJECT_SOURCE_DIR}/worker/fleet/kafka/budget.c
+               ${PROJECT_SOURCE_DIR}/worker/fleet/kafka/offsets.c ${PROJECT_SOURCE_DIR}/worker/fleet/kafka/record.c)
 unit_test(cgroup sandbox)
 unit_test(changes guest_parts)
 unit_test(codec wire)

@@ -13,6 +13,8 @@
 #include "worker/fleet/task/session_queue.h"
 #include "worker/fleet/task/signals.h"
 
+#define MAX_EARLY_OFFERS 256
+
 /* What came with an event. It is lent until advance() returns. */
 struct input {
     const struct script_reply *reply;
@@ -144,7 +146,17 @@ static enum task_event retry(struct task *task) {
     return EVENT_NONE;
 }
 
+/* The job that it waits for may be deferred in another partition, behind records that were answered before a rebalance.
+ * Those leave the queue once they are offered, and so make room for it. */
+static void offer_other_partitions(struct task *task) {
+    struct task *other;
+    for (int i = 0; task->blocked && i < MAX_EARLY_OFFERS && (other = session_queue_next_unasked(task)); i++)
+        task_advance(other, EVENT_HINT);
+    task->blocked = false;
+}
+
 static enum task_event back_off(struct task *task) {
+    offer_other_partitions(task);
     retry(task);
     if (!task->claim) {
         ticket_release_slot(task->ticket);

@@ -161,6 +161,7 @@ static enum task_event wait_for_others(struct task *task, const json_t *answer) 
     const char *ref = value_get_text(answer, "ref");
     if (blocker && session_queue_promote(task, blocker))
         return EVENT_YIELDED;
+    task->blocked = blocker;
     if (ref) {
         struct sandbox_ref unreached = stored_ref(ref);
         sandboxes_discover(task->tenant->context->io.sandboxes, &unreached);

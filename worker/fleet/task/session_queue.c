@@ -47,6 +47,17 @@ struct task *session_queue_find(const struct tasks *tasks, const char *id) {
     return first && strcmp(first->id, id) == 0 ? first : task;
 }
 
+struct task *session_queue_next_unasked(const struct task *task) {
+    for (struct task *other = task->queue ? task->queue_next : NULL; other; other = other->queue_next) {
+        if (other->state == TASK_QUEUED && !other->asked_early &&
+            other->record->place.partition != task->record->place.partition) {
+            other->asked_early = true;
+            return other;
+        }
+    }
+    return NULL;
+}
+
 bool session_queue_promote(struct task *task, const char *id) {
     struct task *current = session_queue_find(task->tasks, id);
     if (!current || !task->queue || current->queue != task->queue || current->state != TASK_QUEUED)

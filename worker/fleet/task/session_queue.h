@@ -14,3 +14,5 @@ struct task *session_queue_first(const struct task *task); /* Of the task's queu
 struct task *session_queue_find(const struct tasks *tasks, const char *id);
 /* Moves the job with that id to the front, if it waits behind task. Redis has said that it is the current one. */
 bool session_queue_promote(struct task *task, const char *id);
+/* A task that waits behind this one and is from another partition, or NULL. It returns each only once. */
+struct task *session_queue_next_unasked(const struct task *task);

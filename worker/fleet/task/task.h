@@ -83,6 +83,8 @@ struct task {
     json_t *refusal;  /* The result that it gets unless it has started somewhere. */
     char *unusable;   /* A checkpoint that could not be restored. */
     bool renew_epoch; /* The guest refused its epoch. */
+    bool blocked;     /* Its session's current job is not in the session's queue. */
+    bool asked_early; /* See session_queue_next_unasked(). */
     bool hinted;      /* A hint came while it could not act on one. */
     unsigned failed_sandboxes;
     int64_t failing_since_ms; /* Of its present run of failures, or 0. */

@@ -19,7 +19,9 @@ if not target.result then
     allow_when_full()
     local name = args.call and 'call:' .. args.call or 'cancel'
     redis.call('HSETNX', key('signals', args.target), signal_field(name, args.user), ARGV[2] or '')
-    redis.call('PEXPIRE', key('signals', args.target), target.session and LOST_TTL_MS or args.result_ttl_ms)
+    -- A job that its reader keeps outside memory looks for its cancel only when its turn is near.
+    local is_awaited = target.session or (not args.call and redis.call('EXISTS', key('deferring')) == 1)
+    redis.call('PEXPIRE', key('signals', args.target), is_awaited and LOST_TTL_MS or args.result_ttl_ms)
     local owner = target.session and (redis.call('HGET', key(target.session), 'owner') or ''):match('^[^+]+')
     redis.call('PUBLISH', key('mail', owner), cmsgpack.pack({ v = FORMAT, type = 'signal', id = args.target }))
 end

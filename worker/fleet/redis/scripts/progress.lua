@@ -1,7 +1,8 @@
 -- Keeps how far the partition args.log has been answered. kafka/progress.h explains the anchors. args.step is one of:
 --   open    the caller becomes the reader, under args.token. It gets the anchors, newest first
 --   note    the broker has the replies to args.records, as [offset, time], and to all from args.from to args.floor.
---           args.anchor is the last record that the caller had read by then
+--           args.anchor is the last record that the caller had read by then. With args.deferring, it keeps some
+--           jobs outside memory
 --   rewind  the partition differs from what was read, somewhere after the offset args.keep
 -- With `restart_at`, the caller must read from there and not from the committed offset. The verdict `stale` means that
 -- args.token is no longer the reader's.
@@ -108,6 +109,12 @@ function steps.note()
     end
     redis.call('HSET', progress_key, 'floor', math.max(floor, args.floor))
     add_anchor(args.anchor)
+    if args.deferring then
+        redis.call('SADD', key('deferring'), args.log)
+        redis.call('PEXPIRE', key('deferring'), LOST_TTL_MS)
+    else
+        redis.call('SREM', key('deferring'), args.log)
+    end
     if not progress.replaced_floor and redis.call('HEXISTS', key('fleet'), 'era') == 1 then
         remove_pins_below(args.floor)
     end
