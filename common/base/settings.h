@@ -44,7 +44,8 @@ struct settings {
     struct text_list preload;
 
     int64_t concurrency, max_sandboxes, pool_size, pool_growth, backlog_mb;
-    int64_t memory_headroom_mb, total_memory_mb, user_concurrency, user_sandboxes; /* For the last three, 0 is no limit. */
+    int64_t memory_headroom_mb, total_memory_mb, user_concurrency,
+        user_sandboxes; /* For the last three, 0 is no limit. */
     int64_t drain_timeout_ms, result_ttl_ms, lease_ms, slot_timeout_ms, unreachable_timeout_ms;
     int64_t guest_grace_ms, sweep_interval_ms;
     int64_t artifact_ttl_ms, checkpoint_ttl_ms;

@@ -101,7 +101,8 @@ static json_t *describe_request(const struct sandbox_queue *queue) {
     return value_pack("{ss ss* sI sI sI sI sb sb}", "backend", queue->kind.backend, "image", queue->kind.image,
                       "memory_mb", (json_int_t)queue->kind.memory_mb, "count", (json_int_t)count, "with_image",
                       (json_int_t)above.with_image, "without_image", (json_int_t)above.without_image, "may_wait",
-                      sandbox_queue_may_wait_elsewhere(queue), "may_suspend", sandbox_queue_may_suspend_elsewhere(queue));
+                      sandbox_queue_may_wait_elsewhere(queue), "may_suspend",
+                      sandbox_queue_may_suspend_elsewhere(queue));
 }
 
 static struct sandbox_queue *last_asked(const struct placement *placement) {

@@ -10,11 +10,11 @@ enum usage {
     USAGE_SANDBOXES,
     USAGE_SPARES,
     USAGE_READY_SPARES,
-    USAGE_RECLAIMABLE,   /* Sandboxes that will end or may be ended: spares, sessionless jobs' and durable sessions'. */
+    USAGE_RECLAIMABLE, /* Sandboxes that will end or may be ended: spares, sessionless jobs' and durable sessions'. */
     USAGE_RECLAIMABLE_MB, /* The sum of their memory limits. */
-    USAGE_SUSPENDABLE, /* Those of them that belong to durable sessions, and are idle. */
-    USAGE_LIMITS_MB,     /* The sum of the sandboxes' memory limits. */
-    USAGE_UNMEASURED_MB, /* An allowance for sandboxes that are too new for the measure of free memory to show. */
+    USAGE_SUSPENDABLE,    /* Those of them that belong to durable sessions, and are idle. */
+    USAGE_LIMITS_MB,      /* The sum of the sandboxes' memory limits. */
+    USAGE_UNMEASURED_MB,  /* An allowance for sandboxes that are too new for the measure of free memory to show. */
     USAGE_OFFERS,
     USAGE_REPLY_BYTES,
     USAGE_COUNT,

@@ -16,7 +16,7 @@ struct sandbox_queue {
     struct sandbox_kind kind;
     bool placed; /* Other workers have placed these jobs here. */
     struct fair_queue tickets;
-    bool accepted_here; /* As of the last tick. */
+    bool accepted_here;     /* As of the last tick. */
     int64_t accepted_at_ms; /* When any worker last accepted this kind. */
 
     /* What Redis last said of the other workers. */

@@ -211,8 +211,7 @@ static enum prospect prospect_of(const struct ticket *ticket) {
         return queue->asked && waited_ms >= timeout_ms && now_ms - queue->accepted_at_ms > timeout_ms ? PROSPECT_NONE
                                                                                                       : PROSPECT_GOOD;
     bool vacant = queue->best.with_image > 0 || queue->best.without_image > 0;
-    return !queue->accepted_here || (vacant && waited_ms >= RETURN_AFTER_MS) ? PROSPECT_ELSEWHERE
-                                                                                      : PROSPECT_GOOD;
+    return !queue->accepted_here || (vacant && waited_ms >= RETURN_AFTER_MS) ? PROSPECT_ELSEWHERE : PROSPECT_GOOD;
 }
 
 static void tell_prospect(struct fair_entry *entry) {
