@@ -1,4 +1,4 @@
-"""Several workers as one fleet: a burst under skewed keys, a light user beside a flood, and another worker's sandbox."""
+"""Workers as one fleet: bursts under skewed keys, a light user beside a flood, and another worker's sandbox."""
 
 import math
 import time

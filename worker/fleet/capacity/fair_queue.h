@@ -34,7 +34,7 @@ struct fair_entry {
     struct fair_entry *prev, *next;
 };
 
-void fair_entry_open(struct fair_users *users, struct fair_entry *entry, const char *user);
+void fair_entry_open(struct fair_users *users, struct fair_entry *entry, const char *name);
 void fair_entry_close(struct fair_users *users, struct fair_entry *entry);
 void fair_user_add_held(struct fair_users *users, struct fair_user *user, int64_t change);
 bool fair_entry_precedes(const struct fair_entry *entry, const struct fair_entry *other); /* Of different queues. */

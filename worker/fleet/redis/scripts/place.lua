@@ -39,8 +39,8 @@ local function count_tokens_on_their_way()
     return redis.call('ZCARD', tokens)
 end
 
-local function note_report()
-    local report, wake, coming = args.report, {}, count_tokens_on_their_way()
+local function note_report(report)
+    local wake, coming = {}, count_tokens_on_their_way()
     for backend in pairs(room_of(args.worker).vacancies) do
         if not report.vacancies[backend] then
             redis.call('ZREM', key('vacancies', backend), args.worker)
@@ -151,12 +151,17 @@ local function find(request)
     return found
 end
 
-local found = args.request and find(args.request)
-if found and not found.grants[1] and args.request.may_suspend then
-    args.request.backend, args.request.may_wait = args.request.backend .. ':suspending', false
-    found.grants = find(args.request).grants
+local function find_or_suspend(request)
+    local found = find(request)
+    if not found.grants[1] and request.may_suspend then
+        request.backend, request.may_wait = request.backend .. ':suspending', false
+        found.grants = find(request).grants
+    end
+    return found
 end
-local wake = note_report()
+
+local found = args.request and find_or_suspend(args.request)
+local wake = note_report(args.report)
 if args.images then
     note_images(args.images)
 end

@@ -1,4 +1,4 @@
--- Suspends durable sessions that are idle, to make room. args.idle lists them as {session, sandbox}. The answer's
+-- Suspends idle durable sessions, to make room. args.idle lists them as {session, sandbox}. The answer's
 -- `kept` has the sandboxes of those that have no checkpoint or are no longer idle. One whose checkpoint may be out of
 -- date is in neither list, so the caller asks again.
 --
