@@ -12,7 +12,9 @@
 
 /* Control records wait for no job, so they pile up only while Redis or the brokers are down. */
 #define CONTROL_MAX_BYTES (4 * MIB)
-#define TICKS_PER_UPDATE 4           /* Partitions take turns, so that no job waits behind a script for each of them. */
+/* Partitions take turns in groups. A group shares its fetches of anchors, and no job waits behind many scripts. */
+#define TICKS_PER_UPDATE 4
+#define PARTITIONS_PER_GROUP 32
 #define SILENCE_MS 100               /* No topic is deleted, created and filled again in less. */
 #define OFFSETS_MAX_BYTES (16 * MIB) /* Of the queues of deferred records, for all namespaces. */
 #define FETCH_MAX_BYTES (2 * MIB)    /* Their tasks are all opened in one turn of the loop. */
@@ -434,9 +436,10 @@ void backlog_reach_end(struct backlog *backlog, bool control, int32_t number, in
 }
 
 void backlog_tick(struct backlog *backlog) {
-    unsigned turn = backlog->ticks++;
+    unsigned tick = backlog->ticks++, index = 0;
     for (struct partition *partition = backlog->partitions; partition; partition = partition->hh.next) {
-        if (turn++ % TICKS_PER_UPDATE == 0 || !progress_is_trusted(partition->progress) || backlog->context->draining) {
+        bool has_turn = (tick + index++ / PARTITIONS_PER_GROUP) % TICKS_PER_UPDATE == 0;
+        if (has_turn || !progress_is_trusted(partition->progress) || backlog->context->draining) {
             partition->floor = floor_of(partition);
             progress_update(partition->progress, partition->floor, budget_has_deferred(partition->deferred));
         }

@@ -1,7 +1,7 @@
 #include "worker/fleet/upkeep/journal.h"
 
 #include <openssl/crypto.h>
-#include <openssl/hmac.h>
+#include <openssl/evp.h>
 #include <openssl/sha.h>
 #include <string.h>
 
@@ -12,14 +12,31 @@
 #define NOTE_VERSION 1
 #define MAX_COUNT ((int64_t)1 << 46) /* Lua prints larger numbers inexactly. */
 
+/* HMAC() looks up its algorithms for each call, which takes longer than signing a note. Loop thread only. */
+static EVP_MAC_CTX *shared_hmac(void) {
+    static EVP_MAC_CTX *hmac;
+    if (!hmac) {
+        EVP_MAC *algorithm = must(EVP_MAC_fetch(NULL, "HMAC", NULL));
+        hmac = must(EVP_MAC_CTX_new(algorithm));
+        EVP_MAC_free(algorithm);
+        char digest[] = "SHA256";
+        OSSL_PARAM parameters[] = {OSSL_PARAM_utf8_string("digest", digest, sizeof digest - 1), OSSL_PARAM_END};
+        if (!EVP_MAC_CTX_set_params(hmac, parameters))
+            abort();
+    }
+    return hmac;
+}
+
 /* A note is this signature, and then a MessagePack map. */
 static void sign(unsigned char out[SHA256_DIGEST_LENGTH], struct note_key key, enum note_kind kind, const char *body,
                  size_t len) {
-    scoped_buffer struct buffer message = {0};
-    buffer_printf(&message, "%d %d %s\n", NOTE_VERSION, kind, key.sandbox);
-    buffer_append(&message, body, len);
-    must(HMAC(EVP_sha256(), key.secret, (int)strlen(key.secret), (const unsigned char *)message.data, message.len, out,
-              NULL));
+    scoped_text char *purpose = text_format("%d %d %s\n", NOTE_VERSION, kind, key.sandbox);
+    EVP_MAC_CTX *hmac = shared_hmac();
+    if (!EVP_MAC_init(hmac, (const unsigned char *)key.secret, strlen(key.secret), NULL) ||
+        !EVP_MAC_update(hmac, (const unsigned char *)purpose, strlen(purpose)) ||
+        !EVP_MAC_update(hmac, (const unsigned char *)body, len) ||
+        !EVP_MAC_final(hmac, out, NULL, SHA256_DIGEST_LENGTH))
+        abort();
 }
 
 json_t *journal_sign(struct note_key key, enum note_kind kind, json_t *fields) {
