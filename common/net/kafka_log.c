@@ -115,7 +115,8 @@ static void on_log(const rd_kafka_t *kafka, int level, const char *facility, con
     if (level >= LOG_DEBUG) /* What -X debug prints includes credentials and records. */
         return;
     /* One list of -X options serves both kinds of client. */
-    if (strcmp(facility, "CONFWARN") == 0 && strstr(message, "will be ignored by this"))
+    if (strcmp(facility, "CONFWARN") == 0 &&
+        (strstr(message, "will be ignored by this") || strstr(message, "is experimental")))
         return;
     report(level <= LOG_WARNING ? LOG_LEVEL_WARN : LOG_LEVEL_DEBUG, message);
 }

@@ -9,7 +9,7 @@ add_test(NAME simulation_b COMMAND simulation 1001 1000)
 add_test(NAME simulation_host_drain COMMAND simulation 1 300 host_drain) # Most other traits exclude it.
 add_test(NAME simulation_replaced COMMAND simulation 1 300 recreation truncation gaps crashes rebalances)
 add_test(NAME simulation_rollback COMMAND simulation 1 300 rollback two_primaries crashes durable repeats)
-add_test(NAME simulation_placement COMMAND simulation 1 300 tight sick low_memory caps durable lost_mail drains)
+add_test(NAME simulation_placement COMMAND simulation 1 300 tight unhealthy low_memory caps durable lost_mail drains)
 add_test(NAME simulation_crowded COMMAND simulation 1 100 crowded crashes drains rebalances)
 add_test(NAME simulation_scale COMMAND simulation scale)
 foreach(scenario skewed flood capped nested rare_images silent)

@@ -181,11 +181,11 @@ static void fill_redis(void *unused) {
     sim_after(sim_between(100, 1500), NULL, mend_redis, NULL);
 }
 
-static void sicken(void *arg) {
+static void cut_from_engine(void *arg) {
     struct node *node = arg;
-    node->sick_from_ms = sim.now_ms;
-    node->sick_until_ms = sim.now_ms + sim_between(1000, 6000);
-    sim_trace("%s loses its engine until %lld", node->id, (long long)(node->sick_until_ms - sim.began_at_ms));
+    node->unhealthy_from_ms = sim.now_ms;
+    node->unhealthy_until_ms = sim.now_ms + sim_between(1000, 6000);
+    sim_trace("%s loses its engine until %lld", node->id, (long long)(node->unhealthy_until_ms - sim.began_at_ms));
     for (struct guest *guest = sim.guests; guest < sim.guests + sim.guest_count; guest++)
         if (guest->link && guest->link->node == node)
             link_break(guest->link, ERROR_TRANSIENT);
@@ -203,8 +203,8 @@ void faults_plan(void) {
         for (int64_t i = has(trait) ? sim_between(1, trait == EXPIRY ? 12 : 3) : 0; i > 0; i--)
             sim_after(sim_between(100, BUSY_MS), NULL, strike, which);
     }
-    if (has(SICK))
-        sim_after(sim_between(0, BUSY_MS / 2), NULL, sicken, &sim.nodes[sim_between(0, 2)]);
+    if (has(UNHEALTHY))
+        sim_after(sim_between(0, BUSY_MS / 2), NULL, cut_from_engine, &sim.nodes[sim_between(0, 2)]);
     if (has(REDIS_FULL))
         sim_after(sim_between(100, BUSY_MS), NULL, fill_redis, NULL);
     if (has(HOST_LOSS) || has(HOST_DRAIN))

@@ -19,7 +19,7 @@ static const char *const trait_names[TRAIT_COUNT] = {
     "crashes",       "freezes",    "cuts",       "drains",        "rebalances",     "redis_outage", "redis_full",
     "data_loss",     "expiry",     "lost_mail",  "engine_outage", "sandbox_deaths", "host_loss",    "host_drain",
     "store_outage",  "recreation", "truncation", "gaps",          "no_sweep",       "pool",         "tight",
-    "short_idle",    "repeats",    "signals",    "poison",        "durable",        "scattered",    "sick",
+    "short_idle",    "repeats",    "signals",    "poison",        "durable",        "scattered",    "unhealthy",
     "low_memory",    "caps",       "rollback",   "two_primaries", "slow_listing",   "lost_acks",    "old_guests",
     "short_journal", "forgery",    "skewed",     "flood",         "capped",         "nested",       "rare_images",
     "silent",        "crowded"};

@@ -1,4 +1,4 @@
-/* That no job is refused, and no sandbox is tried on a sick worker, while another worker has room. */
+/* That no job is refused, and no sandbox is tried on an unhealthy worker, while another worker has room. */
 #include "tests/simulation/sim.h"
 
 #define NOTICE_MS 600 /* For a worker's room to become known to the others. */
@@ -35,10 +35,10 @@ void check_full(const struct node *refuser) {
 }
 
 void check_creation(const struct node *creator) {
-    bool sick = sim.now_ms < creator->sick_until_ms && sim.now_ms > creator->sick_from_ms + NOTICE_MS;
-    const struct node *roomy = sick && !has(POOL) ? find_roomy(creator, 0) : NULL;
+    bool unhealthy = sim.now_ms < creator->unhealthy_until_ms && sim.now_ms > creator->unhealthy_from_ms + NOTICE_MS;
+    const struct node *roomy = unhealthy && !has(POOL) ? find_roomy(creator, 0) : NULL;
     if (roomy)
-        sim_violation("%s tried its sick backend, though %s had room", creator->id, roomy->id);
+        sim_violation("%s tried its unhealthy backend, though %s had room", creator->id, roomy->id);
     if (site_lacks_memory(creator))
         sim_violation("%s created a sandbox on a site without free memory", creator->id);
 }

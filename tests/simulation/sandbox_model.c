@@ -3,7 +3,6 @@
 #include <string.h>
 
 #include "tests/simulation/sim.h"
-#include "worker/sandbox/listing.h"
 
 struct call {
     struct node *node;
@@ -14,7 +13,7 @@ struct call {
     created_fn *created;
     done_fn *done;
     listed_fn *listed;
-    listing_fn *listing;
+    site_listed_fn *listing;
     struct sandbox_ref *refs;
     size_t count;
     void *arg;
@@ -34,7 +33,7 @@ bool site_answers(int site) {
 }
 
 static bool site_answers_to(const struct node *node, int site) {
-    return site_answers(site) && sim.now_ms >= node->sick_until_ms;
+    return site_answers(site) && sim.now_ms >= node->unhealthy_until_ms;
 }
 
 static int site_of(const struct node *node) {
@@ -163,7 +162,7 @@ static void destroy(void *arg) {
         sim_trace("%s destroys %s", call->node->id, guest->ref.id);
         if (!guest->creator)
             sim_violation("another fleet's sandbox was destroyed");
-        else if (is_wanted_spare(guest) && !sim.rollbacks && !has(ENGINE_OUTAGE) && !has(SICK) && !has(HOST_LOSS))
+        else if (is_wanted_spare(guest) && !sim.rollbacks && !has(ENGINE_OUTAGE) && !has(UNHEALTHY) && !has(HOST_LOSS))
             sim_violation("a live worker's spare sandbox was destroyed");
         guest_kill(guest);
     }
@@ -188,8 +187,8 @@ void sandboxes_list(struct sandboxes *all, const char *fleet, const char *namesp
     sim_after(sim_between(5, 150), call->node, end_call, call);
 }
 
-void listing_start(struct sandboxes *all, const char *site, const char *fleet, const char *namespace, listing_fn *done,
-                   void *arg) {
+void sandboxes_list_site(struct sandboxes *all, const char *site, const char *fleet, const char *namespace,
+                         site_listed_fn *done, void *arg) {
     struct call *call = call_open(all, arg);
     call->listing = done;
     call->failed = !site_answers_to(call->node, site_number(site));

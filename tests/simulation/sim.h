@@ -48,7 +48,7 @@ enum trait {
     POISON,
     DURABLE,
     SCATTERED,     /* A session's jobs go to any partition, as when partitions are added. */
-    SICK,          /* One worker is cut off from its engine. */
+    UNHEALTHY,     /* One worker is cut off from its engine. */
     LOW_MEMORY,    /* One site has no memory to spare. */
     CAPS,          /* The user may run few jobs at once. */
     ROLLBACK,      /* Redis fails over, and loses its last writes. */
@@ -127,7 +127,7 @@ struct node {
     json_t *sites, *images;
     bool dead, draining, leaving, troubled; /* A fault has made it miss heartbeats. */
     int64_t frozen_until_ms, redis_cut_until_ms, kafka_cut_until_ms, drain_deadline_ms;
-    int64_t sick_from_ms, sick_until_ms, lacked_room_at_ms;
+    int64_t unhealthy_from_ms, unhealthy_until_ms, lacked_room_at_ms;
     int64_t request_at_ms, reply_at_ms; /* Of its last, to keep the connection in order. */
     bool in_group, left_group, pumping;
     int generation;

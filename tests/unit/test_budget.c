@@ -101,13 +101,13 @@ static bool arrive(int session, int user, size_t size) {
 }
 
 static void fetch(void) {
-    struct budget_wish wishes[100];
-    size_t count = budget_list_wishes(scene.partition, wishes, COUNT_OF(wishes), MIB);
-    for (const struct budget_wish *wish = wishes; wish < wishes + count; wish++) {
+    struct budget_candidate candidates[100];
+    size_t count = budget_list_candidates(scene.partition, candidates, COUNT_OF(candidates), MIB);
+    for (const struct budget_candidate *candidate = candidates; candidate < candidates + count; candidate++) {
         struct budget_charge charge;
-        if (budget_take(wish, record_at(wish->offset), &charge)) {
-            scene.jobs[wish->offset].charge = charge;
-            note_given(wish->offset);
+        if (budget_take(candidate, record_at(candidate->offset), &charge)) {
+            scene.jobs[candidate->offset].charge = charge;
+            note_given(candidate->offset);
         }
     }
 }

@@ -53,8 +53,6 @@ struct stream_hooks {
     void (*ended)(void *arg, const struct error *err);
 };
 
-typedef void site_listed_fn(void *arg, const struct sandbox_ref *refs, size_t count, const struct error *err);
-
 /* The calls mean what those of sandboxes.h do. Each ends in bounded time with exactly one callback, which may run
  * before the call returns. A spec is lent until its callback; a ref, only for the call. */
 struct backend {

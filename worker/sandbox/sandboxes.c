@@ -1,6 +1,7 @@
 #include "worker/sandbox/sandboxes.h"
 
 #include <assert.h>
+#include <stdio.h>
 #include <string.h>
 #include <utlist.h>
 
@@ -331,6 +332,18 @@ void sandboxes_list(struct sandboxes *all, const char *fleet, const char *namesp
         if (entry->prepared)
             entry->site->backend->list(entry->site, fleet, namespace, on_listed, part_open(call, entry));
     call_release(call);
+}
+
+void sandboxes_list_site(struct sandboxes *all, const char *site, const char *fleet, const char *namespace,
+                         site_listed_fn *listed, void *arg) {
+    struct sandbox_ref anywhere = {.id = "any"};
+    (void)snprintf(anywhere.site, sizeof anywhere.site, "%s", site);
+    struct error err;
+    struct site *found = sandboxes_find(all, &anywhere, &err);
+    if (found)
+        found->backend->list(found, fleet, namespace, listed, arg);
+    else
+        listed(arg, NULL, 0, &err);
 }
 
 void sandboxes_close(struct sandboxes *all) {

@@ -201,26 +201,26 @@ void scheduler_run(struct scheduler *scheduler) {
     scheduler->hooks->ran(scheduler->arg);
 }
 
-static enum prospect prospect_of(const struct ticket *ticket) {
+static enum wait_status status_of(const struct ticket *ticket) {
     const struct sandbox_queue *queue = ticket->sandbox_queue;
     int64_t now_ms = clock_steady_ms(), waited_ms = now_ms - ticket->waiting_since_ms;
     int64_t timeout_ms = ticket->scheduler->context->settings->slot_timeout_ms;
     if (!queue)
-        return PROSPECT_GOOD;
+        return WAIT_GOES_ON;
     if (!queue->placed)
-        return queue->asked && waited_ms >= timeout_ms && now_ms - queue->accepted_at_ms > timeout_ms ? PROSPECT_NONE
-                                                                                                      : PROSPECT_GOOD;
+        return queue->asked && waited_ms >= timeout_ms && now_ms - queue->accepted_at_ms > timeout_ms ? WAIT_TIMED_OUT
+                                                                                                      : WAIT_GOES_ON;
     bool vacant = queue->best.with_image > 0 || queue->best.without_image > 0;
-    return !queue->accepted_here || (vacant && waited_ms >= RETURN_AFTER_MS) ? PROSPECT_ELSEWHERE : PROSPECT_GOOD;
+    return !queue->accepted_here || (vacant && waited_ms >= RETURN_AFTER_MS) ? WAIT_RETURN_JOB : WAIT_GOES_ON;
 }
 
-static void tell_prospect(struct fair_entry *entry) {
+static void tell_status(struct fair_entry *entry) {
     struct ticket *ticket = (struct ticket *)entry;
     const struct sandbox_queue *queue = ticket->sandbox_queue;
-    enum prospect prospect = prospect_of(ticket);
-    ticket->hooks->still_waiting(ticket->owner, prospect,
-                                 prospect == PROSPECT_NONE ? room_shortage(queue->room, queue->tenant, &queue->kind)
-                                                           : NULL);
+    enum wait_status status = status_of(ticket);
+    ticket->hooks->still_waiting(ticket->owner, status,
+                                 status == WAIT_TIMED_OUT ? room_shortage(queue->room, queue->tenant, &queue->kind)
+                                                          : NULL);
 }
 
 static void retry_permit(struct fair_entry *entry) {
@@ -252,7 +252,7 @@ static void tick_sandbox_queues(struct scheduler *scheduler, struct share *share
         if (queue->accepted_here || queue->accepted_elsewhere)
             queue->accepted_at_ms = clock_steady_ms();
         queue->must_ask = true;
-        fair_queue_visit(&queue->tickets, false, tell_prospect);
+        fair_queue_visit(&queue->tickets, false, tell_status);
         int64_t count = count_short_of_room(queue);
         short_of_room = count > short_of_room ? count : short_of_room;
     }
@@ -265,9 +265,9 @@ void scheduler_tick(struct scheduler *scheduler, const struct tenant *tenant) {
     struct ticket *exclusive = scheduler->exclusive;
     if (exclusive && clock_steady_ms() >= scheduler->turn_ends_at_ms && next_exclusive(scheduler))
         exclusive->hooks->turn_over(exclusive->owner);
-    fair_queue_visit(&share->waiting[NEED_SLOT], false, tell_prospect);
+    fair_queue_visit(&share->waiting[NEED_SLOT], false, tell_status);
     for (enum need need = NEED_JOB_PERMIT; need <= NEED_SANDBOX_PERMIT; need++) {
-        fair_queue_visit(&share->waiting[need], false, tell_prospect);
+        fair_queue_visit(&share->waiting[need], false, tell_status);
         if (can_offer(share)) /* Another worker may have freed one. */
             fair_queue_visit(&share->waiting[need], true, retry_permit);
     }

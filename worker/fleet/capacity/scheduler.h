@@ -20,17 +20,18 @@ enum need {
 };
 
 /* How a wait stands. */
-enum prospect {
-    PROSPECT_GOOD,
-    PROSPECT_ELSEWHERE, /* It was placed on this worker, and should go back to its reader. */
-    PROSPECT_NONE,      /* No worker has accepted its sandbox for --slot-timeout. */
+enum wait_status {
+    WAIT_GOES_ON,
+    WAIT_RETURN_JOB, /* It was placed on this worker, and should go back to its reader. */
+    WAIT_TIMED_OUT,  /* No worker has accepted its sandbox for --slot-timeout. */
 };
 
 struct ticket_hooks {
     void (*granted)(void *owner); /* The ticket no longer waits. With NEED_SANDBOX, the owner must take its room now. */
     void (*placed)(void *owner, const char *worker, const char *token); /* Instead: that worker should run the job. */
-    /* On each tick, for a ticket that waits for a slot, a sandbox or a permit. `limit` is a flag, for PROSPECT_NONE. */
-    void (*still_waiting)(void *owner, enum prospect prospect, const char *limit);
+    /* On each tick, for a ticket that waits for a slot, a sandbox or a permit. `limit` is a flag, for WAIT_TIMED_OUT.
+     */
+    void (*still_waiting)(void *owner, enum wait_status status, const char *limit);
     /* On each tick, once it has had NEED_EXCLUSIVE for its turn and another ticket waits for that. */
     void (*turn_over)(void *owner);
 };

@@ -35,9 +35,9 @@ struct backlog_entry {
 /* The one fetch of deferred records that is under way. */
 struct fetch {
     struct partition *partition;
-    bool outdated; /* Its wishes have been cleared. */
+    bool outdated; /* Its candidates have been cleared. */
     struct anchor anchor;
-    struct budget_wish wishes[FETCH_MAX_RECORDS];
+    struct budget_candidate candidates[FETCH_MAX_RECORDS];
 };
 
 struct backlog {
@@ -156,10 +156,10 @@ static bool entry_close(struct backlog_entry *entry) {
     partition->uncharged_bytes -= uncharged;
     partition->backlog->uncharged_bytes -= partition->name.control ? 0 : uncharged;
     partition->backlog->held_bytes -= entry->bytes;
-    bool has_wishes = budget_release(partition->deferred, &entry->charge);
+    bool has_candidates = budget_release(partition->deferred, &entry->charge);
     free(entry->held);
     free(entry);
-    return has_wishes;
+    return has_candidates;
 }
 
 static bool takes_records(const struct partition *partition) {
@@ -181,16 +181,16 @@ static bool may_fetch(const struct partition *partition) {
            progress_is_trusted(partition->progress) && clock_steady_ms() >= partition->fetch_at_ms;
 }
 
-static void take_fetched(struct partition *partition, const struct budget_wish *wishes,
+static void take_fetched(struct partition *partition, const struct budget_candidate *candidates,
                          const struct probe_answer *answer) {
     struct backlog_entry *before = partition->entries;
     int64_t lost = 0;
     for (size_t i = 0; i < answer->count; i++) {
         struct budget_charge charge;
         if (!answer->records[i]) {
-            lost += budget_skip(&wishes[i]);
-        } else if (budget_take(&wishes[i], answer->records[i], &charge)) {
-            while (before && before->offset < wishes[i].offset) /* No owner ends an entry while it receives one. */
+            lost += budget_skip(&candidates[i]);
+        } else if (budget_take(&candidates[i], answer->records[i], &charge)) {
+            while (before && before->offset < candidates[i].offset) /* No owner ends an entry while it receives one. */
                 before = before->next;
             give_to_owner(partition, answer->records[i], &charge, before);
         }
@@ -216,7 +216,7 @@ static void on_fetched(void *arg, const struct probe_answer *answer, const struc
         progress_refute(partition->progress);
     } else {
         partition->fetch_at_ms = answer->count ? 0 : clock_steady_ms() + FETCH_RETRY_MS;
-        take_fetched(partition, fetch->wishes, answer);
+        take_fetched(partition, fetch->candidates, answer);
     }
     fetch->partition = NULL;
     fetch_deferred(backlog);
@@ -230,7 +230,7 @@ static void start_fetch(struct partition *partition, size_t count) {
     fetch->anchor = partition->deferred_anchor;
     int64_t offsets[FETCH_MAX_RECORDS];
     for (size_t i = 0; i < count; i++)
-        offsets[i] = fetch->wishes[i].offset;
+        offsets[i] = fetch->candidates[i].offset;
     struct probe_order order = {.partition = partition->name.number,
                                 .offsets = offsets,
                                 .count = count,
@@ -246,8 +246,8 @@ static void fetch_deferred(struct backlog *backlog) {
     struct partition *partition = backlog->last_fetched;
     for (size_t left = HASH_COUNT(backlog->partitions); left && !backlog->fetch.partition; left--) {
         partition = partition && partition->hh.next ? partition->hh.next : backlog->partitions;
-        size_t count = may_fetch(partition) ? budget_list_wishes(partition->deferred, backlog->fetch.wishes,
-                                                                 FETCH_MAX_RECORDS, FETCH_MAX_BYTES)
+        size_t count = may_fetch(partition) ? budget_list_candidates(partition->deferred, backlog->fetch.candidates,
+                                                                     FETCH_MAX_RECORDS, FETCH_MAX_BYTES)
                                             : 0;
         if (count)
             start_fetch(partition, count);

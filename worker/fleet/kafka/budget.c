@@ -313,15 +313,15 @@ bool budget_admit(struct budget_partition *partition, const struct record *recor
     return charge->user;
 }
 
-static bool is_first(const struct budget_wish *wish) {
-    return wish->queue->deferred.first.offset == wish->offset;
+static bool is_first(const struct budget_candidate *candidate) {
+    return candidate->queue->deferred.first.offset == candidate->offset;
 }
 
-bool budget_take(const struct budget_wish *wish, const struct record *record, struct budget_charge *charge) {
+bool budget_take(const struct budget_candidate *candidate, const struct record *record, struct budget_charge *charge) {
     *charge = (struct budget_charge){0};
-    if (!is_first(wish)) /* One before it found no room. */
+    if (!is_first(candidate)) /* One before it found no room. */
         return false;
-    struct budget_queue *queue = wish->queue;
+    struct budget_queue *queue = candidate->queue;
     struct budget *budget = queue->partition->budget;
     int64_t cost = queue->first_cost = (int64_t)record_cost_bytes(record);
     if (queue->kind == QUEUE_SESSION) {
@@ -343,10 +343,10 @@ bool budget_take(const struct budget_wish *wish, const struct record *record, st
     return charge->user;
 }
 
-bool budget_skip(const struct budget_wish *wish) {
-    if (!is_first(wish))
+bool budget_skip(const struct budget_candidate *candidate) {
+    if (!is_first(candidate))
         return false;
-    remove_first(wish->queue, first_cost(wish->queue));
+    remove_first(candidate->queue, first_cost(candidate->queue));
     return true;
 }
 
@@ -388,25 +388,25 @@ bool budget_release(struct budget_partition *partition, const struct budget_char
     if (session)
         session->held_bytes -= cost;
     budget->startable -= !session || !session->held_bytes;
-    bool has_wishes = false;
+    bool has_candidates = false;
     if (partition->waiting) {
         struct queue_name name = user_queue_name(charge->user, session);
-        has_wishes = runs_low(session) || runs_low(queue_find(partition, &name));
+        has_candidates = runs_low(session) || runs_low(queue_find(partition, &name));
     }
     if (session)
         queue_close_if_empty(session);
     user_release(budget, charge->user);
-    return has_wishes;
+    return has_candidates;
 }
 
-static int compare_wishes(const void *a, const void *b) {
-    int64_t first = ((const struct budget_wish *)a)->offset, second = ((const struct budget_wish *)b)->offset;
+static int compare_candidates(const void *a, const void *b) {
+    int64_t first = ((const struct budget_candidate *)a)->offset, second = ((const struct budget_candidate *)b)->offset;
     return (first > second) - (first < second);
 }
 
 /* Every queue with room is topped up, since the records of all lie in the same batches. */
-size_t budget_list_wishes(struct budget_partition *partition, struct budget_wish *wishes, size_t max,
-                          size_t max_bytes) {
+size_t budget_list_candidates(struct budget_partition *partition, struct budget_candidate *candidates, size_t max,
+                              size_t max_bytes) {
     struct budget_queue *queue = partition->waiting;
     while (queue && !runs_low(queue))
         queue = queue->next;
@@ -415,12 +415,12 @@ size_t budget_list_wishes(struct budget_partition *partition, struct budget_wish
         struct offsets_cursor cursor = queue->deferred.first;
         int64_t left = smaller(count_fitting(queue, &(bool){false}), (int64_t)queue->deferred.count);
         for (; left && count < max && bytes < max_bytes; left--) {
-            wishes[count++] = (struct budget_wish){cursor.offset, queue};
+            candidates[count++] = (struct budget_candidate){cursor.offset, queue};
             bytes += (size_t)mean_cost(queue);
             offsets_advance(&queue->deferred, &cursor);
         }
     }
-    qsort(wishes, count, sizeof *wishes, compare_wishes);
+    qsort(candidates, count, sizeof *candidates, compare_candidates);
     return count;
 }
 

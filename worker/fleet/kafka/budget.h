@@ -27,7 +27,7 @@ struct budget_charge {
 };
 
 /* A deferred record that is worth fetching. It is valid until it is taken or skipped, or its partition is cleared. */
-struct budget_wish {
+struct budget_candidate {
     int64_t offset;
     struct budget_queue *queue;
 };
@@ -50,11 +50,13 @@ void budget_partition_close(struct budget_partition *partition); /* After each c
 
 /* For the partition's next record. True if it is to be held, under *charge, and false if it has been deferred. */
 bool budget_admit(struct budget_partition *partition, const struct record *record, struct budget_charge *charge);
-/* True if its partition now has wishes. It may have some otherwise too. */
+/* True if its partition now has candidates. It may have some otherwise too. */
 bool budget_release(struct budget_partition *partition, const struct budget_charge *charge);
 
-/* Gives at most `max` wishes, by offset, for records that cost about max_bytes. None, until a queue runs low. */
-size_t budget_list_wishes(struct budget_partition *partition, struct budget_wish *wishes, size_t max, size_t max_bytes);
-/* As budget_admit(), for each wish in turn. The room may have gone meanwhile. */
-bool budget_take(const struct budget_wish *wish, const struct record *record, struct budget_charge *charge);
-bool budget_skip(const struct budget_wish *wish); /* For a record that Kafka no longer has. False if not its turn. */
+/* Gives at most `max` candidates, by offset, for records that cost about max_bytes. None, until a queue runs low. */
+size_t budget_list_candidates(struct budget_partition *partition, struct budget_candidate *candidates, size_t max,
+                              size_t max_bytes);
+/* As budget_admit(), for each candidate in turn. The room may have gone meanwhile. */
+bool budget_take(const struct budget_candidate *candidate, const struct record *record, struct budget_charge *charge);
+bool budget_skip(
+    const struct budget_candidate *candidate); /* For a record that Kafka no longer has. False if not its turn. */

@@ -86,8 +86,8 @@ static void on_placed(void *task, const char *worker, const char *token) {
     advance(task, EVENT_PLACED, (struct input){.worker = worker, .token = token});
 }
 
-static void on_still_waiting(void *task, enum prospect prospect, const char *limit) {
-    task_advance(task, offer_judge_wait(task, prospect, limit));
+static void on_still_waiting(void *task, enum wait_status status, const char *limit) {
+    task_advance(task, offer_judge_wait(task, status, limit));
 }
 
 static void on_turn_over(void *task) {

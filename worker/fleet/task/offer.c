@@ -134,10 +134,10 @@ enum task_event offer_judge_failed_restore(struct task *task, const struct error
     return judge_failure(task, "StoreUnavailable", &why);
 }
 
-enum task_event offer_judge_wait(struct task *task, enum prospect prospect, const char *limit) {
-    if (prospect == PROSPECT_ELSEWHERE)
+enum task_event offer_judge_wait(struct task *task, enum wait_status status, const char *limit) {
+    if (status == WAIT_RETURN_JOB)
         return task_is_read_here(task) ? EVENT_OVERDUE : EVENT_END;
-    if (prospect == PROSPECT_NONE && !task->refusal) {
+    if (status == WAIT_TIMED_OUT && !task->refusal) {
         scoped_text char *message =
             text_format("no worker has room for the sandbox; the one that read the job has reached its %s", limit);
         task->refusal = result_failure("unavailable", "NoSandboxSlot", message);

@@ -18,4 +18,4 @@ enum need offer_wanted_permit(const struct script_reply *verdict); /* After EVEN
 enum task_event offer_judge_failed_sandbox(struct task *task, const struct error *err);
 enum task_event offer_judge_failed_restore(struct task *task, const struct error *err);
 /* It waits for the scheduler. Returns an event if it should wait no longer. */
-enum task_event offer_judge_wait(struct task *task, enum prospect prospect, const char *limit);
+enum task_event offer_judge_wait(struct task *task, enum wait_status status, const char *limit);

@@ -10,7 +10,6 @@
 #include "common/base/random.h"
 #include "worker/fleet/redis/stored.h"
 #include "worker/fleet/upkeep/journal.h"
-#include "worker/sandbox/listing.h"
 
 #define MAX_CHECKS 16 /* At once. Each may hold a whole journal in memory. */
 #define RETRY_MS 250
@@ -222,7 +221,8 @@ static void advance(struct site_survey *site) {
         return;
     if (site->stage == SITE_UNLISTED) {
         site->busy = true;
-        listing_start(tenant->context->io.sandboxes, site->name, tenant->fleet_id, tenant->namespace, on_listed, site);
+        sandboxes_list_site(tenant->context->io.sandboxes, site->name, tenant->fleet_id, tenant->namespace, on_listed,
+                            site);
     } else if (site->stage == SITE_CHECKING && survey->check_count < MAX_CHECKS) {
         ask(site, NULL);
     }
