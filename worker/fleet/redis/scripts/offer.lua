@@ -122,9 +122,9 @@ local function claim()
     redis.call('HSET', key(name), 'job', args.id, 'owner', args.worker, 'epoch', session.epoch,
         'log', args.record.log, 'offset', args.record.offset, 'time', args.record.time, 'claimant', args.claimant,
         'may_rerun', may_rerun() and 1 or 0, 'patience_ms', args.patience_ms, 'claimed_at', now)
-    if session.holder or session.stranded_at then
+    if session.holder or session.stranded_at or session.rescuer then
         redis.call('HDEL', key(name), 'holder', 'held', 'held_log', 'held_token', 'held_era', 'stranded_at',
-            'stranded_seen')
+            'stranded_seen', 'rescuer') -- A drain that has saved the session must save it again.
     end
     redis.call('HSET', key('job', args.id), 'hash', args.hash, 'session', name, 'user', args.user or '',
         'caption', args.caption or '')
