@@ -19,3 +19,4 @@ struct sandbox_spec {
 };
 
 typedef void created_fn(void *arg, const struct sandbox_ref *ref, const struct error *err);
+typedef void site_listed_fn(void *arg, const struct sandbox_ref *refs, size_t count, const struct error *err);

@@ -49,7 +49,6 @@ void sandboxes_destroy(struct sandboxes *all, const struct sandbox_ref *ref, don
 typedef void listed_fn(void *arg, const struct sandbox_ref *refs, size_t count);
 void sandboxes_list(struct sandboxes *all, const char *fleet, const char *namespace, listed_fn *listed, void *arg);
 /* The same for one of sandboxes_sites(), with an error if it does not answer. This callback may run at once. */
-typedef void site_listed_fn(void *arg, const struct sandbox_ref *refs, size_t count, const struct error *err);
 void sandboxes_list_site(struct sandboxes *all, const char *site, const char *fleet, const char *namespace,
                          site_listed_fn *listed, void *arg);
 
