@@ -92,6 +92,7 @@ def test_a_draining_worker_is_not_ready_and_its_successor_counts_what_it_adopts(
     idle.ok("2")
     assert [metric(second, "sandfleet_adoptions_total", kind=kind) for kind in ("job", "session")] == [1, 1]
     client.call({"op": "cancel", "target": job})
+    assert first.wait() == 0
 
 
 def test_an_outage_shows_and_hides_no_other_figure(new_fleet, services, private):

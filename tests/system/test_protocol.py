@@ -122,7 +122,7 @@ def test_the_manual_lists_every_error_name():
     text = "".join(path.read_text() for path in [*sources, *(ROOT / "worker/guest").rglob("*.c")])
     names = set(re.findall(r"""["' ]((?:[A-Z][a-z]+){2,})(?:["']| = ')""", text))
     assert {"IdConflict", "SessionIdle", "StoreFailed"} <= names
-    assert names - set(re.findall(r"`(\w+)`", (ROOT / PAGE).read_text())) - {"JavaScript"} == set()
+    assert names - set(re.findall(r"`(\w+)`", (ROOT / PAGE).read_text())) - {"JavaScript", "MessagePack"} == set()
 
 
 def test_a_worker_takes_exactly_the_jobs_that_the_schema_does(new_fleet):

@@ -10,7 +10,7 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 MUTANTS = tomllib.loads((ROOT / "tests/simulation/mutants.toml").read_text())
-SEEDS = "1000"
+SEEDS = 1000
 
 
 @pytest.fixture(scope="module")
@@ -33,6 +33,20 @@ def test_the_manual_names_each_mutant_and_none_accepts_any_violation():
     assert [rule for rule, mutant in MUTANTS.items() if re.search(mutant["violation"], unrelated)] == []
 
 
+def violations(tree, traits):
+    """Of each seed that fails, in turn. A missing rule can do several kinds of harm, and any may come first."""
+    bounded = ["prlimit", f"--data={1 << 30}"]  # Without a rule, it may allocate for ever.
+    seed = 0
+    while seed < SEEDS:
+        argv = [*bounded, tree / "build/tests/simulation/simulation", str(seed + 1), str(SEEDS - seed), *traits.split()]
+        run = subprocess.run(argv, capture_output=True, text=True, check=False)
+        print(run.stdout, run.stderr)
+        if not (failed := re.match(r"seed (\d+) \(.*?\): (.*)", run.stdout)):
+            return
+        seed = int(failed[1])
+        yield failed[2]
+
+
 @pytest.mark.timeout(1800)  # Each step waits for Redis, which a busy machine makes slow. A schedule has its own limit.
 @pytest.mark.parametrize("rule", MUTANTS)
 def test_the_simulation_fails_without(tree, rule):
@@ -45,9 +59,4 @@ def test_the_simulation_fails_without(tree, rule):
         subprocess.run(["cmake", "--build", "build", "--target", "simulation"], cwd=tree, check=True)
     finally:
         path.write_text(source)
-    bounded = ["prlimit", f"--data={1 << 30}"]  # Without a rule, it may allocate for ever.
-    argv = [*bounded, tree / "build/tests/simulation/simulation", "1", SEEDS, *mutant["traits"].split()]
-    run = subprocess.run(argv, capture_output=True, text=True, check=False)
-    print(run.stdout, run.stderr)
-    assert run.returncode == 1
-    assert re.search(mutant["violation"], run.stdout.partition("): ")[2])
+    assert any(re.search(mutant["violation"], violation) for violation in violations(tree, mutant["traits"]))

@@ -153,7 +153,8 @@ def test_a_batch_leaves_slots_for_another_namespace(new_fleet, backend):
     names = [fleet.namespace, f"{fleet.namespace}-live"]
     fleet.start_worker(namespace=names)
     batch, live = (fleet.client(namespace=name) for name in names)
-    jobs = [batch.send({"session": f"s{n}", "code": "gate()", "tools": ["gate"]}) for n in range(8)]
+    slow = {"code": "import time; time.sleep(170)", "timeout_s": 175, "stream": True}
+    jobs = [batch.send({"session": f"s{n}", **slow}) for n in range(8)]
     batch.replies.until(lambda: sum(bool(batch.events(job)) for job in jobs) >= 3, "three jobs to start")
 
     same_names = live.call({"id": jobs[0], "session": "s0", "code": "6 * 7"})
