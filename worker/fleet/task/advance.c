@@ -169,6 +169,10 @@ static enum task_event back_off(struct task *task) {
 
 /* The result is safe in Redis. The record's reader publishes it, but in a drain there may be no reader for long. */
 static enum task_event deliver(struct task *task) {
+    if (!task->result) { /* The store has it, and does not answer. */
+        task->hinted = false;
+        return EVENT_NOT_YET;
+    }
     handover_wake_reader(task);
     return task_is_read_here(task) || (task->tenant->context->draining && !task->reader) ? EVENT_REPLY : EVENT_END;
 }

@@ -126,10 +126,20 @@ static void set_result(struct task *task, json_t *result) {
                                            "the id has a result already, which could not be read");
 }
 
+/* A record may have had its reply already, and a second must be the same. */
+static bool should_wait_for_store(struct task *task, const struct error *err) {
+    return err && err->kind == ERROR_TRANSIENT && !task->repeated &&
+           task_failing_for_ms(task) < task->tenant->context->settings->unreachable_timeout_ms;
+}
+
 static void on_result_loaded(void *arg, const void *bytes, size_t len, const struct error *err) {
     struct result_call *call = arg;
-    if (call->task)
+    if (call->task && should_wait_for_store(call->task, err)) {
+        json_decref(call->task->result);
+        call->task->result = NULL;
+    } else if (call->task) {
         set_result(call->task, decode_loaded(bytes, len, err));
+    }
     call_finish(call);
 }
 
