@@ -62,7 +62,11 @@ def sizing(sections):
     rows = [
         ["Workers", each("worker"), f"{workers}, each using half a core"],
         ["Redis servers", each("Redis"), f"{shards}, each using half a core and serving namespaces of its own"],
-        ["Partitions of jobs", "A worker needs one to read jobs", f"{workers} at least; {workers * 4} to spread evenly"],
+        [
+            "Partitions of jobs",
+            "A worker needs one to read jobs",
+            f"{workers} at least; {workers * 4} to spread evenly",
+        ],
         [
             "Redis memory",
             f"{amount(costs['redis_bytes'], 'B')} for each result",

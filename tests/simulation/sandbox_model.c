@@ -188,9 +188,9 @@ void sandboxes_list(struct sandboxes *all, const char *fleet, const char *namesp
 }
 
 void sandboxes_list_site(struct sandboxes *all, const char *site, const char *fleet, const char *namespace,
-                         site_listed_fn *done, void *arg) {
+                         site_listed_fn *listed, void *arg) {
     struct call *call = call_open(all, arg);
-    call->listing = done;
+    call->listing = listed;
     call->failed = !site_answers_to(call->node, site_number(site));
     call->refs = sim_allocate(sim.guest_count * sizeof *call->refs);
     for (struct guest *guest = sim.guests; guest < sim.guests + sim.guest_count; guest++)
