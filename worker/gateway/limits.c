@@ -31,13 +31,13 @@ void limits_init(struct limits *limits, const struct settings *settings) {
     size_t wanted = (size_t)settings->max_requests;
     size_t jobs = settings->embedded ? MIN(wanted, CLIENT_EMBEDDED_MAX_JOBS) : wanted;
     size_t bytes = settings->embedded ? CLIENT_EMBEDDED_MAX_BYTES : CLIENT_DEFAULT_MAX_BYTES;
-    *limits = (struct limits){.of = {[LIMIT_JOBS] = {jobs},
-                                     [LIMIT_JOB_BYTES] = {bytes},
-                                     [LIMIT_CONTROL_JOBS] = {jobs},
-                                     [LIMIT_CONTROL_BYTES] = {MIN(bytes, CONTROL_MAX_BYTES)},
-                                     [LIMIT_REQUESTS] = {wanted + SPARE_REQUESTS},
-                                     [LIMIT_TRANSFERS] = {TRANSFERS_MAX},
-                                     [LIMIT_BODY_BYTES] = {HTTPD_ROOM_BYTES}}};
+    *limits = (struct limits){.of = {[LIMIT_JOBS] = {.capacity = jobs},
+                                     [LIMIT_JOB_BYTES] = {.capacity = bytes},
+                                     [LIMIT_CONTROL_JOBS] = {.capacity = jobs},
+                                     [LIMIT_CONTROL_BYTES] = {.capacity = MIN(bytes, CONTROL_MAX_BYTES)},
+                                     [LIMIT_REQUESTS] = {.capacity = wanted + SPARE_REQUESTS},
+                                     [LIMIT_TRANSFERS] = {.capacity = TRANSFERS_MAX},
+                                     [LIMIT_BODY_BYTES] = {.capacity = HTTPD_ROOM_BYTES}}};
 }
 
 void limits_divide(struct limits *limits) {
