@@ -217,12 +217,13 @@ static bool drain(struct import *import) {
 
 struct import *import_open(const char *file, bool tentative, const struct import_hooks *hooks) {
     struct import *import = memory_zeroed(sizeof *import);
-    *import = (struct import){.file = file,
-                              .hooks = hooks,
-                              .tentative = tentative,
-                              .limiter = {hooks->limits->text_bytes, hooks->limits->files_bytes},
-                              .stream = json_stream_open(hooks->limits->value.bytes),
-                              .broken_sessions = must(json_object())};
+    *import = (struct import){
+        .file = file,
+        .hooks = hooks,
+        .tentative = tentative,
+        .limiter = {.max_text_bytes = hooks->limits->text_bytes, .max_files_bytes = hooks->limits->files_bytes},
+        .stream = json_stream_open(hooks->limits->value.bytes),
+        .broken_sessions = must(json_object())};
     return import;
 }
 
