@@ -16,11 +16,11 @@ from packaging.specifiers import SpecifierSet
 from packaging.utils import canonicalize_name, parse_wheel_filename
 from packaging.version import Version
 
-from harness.machine import cached, locked, python, run
+from harness.frameworks import uv
+from harness.machine import locked, run
 from harness.program import BINARY
 from harness.servers.package_index import PackageIndex, make_wheel
 
-UV = "uv==0.13.8"
 SEED = int(os.environ.get("SFTEST_PARITY_SEED", 1))
 MARKERS = {
     "implementation_name": "cpython",
@@ -233,8 +233,7 @@ def index(private, tmp_path):
 @pytest.fixture
 def both(ask, index, tmp_path):
     """both(requirements) gives our pins and uv's. None means that there is no solution."""
-    folder = cached("uv", UV, lambda folder: run(python(), "-m", "pip", "install", "--target", folder, UV))
-    argv = [folder / "bin/uv", "pip", "compile", "-", "--no-config", "--no-header", "--no-annotate", "--quiet"]
+    argv = [uv(), "pip", "compile", "-", "--no-config", "--no-header", "--no-annotate", "--quiet"]
     argv += ["--default-index", index.url, "--cache-dir", tmp_path / "uv", "--only-binary", ":all:"]
     argv += ["--python", sys.executable, "--python-version", "3.12.4", "--python-platform", "x86_64-manylinux_2_28"]
 
