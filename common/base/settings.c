@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "common/base/host.h"
 #include "common/base/memory.h"
 #include "common/base/settings/value.h"
 
@@ -208,6 +209,25 @@ static int reconcile_bounds(const struct parser *parser) {
     return 0;
 }
 
+static int reconcile_hosts(const struct parser *parser) {
+    struct settings *settings = parser->settings;
+    const char *origin = entry_at(parser, AT(hosts))->origin, *bound = entry_at(parser, AT(allowed_hosts))->origin;
+    if (settings->hosts.count && settings->defaults.network)
+        return error_set(parser->err, ERROR_INVALID, "%s must not come with %s, which reaches any host", origin,
+                         entry_at(parser, AT(defaults.network))->origin);
+    if (settings->hosts.count > HOSTS_MAX_COUNT)
+        return error_set(parser->err, ERROR_INVALID, "%s: expected at most %d hosts", origin, HOSTS_MAX_COUNT);
+    for (size_t i = 0; i < settings->hosts.count; i++) {
+        const char *text = settings->hosts.items[i];
+        struct host host;
+        if (!settings->allowed_hosts_stated)
+            text_list_add(&settings->allowed_hosts, text, strlen(text));
+        if (!host_parse_pattern(&host, text, strlen(text)) || !hosts_cover(&settings->allowed_hosts, &host))
+            return error_set(parser->err, ERROR_INVALID, "%s: %s is more than %s allows", origin, text, bound);
+    }
+    return 0;
+}
+
 static int check_together(const struct parser *parser) {
     struct settings *settings = parser->settings;
     const char *origin = entry_at(parser, AT(namespaces))->origin;
@@ -220,12 +240,13 @@ static int check_together(const struct parser *parser) {
                          entry_at(parser, AT(replication))->origin);
     settings->backend_stated = *entry_at(parser, AT(backend))->origin;
     settings->writable_cap_stated = *entry_at(parser, AT(caps.writable))->origin;
+    settings->allowed_hosts_stated = *entry_at(parser, AT(allowed_hosts))->origin;
     settings->image_stated = *entry_at(parser, AT(image))->origin;
     settings->log_level_stated = *entry_at(parser, AT(log_level))->origin;
     for (const struct entry *entry = parser->entries; entry < parser->entries + parser->count; entry++)
         if (!entry->own && entry->flags.count && entry->row->commands == COMMANDS_WORKING)
             settings->worker_flag = entry->row->flag;
-    return reconcile_bounds(parser);
+    return reconcile_bounds(parser) < 0 ? -1 : reconcile_hosts(parser);
 }
 
 /* The XDG specification has a relative path ignored. */

@@ -7,6 +7,7 @@
 #include "common/base/backend_table.h"
 #include "common/base/base64.h"
 #include "common/base/clock.h"
+#include "common/base/host.h"
 #include "common/base/memory.h"
 #include "common/base/settings.h"
 #include "common/wire/job_rules.h"
@@ -141,6 +142,15 @@ static json_t *rule_workdir(struct reading *reading, const struct field *field, 
     return rule_path(reading, field, value);
 }
 
+static json_t *rule_host(struct reading *reading, const struct field *field, json_t *value) {
+    struct host host;
+    char normal[HOST_TEXT_SIZE];
+    if (!value_is_text(value) || !host_parse_pattern(&host, json_string_value(value), json_string_length(value)))
+        return rule_refuse(reading, "must be " HOST_PATTERN_FORMS);
+    host_format(normal, &host);
+    return must(json_string_nocheck(normal));
+}
+
 /* "TERM", "sigterm" and 15 all become 15. The numbers are the same on x86-64 and AArch64. */
 static json_t *rule_signal(struct reading *reading, const struct field *field, json_t *value) {
     if (!value_is_text(value))
@@ -195,6 +205,7 @@ static json_t *rule_tool_error(struct reading *reading, const struct field *fiel
 
 static const struct field argument = {.rule = rule_text, .most = ARGUMENT_MAX_BYTES};
 static const struct field pattern = {.rule = rule_text, .least = 1, .most = 1000};
+static const struct field host_pattern = {.rule = rule_host};
 static const struct field module = {.rule = rule_printable, NAME_SIZE};
 static const struct field package = {.rule = rule_printable, .least = 1, .most = 256};
 static const struct field session = {.rule = rule_name, NAME_SIZE};
@@ -222,6 +233,7 @@ static const struct field sandbox_fields[] = {
     {"max_processes", rule_integer, .least = 1, .most = NUMBER_MAX},
     {.name = "subprocesses", .rule = rule_flag},
     {.name = "network", .rule = rule_flag},
+    {"hosts", rule_set, .most = HOSTS_MAX_COUNT, .inner = &host_pattern},
     {"idle_timeout_s", rule_real, .least = 0.001, .most = NUMBER_MAX},
     {.name = "durable", .rule = rule_flag},
     {"allowed_imports", rule_set, .most = 1000, .inner = &module},

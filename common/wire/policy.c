@@ -3,6 +3,7 @@
 #include <fnmatch.h>
 #include <string.h>
 
+#include "common/base/host.h"
 #include "common/base/memory.h"
 #include "common/wire/job_paths.h"
 
@@ -104,6 +105,24 @@ static int check_allowed(const json_t *stated, const char *field, bool allowed, 
     return 0;
 }
 
+static int check_hosts(const struct text_list *allowed, const json_t *stated, struct error *err) {
+    size_t index;
+    const json_t *item;
+    json_array_foreach (value_get(stated, "hosts"), index, item) {
+        struct host host;
+        if (value_get_flag(stated, "network"))
+            return error_set(err, ERROR_INVALID, "sandbox.hosts: must not come with network, which reaches any host");
+        if (host_parse_pattern(&host, json_string_value(item), json_string_length(item)) && hosts_cover(allowed, &host))
+            continue;
+        scoped_buffer struct buffer listed = {0};
+        for (size_t i = 0; i < allowed->count; i++)
+            buffer_printf(&listed, "%s%s", i ? ", " : "", allowed->items[i]);
+        return error_set(err, ERROR_INVALID, "sandbox.hosts: \"%s\" is not allowed on this fleet (--allowed-hosts: %s)",
+                         json_string_value(item), listed.len ? listed.data : "none");
+    }
+    return 0;
+}
+
 int policy_check(const struct settings *settings, const struct job *job, struct error *err) {
     const struct sandbox_limits *caps = &settings->caps;
     const json_t *stated = job->sandbox;
@@ -118,12 +137,46 @@ int policy_check(const struct settings *settings, const struct job *job, struct 
         check_cap(stated, "sandbox.", "idle_timeout_s", (double)caps->idle_timeout_ms / 1000, err) < 0 ||
         check_allowed(stated, "network", caps->network, err) < 0 ||
         check_allowed(stated, "writable", caps->writable, err) < 0 ||
-        check_allowed(stated, "subprocesses", caps->subprocesses, err) < 0)
+        check_allowed(stated, "subprocesses", caps->subprocesses, err) < 0 ||
+        check_hosts(&settings->allowed_hosts, stated, err) < 0)
         return -1;
     const char *backend = stated_backend(settings, stated), *image = value_get_text(stated, "image");
     if (strcmp(backend, settings->backend) != 0 && !text_list_has(&settings->allowed_backends, backend))
         return refuse_unlisted("backend", backend, settings->backend, &settings->allowed_backends, err);
     return image ? check_image(settings, backend, image, err) : 0;
+}
+
+static int compare_text(const void *a, const void *b) {
+    return strcmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+/* In the normal form of a job's, so that a job may state the default again. */
+static json_t *default_hosts(const struct text_list *given) {
+    struct text_list normal = {0};
+    for (size_t i = 0; i < given->count; i++) {
+        struct host host;
+        char text[HOST_TEXT_SIZE];
+        host_parse_pattern(&host, given->items[i], strlen(given->items[i]));
+        host_format(text, &host);
+        if (!text_list_has(&normal, text))
+            text_list_add(&normal, text, strlen(text));
+    }
+    if (normal.count)
+        qsort((void *)normal.items, normal.count, sizeof *normal.items, compare_text);
+    json_t *hosts = text_list_value(&normal);
+    text_list_free(&normal);
+    return hosts;
+}
+
+/* A job that states `hosts` or `network` does not get the other by default. */
+static void add_hosts(json_t *options, const struct settings *settings, const json_t *stated) {
+    scoped_json json_t *hosts = json_incref(value_get(stated, "hosts"));
+    if (hosts && !value_get(stated, "network"))
+        json_object_set_new(options, "network", json_false());
+    if (!hosts && !value_get(stated, "network") && settings->hosts.count)
+        hosts = default_hosts(&settings->hosts);
+    if (json_array_size(hosts))
+        json_object_set(options, "hosts", hosts);
 }
 
 /* These are left out unless they are set, so that the options of a default sandbox stay those of release 0.1.0. */
@@ -135,6 +188,7 @@ static void add_level_2_options(json_t *options, const struct settings *settings
         json_object_set(options, "workdir", value_get(stated, "workdir"));
     if (json_object_size(value_get(stated, "env")))
         json_object_set(options, "env", value_get(stated, "env"));
+    add_hosts(options, settings, stated);
 }
 
 json_t *policy_options(const struct settings *settings, const json_t *stated) {

@@ -16,6 +16,7 @@ int policy_check(const struct settings *settings, const struct job *job, struct 
 
 /* Every sandbox option of a new session: those stated (a valid job's, or NULL) over the defaults. Equal options are
  * equal values: `cpus` and `idle_timeout_s` are always reals, and `allowed_imports` is sorted, or null for no limit.
- * `writable`, `workdir` and `env` are absent unless they are set. `image` is the one that the backend will really use.
+ * `writable`, `workdir`, `env` and `hosts` are absent unless they are set. `image` is the one that the backend will
+ * really use.
  */
 json_t *policy_options(const struct settings *settings, const json_t *stated);

@@ -234,6 +234,31 @@ static void stated_options_go_over_the_defaults(void **state) {
                        "'durable':false,'allowed_imports':[],'filesystem':true}");
 }
 
+static void hosts_are_normalised_and_must_be_covered(void **state) {
+    assert_policy("'sandbox':{'hosts':['a.test']}",
+                  "sandbox.hosts: \"a.test\" is not allowed on this fleet (--allowed-hosts: none)");
+    text_list_add(&settings.allowed_hosts, "*.test", 6);
+    assert_policy("'sandbox':{'hosts':['a.test:22']}",
+                  "sandbox.hosts: \"a.test:22\" is not allowed on this fleet (--allowed-hosts: *.test)");
+    settings.caps.network = settings.defaults.network = true;
+    assert_policy("'sandbox':{'hosts':['a.test'],'network':true}",
+                  "sandbox.hosts: must not come with network, which reaches any host");
+    assert_policy("'sandbox':{'hosts':['b.test:443','*.A.test.','B.test:443']}", NULL);
+    scoped_json json_t *options = policy_options(&settings, job.sandbox);
+    assert_is(value_get(options, "hosts"), "['*.a.test','b.test:443']");
+    assert_false(value_get_flag(options, "network"));
+
+    settings.caps.network = settings.defaults.network = false;
+    text_list_add(&settings.hosts, "B.test", 6);
+    text_list_add(&settings.hosts, "a.test", 6);
+    scoped_json json_t *usual = policy_options(&settings, NULL);
+    assert_is(value_get(usual, "hosts"), "['a.test','b.test']");
+    assert_policy("'sandbox':{'hosts':[]}", NULL);
+    scoped_json json_t *closed = policy_options(&settings, job.sandbox);
+    assert_null(value_get(closed, "hosts"));
+    text_list_free(&settings.hosts);
+}
+
 static void a_reply_has_every_field_and_the_records_own_envelope(void **state) {
     assert_valid("'code':'','session':'s','meta':{'m':1}");
     scoped_json json_t *result = parse("{'id':'stored','status':'ok','stdout':'hi','value':[],'metrics':{'cpu_ms':2}}");
@@ -261,6 +286,7 @@ int main(void) {
         cmocka_unit_test(no_depth_makes_a_frame_or_a_reply_unreadable),
         cmocka_unit_test(the_operators_caps_and_lists_hold),
         cmocka_unit_test(stated_options_go_over_the_defaults),
+        cmocka_unit_test(hosts_are_normalised_and_must_be_covered),
         cmocka_unit_test(a_reply_has_every_field_and_the_records_own_envelope),
     };
     settings_init(&settings);

@@ -40,11 +40,19 @@ int session_flags_apply(const struct session_flags *flags, json_t *job, struct e
             return -1;
     if (flag_set_text(job, "session", flags->session, err) < 0 || flag_set_text(job, "user", flags->user, err) < 0 ||
         flag_set_text(job, "cwd", flags->cwd, err) < 0 || flag_set_text(job, "run_as", flags->run_as, err) < 0 ||
-        flag_set_text(sandbox, "workdir", flags->workdir, err) < 0)
+        flag_set_text(sandbox, "workdir", flags->workdir, err) < 0 ||
+        flag_set_list(sandbox, "hosts", &flags->hosts, err) < 0)
         return -1;
     if (json_object_size(sandbox))
         json_object_set(job, "sandbox", sandbox);
     if (json_object_size(env))
         json_object_set(job, "env", env);
     return 0;
+}
+
+void session_flags_allow_hosts(const struct session_flags *flags, struct settings *settings) {
+    if (settings->brokers || settings->allowed_hosts_stated)
+        return;
+    for (size_t i = 0; i < flags->hosts.count; i++)
+        text_list_add(&settings->allowed_hosts, flags->hosts.items[i], strlen(flags->hosts.items[i]));
 }

@@ -7,7 +7,7 @@
 
 struct session_flags {
     char *session, *user, *workdir, *cwd, *run_as;
-    struct text_list env;
+    struct text_list env, hosts;
     bool writable;
 };
 
@@ -24,6 +24,8 @@ struct session_flags {
      .help = "Ask for a writable sandbox, with the image's own user"},                                                 \
     {"workdir", SETTING_TEXT, SESSION_FLAG_AT(offset, workdir), .operand = "DIR",                                      \
      .help = "Where the session's jobs start"},                                                                        \
+    {"hosts", SETTING_LIST, SESSION_FLAG_AT(offset, hosts), .operand = "HOST,...",                                     \
+     .help = "What the code may reach: NAME, *.SUFFIX or NAME:PORT"},                                                  \
     {"env", SETTING_TEXTS, SESSION_FLAG_AT(offset, env), .letter = 'e', .operand = "NAME=VALUE",                       \
      .help = "A variable for this job; may be repeated", .secret = true},                                              \
     {"cwd", SETTING_TEXT, SESSION_FLAG_AT(offset, cwd), .operand = "DIR",                                              \
@@ -33,6 +35,8 @@ struct session_flags {
 // clang-format on
 
 int session_flags_apply(const struct session_flags *flags, json_t *job, struct error *err);
+/* The embedded stack is the user's own, so it allows the hosts that the user names, unless --allowed-hosts is set. */
+void session_flags_allow_hosts(const struct session_flags *flags, struct settings *settings);
 
 /* Each sets a field from the command line, unless there is nothing to set. ERROR_INVALID if it is not UTF-8. */
 int flag_set_text(json_t *map, const char *field, const char *text, struct error *err);

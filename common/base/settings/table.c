@@ -2,6 +2,7 @@
  * `build/tests/unit/test_configuration --write` to bring docs/configuration.md up to date. */
 #include <string.h>
 
+#include "common/base/host.h"
 #include "common/base/memory.h"
 #include "common/base/settings.h"
 
@@ -24,6 +25,10 @@ static const char *check_address(const char *text) {
     size_t digits = colon ? strspn(colon + 1, "0123456789") : 0;
     bool valid = digits >= 1 && digits <= 5 && !colon[1 + digits] && strtol(colon + 1, NULL, 10) <= 65535;
     return valid ? NULL : "HOST:PORT";
+}
+
+static const char *check_host(const char *text) {
+    return host_parse_pattern(&(struct host){0}, text, strlen(text)) ? NULL : HOST_PATTERN_FORMS;
 }
 
 static const char *check_store(const char *text) {
@@ -146,6 +151,8 @@ const struct setting settings_table[] = {
      "The default idle time after which a session is reaped", WORKING, .least = 1},
     {"network", SETTING_FLAG, AT(defaults.network), "false", "Whether sandboxes have a network by default", WORKING,
      .alias = "SANDBOX_ALLOW_NETWORK"},
+    {"hosts", SETTING_LIST, AT(hosts), NULL, "What sandboxes may reach by default, with no other network", WORKING,
+     .operand = "HOST,...", .check = check_host},
     {"writable", SETTING_FLAG, AT(defaults.writable), "false",
      "Whether sandboxes are writable by default, with the image's own user", WORKING},
     {"subprocesses", SETTING_FLAG, AT(defaults.subprocesses), "true", "Whether code may start processes by default",
@@ -164,6 +171,9 @@ const struct setting settings_table[] = {
     {"idle-timeout-cap", SETTING_DURATION, AT(caps.idle_timeout_ms), "1d",
      "The largest idle_timeout_s that a job may state", WORKING, .least = 1},
     {"allow-network", SETTING_FLAG, AT(caps.network), "false", "Whether a job may ask for a network", WORKING},
+    {"allowed-hosts", SETTING_LIST, AT(allowed_hosts), NULL,
+     "What a job's hosts may name: NAME, *.SUFFIX, * or an address, each with an optional :PORT. By default, --hosts",
+     WORKING, .operand = "HOST,...", .check = check_host},
     {"allow-writable", SETTING_FLAG, AT(caps.writable), "false",
      "Whether a job may ask for a writable sandbox. The embedded stack allows it", WORKING},
     {"allow-subprocesses", SETTING_FLAG, AT(caps.subprocesses), "true", "Whether a job may ask to start processes",

@@ -43,6 +43,7 @@ class SessionOptions(TypedDict, total=False):
     max_processes: int
     subprocesses: bool
     network: bool
+    hosts: Sequence[str]
     idle_timeout_s: float
     durable: bool
     allowed_imports: Sequence[str]

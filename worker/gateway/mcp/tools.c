@@ -46,6 +46,7 @@ json_t *mcp_tools_list(void) {
 static bool has_type(const json_t *value, const json_t *schema) {
     return value_has_text(schema, "type", "string")    ? value_is_text(value)
            : value_has_text(schema, "type", "boolean") ? json_is_boolean(value)
+           : value_has_text(schema, "type", "array")   ? json_is_array(value)
                                                        : json_is_number(value);
 }
 

@@ -259,7 +259,8 @@ static void bwrap_create(struct site *site, const struct sandbox_spec *spec, cre
                               .writable = value_get_flag(spec->options, "writable"),
                               .ephemeral = site->context->settings->embedded};
     /* A template's Python has started already, in the usual folder and environment. */
-    if (!plan.writable && !plan.proof && !value_get(spec->options, "workdir") && !value_get(spec->options, "env"))
+    if (!plan.writable && !plan.proof && !value_get(spec->options, "workdir") && !value_get(spec->options, "env") &&
+        !value_get(spec->options, "hosts"))
         plan.templates = bwrap->templates;
     run_on_thread(site, create_work,
                   &(struct operation){.succeeded = create_succeeded, .created = created, .arg = arg, .plan = plan});

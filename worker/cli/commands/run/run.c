@@ -152,6 +152,7 @@ static int run_one(struct settings *settings, const struct text_list *arguments,
     scoped_json json_t *job = run_job_make(&flags, arguments, err);
     if (!job)
         return -1;
+    session_flags_allow_hosts(&flags.place, settings);
     const char *language = value_get_text(job, "language");
     struct run run = {.id = value_get_text(job, "id"), .output = {loop, settings, flags.event || flags.handler}};
     run.output.value_on_stdout =

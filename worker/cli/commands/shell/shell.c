@@ -301,6 +301,7 @@ static int run_shell(struct settings *settings, const struct text_list *argument
     if (!isatty(STDIN_FILENO))
         return error_set(err, ERROR_INVALID, "stdin is not a terminal; to run a program, use `sandfleet run --exec`");
     scoped_json json_t *spawn = make_spawn(arguments, err);
+    session_flags_allow_hosts(&flags.place, settings);
     struct client_options options = {.wait_ms = flags.wait_ms, .waiting = on_waiting};
     struct shell shell = {.spawn = spawn, .client = spawn ? caller_open(loop, settings, options, err) : NULL};
     if (!shell.client)

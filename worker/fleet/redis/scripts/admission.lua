@@ -34,7 +34,7 @@ end
 -- A worker of release 0.1 would misunderstand a session with such options. So there must be none, and from then on the
 -- namespace has a format in which none can join. Returns a refusal, or nil.
 local function exclude_old_workers(options)
-    if (options.writable or options.workdir or options.env)
+    if (options.writable or options.workdir or options.env or options.hosts)
         and tonumber(redis.call('HGET', key('fleet'), 'format')) < LEVEL then
         local refusal = find_old_worker()
         if refusal then

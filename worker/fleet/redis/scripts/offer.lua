@@ -142,7 +142,7 @@ local function bind()
         unrestored = with_unsaved(spare.lost, session),
         level = LEVEL,
         durable = decoded.durable and not is_sessionless(name) and 1 or nil,
-        network = decoded.network and 1 or nil,
+        network = (decoded.network or decoded.hosts) and 1 or nil,
     }
     redis.call('SADD', key('site', spare.site), name) -- First, as a full Redis must refuse this.
     rewrite(name, session)

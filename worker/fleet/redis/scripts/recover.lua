@@ -187,7 +187,7 @@ local function restore_binding()
         found = description.found,
         unrestored = description.lost,
         durable = options.durable and not is_sessionless(name) and 1 or nil,
-        network = options.network and 1 or nil,
+        network = (options.network or options.hosts) and 1 or nil,
     }
     exclude_old_workers(options)
     rewrite(name, session)
