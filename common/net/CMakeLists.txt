@@ -1,5 +1,5 @@
-sandfleet_library(net SOURCES duplex.c http.c http_easy.c http_multi.c kafka.c kafka_log.c kafka_oidc.c
-                              missing_topics.c offsets.c oidc.c producer.c topics.c
+sandfleet_library(net SOURCES duplex.c http.c http1.c http_easy.c http_headers.c http_multi.c kafka.c kafka_log.c
+                              kafka_oidc.c missing_topics.c offsets.c oidc.c producer.c topics.c
                   LINKS base PkgConfig::curl PkgConfig::rdkafka PkgConfig::uv Threads::Threads)
 
 # Libraries of their own, so that libsandfleet links neither.

@@ -4,9 +4,9 @@
 #include <string.h>
 
 #include "common/base/memory.h"
+#include "common/net/http1.h"
 #include "worker/gateway/ports/grants.h"
 #include "worker/gateway/ports/headers.h"
-#include "worker/gateway/ports/response.h"
 
 #define PREFIX "/v1/sessions/s/ports/80"
 
@@ -29,25 +29,25 @@ static void check_filtered(const struct buffer *headers, const char *prefix) {
 
 /* Writes down all that a caller would see. */
 static void read_in_steps(struct buffer *seen, const char *data, size_t size, size_t step) {
-    struct response response = {0};
-    enum response_event event = RESPONSE_WANTS_MORE;
-    for (size_t at = 0; at < size && event == RESPONSE_WANTS_MORE; at += step) {
+    struct http1 response = {0};
+    enum http1_event event = HTTP1_WANTS_MORE;
+    for (size_t at = 0; at < size && event == HTTP1_WANTS_MORE; at += step) {
         struct piece input = {data + at, size - at < step ? size - at : step}, body;
-        while ((event = response_read(&response, &input, &body, &(struct error){0})) == RESPONSE_HEAD ||
-               event == RESPONSE_BODY) {
-            if (event == RESPONSE_BODY) {
+        while ((event = http1_read(&response, &input, &body, &(struct error){0})) == HTTP1_HEAD ||
+               event == HTTP1_BODY) {
+            if (event == HTTP1_BODY) {
                 buffer_append(seen, body.data, body.len);
                 continue;
             }
             assert(response.status == 101 || (response.status >= 200 && response.status <= 599));
-            assert(response.headers.len <= RESPONSE_HEAD_MAX_BYTES);
+            assert(response.headers.len <= HTTP1_HEAD_MAX_BYTES);
             buffer_printf(seen, "%d %lld ", response.status, (long long)response.size);
             buffer_append(seen, response.headers.data, response.headers.len);
             check_filtered(&response.headers, step == 1 ? PREFIX : NULL);
         }
     }
     buffer_printf(seen, " %d", (int)event);
-    response_free(&response);
+    http1_free(&response);
 }
 
 static void read_as_grant(const char *text) {

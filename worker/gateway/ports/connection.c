@@ -7,9 +7,9 @@
 #include "common/base/memory.h"
 #include "common/base/random.h"
 #include "common/net/duplex.h"
+#include "common/net/http1.h"
 #include "common/net/tunnel.h"
 #include "common/wire/channel.h"
-#include "worker/gateway/ports/response.h"
 #include "worker/gateway/scope.h"
 
 #define MAX_WORKERS 4 /* That one connection tries. */
@@ -28,7 +28,7 @@ struct port_connection {
     char *address;
     struct view_query *query;
     struct duplex *duplex;
-    struct response upgrade;
+    struct http1 upgrade;
     struct tunnel *tunnel;
     uv_timer_t timer;
 
@@ -43,7 +43,7 @@ static void stop_attempt(struct port_connection *connection) {
     view_abandon(connection->query);
     tunnel_close(connection->tunnel);
     duplex_close(connection->duplex);
-    response_free(&connection->upgrade);
+    http1_free(&connection->upgrade);
     uv_timer_stop(&connection->timer);
     connection->query = NULL;
     connection->tunnel = NULL;
@@ -163,10 +163,10 @@ static void on_bytes(void *arg, const char *bytes, size_t len) {
     struct piece input = {bytes, len}, body;
     if (!connection->tunnel) {
         struct error err;
-        enum response_event event = response_read(&connection->upgrade, &input, &body, &err);
-        if (event == RESPONSE_WANTS_MORE)
+        enum http1_event event = http1_read(&connection->upgrade, &input, &body, &err);
+        if (event == HTTP1_WANTS_MORE)
             return;
-        if (event != RESPONSE_HEAD || connection->upgrade.status != 101) {
+        if (event != HTTP1_HEAD || connection->upgrade.status != 101) {
             scoped_text char *detail = text_format("it answered with the status %d", connection->upgrade.status);
             give_up_worker(connection, "the worker did not take the connection", detail);
             return;

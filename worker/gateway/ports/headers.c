@@ -1,17 +1,12 @@
 #include "worker/gateway/ports/headers.h"
 
 #include <curl/curl.h>
-#include <fnmatch.h>
 #include <string.h>
 
 #include "common/base/memory.h"
 #include "worker/gateway/ports/grants.h"
-#include "worker/gateway/ports/response.h"
 
 /* Each is a list of patterns, in any case. */
-static const char *const hop_by_hop[] = {"Connection",     "Keep-Alive", "Proxy-*", "TE",
-                                         "Trailer",        "Upgrade",    "Expect",  "Transfer-Encoding",
-                                         "Content-Length", NULL};
 /* The gateway states these itself, or they describe the way to the gateway. */
 static const char *const not_for_servers[] = {"Host",      "Forwarded",      "X-Forwarded-*",
                                               "X-Real-IP", "HTTP2-Settings", NULL};
@@ -43,62 +38,6 @@ static const char *const only_for_own_origin[] = {"Set-Cookie",
                                                   "X-Content-Type-Options",
                                                   NULL};
 
-static bool is_among(const char *name, const char *const *patterns) {
-    while (*patterns && fnmatch(*patterns, name, FNM_CASEFOLD) != 0)
-        patterns++;
-    return *patterns;
-}
-
-/* Steps through a list such as "a, b=1" or "a=1; b=2". *item is the next one, without the space around it. */
-static bool next_item(const char **list, char separator, struct piece *item) {
-    *list += strspn(*list, (const char[]){' ', '\t', separator, '\0'});
-    *item = (struct piece){*list, (size_t)(strchrnul(*list, separator) - *list)};
-    *list += item->len;
-    while (item->len && (item->data[item->len - 1] == ' ' || item->data[item->len - 1] == '\t'))
-        item->len--;
-    return item->len;
-}
-
-static bool is_named(struct piece item, const char *name) {
-    size_t len = strlen(name);
-    if (item.len < len || strncasecmp(item.data, name, len) != 0)
-        return false;
-    return item.len == len || item.data[len + strspn(item.data + len, " \t")] == '=';
-}
-
-/* Appends the items that have neither name. */
-static void append_without(struct buffer *out, const char *list, char separator, const char *name, const char *other) {
-    for (struct piece item; next_item(&list, separator, &item);)
-        if (!is_named(item, name) && !is_named(item, other))
-            buffer_printf(out, "%s%.*s", out->len ? (const char[]){separator, ' ', '\0'} : "", (int)item.len,
-                          item.data);
-}
-
-const char *headers_find(const struct buffer *headers, const char *name) {
-    FOR_HEADERS(headers, each, value)
-    if (strcasecmp(each, name) == 0)
-        return value;
-    return NULL;
-}
-
-bool headers_has_token(const struct buffer *headers, const char *name, const char *token) {
-    FOR_HEADERS(headers, each, value) {
-        const char *list = strcasecmp(each, name) == 0 ? value : "";
-        for (struct piece item; next_item(&list, ',', &item);)
-            if (is_named(item, token))
-                return true;
-    }
-    return false;
-}
-
-/* `connection` is the Connection header, which may name more of them. */
-static bool is_hop_by_hop(const char *name, const char *connection) {
-    for (struct piece item; connection && next_item(&connection, ',', &item);)
-        if (is_named(item, name))
-            return true;
-    return is_among(name, hop_by_hop);
-}
-
 static bool holds_key(const struct keys *keys, const char *value) {
     const char *space = strrchr(value, ' ');
     return keys_find(keys, space ? space + 1 : value);
@@ -107,12 +46,12 @@ static bool holds_key(const struct keys *keys, const char *value) {
 static void write_request_header(struct buffer *out, const struct port_request *request, const char *name,
                                  const char *value, const struct keys *keys) {
     scoped_buffer struct buffer changed = {0};
-    if (is_among(name, credentials) && (request->prefix || holds_key(keys, value)))
+    if (header_is_among(name, credentials) && (request->prefix || holds_key(keys, value)))
         return;
     if (strcasecmp(name, "Origin") == 0) { /* The gateway has checked it, and a server compares it with Host. */
         buffer_printf(&changed, "http://localhost:%d", request->port);
     } else if (strcasecmp(name, "Cookie") == 0) {
-        append_without(&changed, value, ';', GRANT_COOKIE, GRANT_SECURE_COOKIE);
+        header_append_without(&changed, value, ';', GRANT_COOKIE, GRANT_SECURE_COOKIE);
         if (!changed.len)
             return;
     }
@@ -124,8 +63,8 @@ void headers_write_request(struct buffer *out, const struct port_request *reques
     const char *connection = headers_find(headers, "Connection");
     buffer_printf(out, "%s %s HTTP/1.1\r\nHost: localhost:%d\r\n", request->method, request->target, request->port);
     FOR_HEADERS(headers, name, value)
-    if (http_is_token(name) && http_is_field_value(value) && !is_hop_by_hop(name, connection) &&
-        !is_among(name, not_for_servers))
+    if (http_is_token(name) && http_is_field_value(value) && !header_is_hop_by_hop(name, connection) &&
+        !header_is_among(name, not_for_servers))
         write_request_header(out, request, name, value, keys);
     if (request->prefix)
         buffer_printf(out, "X-Forwarded-Prefix: %s\r\n", request->prefix);
@@ -134,11 +73,6 @@ void headers_write_request(struct buffer *out, const struct port_request *reques
     else if (headers_find(headers, "Content-Length"))
         buffer_printf(out, "Content-Length: %lld\r\n", (long long)request->body_size);
     buffer_printf(out, "Connection: %s\r\n\r\n", request->is_websocket ? "Upgrade\r\nUpgrade: websocket" : "close");
-}
-
-static void add(struct buffer *list, const char *name, const char *value) {
-    buffer_append(list, name, strlen(name) + 1);
-    buffer_append(list, value, strlen(value) + 1);
 }
 
 /* Appends the part after its mark, if the URL has it. */
@@ -171,7 +105,7 @@ static bool resolve_location(struct buffer *out, const struct port_request *requ
         append_part(&port, url, "", CURLUPART_PORT);
         append_part(&path, url, "", CURLUPART_PATH);
     }
-    bool same = host.len && port.len && path.len && is_among(host.data, hosts) &&
+    bool same = host.len && port.len && path.len && header_is_among(host.data, hosts) &&
                 strtol(port.data, NULL, 10) == request->port && stays_below(path.data);
     if (same) {
         buffer_printf(out, "%s%s", request->prefix ? request->prefix : "", path.data);
@@ -189,9 +123,9 @@ static void add_location(struct buffer *out, const struct port_request *request,
     if (headers_find(out, "Location")) /* Each could grow to the size of the request's target. */
         return;
     if (resolve_location(&resolved, request, location))
-        add(out, "Location", resolved.data);
+        headers_add(out, "Location", resolved.data);
     else
-        add(out, request->prefix ? "X-Sandfleet-Location" : "Location", location);
+        headers_add(out, request->prefix ? "X-Sandfleet-Location" : "Location", location);
 }
 
 /* Without a Domain, a cookie is for this host alone. The first item is the cookie itself, whatever its name. */
@@ -201,8 +135,8 @@ static void add_cookie(struct buffer *out, const char *cookie) {
     if (!first.len || memmem(first.data, first.len, GRANT_COOKIE, strlen(GRANT_COOKIE)))
         return;
     buffer_append(&kept, first.data, first.len);
-    append_without(&kept, cookie + first.len, ';', "Domain", "Domain");
-    add(out, "Set-Cookie", kept.data);
+    header_append_without(&kept, cookie + first.len, ';', "Domain", "Domain");
+    headers_add(out, "Set-Cookie", kept.data);
 }
 
 void headers_filter_response(struct buffer *out, const struct port_request *request, const struct buffer *headers) {
@@ -210,23 +144,23 @@ void headers_filter_response(struct buffer *out, const struct port_request *requ
     scoped_buffer struct buffer caching = {0};
     buffer_printf(&caching, request->prefix ? "no-store" : "private"); /* A shared cache would not ask who wants it. */
     FOR_HEADERS(headers, name, value) {
-        if (!*value || is_hop_by_hop(name, connection) || is_among(name, not_for_clients) ||
-            (request->prefix && is_among(name, only_for_own_origin)))
+        if (!*value || header_is_hop_by_hop(name, connection) || header_is_among(name, not_for_clients) ||
+            (request->prefix && header_is_among(name, only_for_own_origin)))
             continue;
         if (strcasecmp(name, "Location") == 0)
             add_location(out, request, value);
         else if (strcasecmp(name, "Set-Cookie") == 0)
             add_cookie(out, value);
         else if (strcasecmp(name, "Cache-Control") == 0)
-            append_without(&caching, value, ',', "public", "s-maxage");
+            header_append_without(&caching, value, ',', "public", "s-maxage");
         else
-            add(out, name, value);
+            headers_add(out, name, value);
     }
-    add(out, "Cache-Control", caching.data);
-    add(out, "Via", "1.1 sandfleet");
-    add(out, "X-Accel-Buffering", "no");
+    headers_add(out, "Cache-Control", caching.data);
+    headers_add(out, "Via", "1.1 sandfleet");
+    headers_add(out, "X-Accel-Buffering", "no");
     if (request->prefix) {
-        add(out, "Content-Security-Policy", "sandbox");
-        add(out, "X-Content-Type-Options", "nosniff");
+        headers_add(out, "Content-Security-Policy", "sandbox");
+        headers_add(out, "X-Content-Type-Options", "nosniff");
     }
 }

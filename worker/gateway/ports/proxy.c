@@ -2,9 +2,9 @@
  * WebSocket that follows. Each direction waits for its reader, so a body of any size takes a window of memory. */
 #include <string.h>
 
+#include "common/net/http1.h"
 #include "worker/gateway/ports/connection.h"
 #include "worker/gateway/ports/headers.h"
-#include "worker/gateway/ports/response.h"
 #include "worker/gateway/request.h"
 
 struct proxy {
@@ -12,7 +12,7 @@ struct proxy {
     struct port_request outgoing;
     char *target, *prefix;
     struct port_connection *connection; /* NULL once the response has ended. */
-    struct response response;
+    struct http1 response;
     bool relaying;
     bool client_is_behind; /* It has not taken all that was written. */
 };
@@ -68,7 +68,7 @@ static void on_client_drained(struct exchange *exchange) {
 
 static void relay_head(struct proxy *proxy) {
     struct exchange *exchange = proxy->request->exchange;
-    const struct response *response = &proxy->response;
+    const struct http1 *response = &proxy->response;
     if (response->status == 101 &&
         !(proxy->outgoing.is_websocket && headers_has_token(&response->headers, "Upgrade", "websocket"))) {
         finish_invalid(proxy, "it switches to a protocol that was not asked for");
@@ -90,22 +90,22 @@ static void on_server_bytes(void *arg, const char *bytes, size_t len) {
     struct piece input = {bytes, len}, body;
     struct error err;
     while (proxy->connection) {
-        switch (response_read(&proxy->response, &input, &body, &err)) {
-        case RESPONSE_WANTS_MORE:
+        switch (http1_read(&proxy->response, &input, &body, &err)) {
+        case HTTP1_WANTS_MORE:
             if (!proxy->client_is_behind)
                 port_connection_resume(proxy->connection);
             return;
-        case RESPONSE_HEAD:
+        case HTTP1_HEAD:
             relay_head(proxy);
             break;
-        case RESPONSE_BODY:
+        case HTTP1_BODY:
             proxy->client_is_behind = true;
             exchange_write(proxy->request->exchange, body.data, body.len);
             break;
-        case RESPONSE_END:
+        case HTTP1_END:
             finish(proxy, NULL);
             break;
-        case RESPONSE_INVALID:
+        case HTTP1_INVALID:
             finish_invalid(proxy, err.message);
             break;
         }
@@ -114,7 +114,7 @@ static void on_server_bytes(void *arg, const char *bytes, size_t len) {
 
 static void on_server_ended(void *arg, const struct dispatch_error *error) {
     struct proxy *proxy = arg;
-    if (error || proxy->response.part == RESPONSE_BODY_UNTIL_CLOSE)
+    if (error || proxy->response.part == HTTP1_BODY_UNTIL_CLOSE)
         finish(proxy, error);
     else
         finish_invalid(proxy, "the server closed the connection before the end of its response");
@@ -186,7 +186,7 @@ void proxy_close(struct proxy *proxy) {
     if (!proxy)
         return;
     port_connection_close(proxy->connection);
-    response_free(&proxy->response);
+    http1_free(&proxy->response);
     free(proxy->target);
     free(proxy->prefix);
     free(proxy);
