@@ -290,12 +290,16 @@ static const struct field job_fields[] = {
     {"stdin_path", rule_file_path, .ops = OPS_THAT_RUN_CODE, LEVEL_2},
     {"cpu_timeout_s", rule_real, .ops = OPS_THAT_RUN_CODE, .least = 0.001, .most = NUMBER_MAX, LEVEL_2},
     {"script", rule_flag, OPTIONAL(OP_EXECUTE), LEVEL_2},
-    {"concurrent", rule_flag, .ops = FILE_OPS, LEVEL_2},
-    {"process", rule_name, .ops = OP_BIT(OP_SPAWN) | OP_BIT(OP_PROCESS), .required = OP_BIT(OP_PROCESS), NAME_SIZE},
+    {"concurrent", rule_flag, .ops = FILE_OPS | OP_BIT(OP_SPAWN), LEVEL_2},
+    {"process", rule_name, .ops = OP_BIT(OP_SPAWN) | OP_BIT(OP_PROCESS), NAME_SIZE},
+    {"pid", rule_integer, ON_PROCESS, .least = 1, .most = NUMBER_MAX},
+    {"kill_after_s", rule_real, OPTIONAL(OP_SPAWN), .least = 0.001, .most = NUMBER_MAX},
+    {"hold_output_s", rule_real, OPTIONAL(OP_SPAWN), .most = NUMBER_MAX},
+    {"allow_setsid", rule_flag, OPTIONAL(OP_SPAWN)},
     {"terminal", rule_record, .ops = OP_BIT(OP_SPAWN) | OP_BIT(OP_PROCESS), .inner = terminal_fields},
     {"data", rule_bytes, ON_PROCESS},
     {"stdin_offset", rule_integer, ON_PROCESS, .most = SIZE_MAX_BYTES},
-    {"close_stdin", rule_flag, ON_PROCESS},
+    {"close_stdin", rule_flag, .ops = OP_BIT(OP_SPAWN) | OP_BIT(OP_PROCESS)},
     {"signal", rule_signal, ON_PROCESS},
     {"stdout_offset", rule_integer, ON_PROCESS, .most = SIZE_MAX_BYTES},
     {"stderr_offset", rule_integer, ON_PROCESS, .most = SIZE_MAX_BYTES},
@@ -317,6 +321,8 @@ int job_fields_normalise(json_t *body, enum op op, enum encoding encoding, const
         return error_set(err, ERROR_INVALID, "error: must not come with a value");
     if (value_get(body, "stdin") && (value_get(body, "data") || value_get(body, "stdin_path")))
         return error_set(err, ERROR_INVALID, "%s: must not come with stdin", op == OP_PROCESS ? "data" : "stdin_path");
+    if (op == OP_PROCESS && !value_get(body, "process") && !value_get(body, "pid"))
+        return error_set(err, ERROR_INVALID, "process: is required, unless there is a pid");
     if (value_get_flag(body, "concurrent") && !value_get(body, "session"))
         return error_set(err, ERROR_INVALID, "concurrent: needs a session");
     if (value_get_flag(body, "continues") && !value_get(body, "session") && !op_traits(op)->signal)

@@ -139,7 +139,9 @@ def test_a_program_runs_beside_jobs_and_its_output_is_its_own(box):
     assert b"".join(program.rest()) == b"out two\n"
     again = Observer(box.guest).job(process="p", stdout_offset=4)
     assert (stdout(again), again["stderr"]["data"]) == (b"one\nout two\n", b"err one\nerr two\n")
+    assert again["value"].pop("pid") > 1
     assert again["value"] == {
+        **{"process": "p", "terminal": False},
         **{"running": False, "exit_code": 3, "stdout_offset": 16, "stderr_offset": 16, "more": False},
         **{"stdout_dropped": 0, "stderr_dropped": 0, "stdin_offset": 8, "stdin_pending": 0},
     }

@@ -198,3 +198,38 @@ def test_concurrent_jobs_alone_keep_an_e2b_sandbox_alive(new_fleet, services):
     before = extensions()
     program.expect("typed", stdin="typed\n")
     wait_until(lambda: extensions() > before, "the sandbox's life to be extended")
+
+
+def test_a_program_is_found_by_its_pid_and_killed_at_its_time(session):
+    started = session.ok(op="spawn", argv=["sleep", "600"], kill_after_s=0.1)["value"]
+    value = session.ok(op="process", pid=started["pid"], wait_s=60)["value"]
+    assert (value["process"], value["exit_code"], value["timed_out"]) == (started["process"], 137, True)
+    for fields in {"pid": 999_999}, {"pid": 999_999, "process": started["process"]}:
+        assert outcome(session.job(op="process", wait_s=300, **fields)) == ("rejected", "ProcessNotFound")
+    assert Program(session, "cat", close_stdin=True, kill_after_s=600).wait() == 0
+
+
+@pytest.mark.parametrize("rig", ["docker", "docker-writable", "bwrap"], indirect=True)
+def test_setsid_keeps_the_pid_the_exit_code_and_the_signals(session):
+    program = Program(session, "setsid", "sh", "-c", "echo $$; exec sleep 600", allow_setsid=True)
+    program.expect(f"^{program.act()['value']['pid']}\n")
+    assert program.wait(signal="TERM") == 143
+    assert program.act()["value"]["signal"] == 15
+    assert Program(session, "setsid", "sh", "-c", "exit 7", allow_setsid=True).wait() == 7
+
+
+def test_held_output_waits_for_its_reader_but_not_for_ever(session):
+    flood = "sh", "-c", "yes | head -c 6000000"
+    held = Program(session, *flood, hold_output_s=600)
+    assert (held.wait(), len(held.unread)) == (0, 6_000_000)
+    Program(session, *flood, hold_output_s=0.1)
+    wait_until(lambda: not session.ok(op="list_processes")["value"][-1]["running"], "the program to end unread")
+
+
+def test_a_concurrent_spawn_starts_beside_a_job_and_only_once(session):
+    gate = Gate(session)
+    job = {"id": f"{gate.id}-spawn", "op": "spawn", "argv": ["sh", "-c", "echo x >> once"], "concurrent": True}
+    assert session.ok(**job)["value"] == session.ok(**job)["value"]
+    assert session.ok(op="process", process=job["id"], wait_s=60)["value"]["exit_code"] == 0
+    assert gate.finish()["status"] == "ok"
+    assert session.ok("open('once').read()")["value"] == "x\n"

@@ -73,7 +73,7 @@ static const struct {
     {"invoke", {restore_workdir, running_await_kernel, deliver_files, running_cell}, false},
     {"install", {restore_workdir, running_await_kernel, running_cell}, false},
     {"command", {restore_workdir, command_check, deliver_files, running_command}, false},
-    {"spawn", {restore_workdir, command_check, program_ops_check_spawn, deliver_files, program_ops_spawn}, false},
+    {"spawn", {restore_workdir, command_check, program_ops_check_spawn, write_files, program_ops_spawn}, true},
     {"process", {program_ops_find, program_ops_act, program_ops_read}, true},
     {"list_processes", {program_ops_list}, true},
     {"write_files", {restore_workdir, write_files}, true},

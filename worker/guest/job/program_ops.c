@@ -16,6 +16,28 @@ static json_t *name_of(const struct job *job) {
     return value_get(job->body, "process") ? value_get(job->body, "process") : job->id;
 }
 
+/* With both a name and a pid, the program must have both. */
+static struct program *program_of(const struct job *job) {
+    int64_t pid = value_get_int(job->body, "pid", 0);
+    if (pid && !value_get(job->body, "process"))
+        return programs_find_pid(job->programs, pid);
+    struct program *program = programs_find(job->programs, name_of(job));
+    return program && (!pid || program->child == pid) ? program : NULL;
+}
+
+/* Takes the map, and adds what every answer says about a program. */
+static json_t *with_state(const struct program *program, json_t *map) {
+    json_object_update_new(map,
+                           value_pack("{sOsbsisbso}", "process", program->name, "terminal", program->input.terminal,
+                                      "pid", program->child, "running", program->running, "exit_code",
+                                      program->running ? json_null() : json_integer(program->exit_code)));
+    if (program->signal)
+        json_object_set_new(map, "signal", json_integer(program->signal));
+    if (program->timed_out && !program->running)
+        json_object_set_new(map, "timed_out", json_true());
+    return map;
+}
+
 static int check_fields(struct job *job) {
     static const char *const sides[] = {"rows", "columns"};
     static const char *const offsets[] = {"stdin_offset", "stdout_offset", "stderr_offset"};
@@ -36,12 +58,25 @@ static int check_fields(struct job *job) {
 }
 
 enum progress program_ops_check_spawn(struct job *job) {
-    if (check_fields(job) < 0 || programs_check_room(job->programs, name_of(job), &job->failure) < 0)
+    if (check_fields(job) < 0 ||
+        (!job->repeated && programs_check_room(job->programs, name_of(job), &job->failure) < 0))
         return STEP_FAILED;
     return STEP_OVER;
 }
 
+static enum progress answer_spawn(struct job *job) {
+    const struct program *program = programs_find(job->programs, name_of(job));
+    json_object_set_new(
+        job->result.frame, "value",
+        value_pack("{sOso*}", "process", name_of(job), "pid", program ? json_integer(program->child) : NULL));
+    return STEP_OVER;
+}
+
 enum progress program_ops_spawn(struct job *job) {
+    if (job->repeated)
+        return answer_spawn(job);
+    if (program_ops_check_spawn(job) == STEP_FAILED) /* A concurrent spawn may have come while its files did. */
+        return STEP_FAILED;
     const json_t *terminal = value_get(job->body, "terminal");
     scoped_json json_t *env = must(json_object());
     if (terminal && !value_get(value_get(job->sandbox->options, "env"), "TERM"))
@@ -53,11 +88,10 @@ enum progress program_ops_spawn(struct job *job) {
         return STEP_FAILED;
     spawn.env = env;
     struct error err;
-    if (programs_start(job->programs, name_of(job), &spawn, terminal, &err) < 0)
+    if (programs_start(job->programs, name_of(job), &spawn, job->body, &err) < 0)
         return command_fail(job, &err);
     job->took_effect = job->kernels->have_run_code = true;
-    json_object_set_new(job->result.frame, "value", value_pack("{sO}", "process", name_of(job)));
-    return STEP_OVER;
+    return answer_spawn(job);
 }
 
 /* Tells the worker, at that time, that later jobs need not wait for this one. */
@@ -79,21 +113,20 @@ enum progress program_ops_find(struct job *job) {
         double wait_s = json_number_value(value_get(job->body, "wait_s"));
         job->program_wait.until_ms = job->now_ms + (wait_s > 0 ? (int64_t)(MIN(wait_s, WAIT_MAX_S) * 1000) + 1 : 0);
     }
-    const struct program *program = programs_find(job->programs, name_of(job));
+    const struct program *program = program_of(job);
     if (program) {
         job->wake_ms = INT64_MAX;
         return program->running && !program->group ? STEP_WAITING : STEP_OVER;
     }
+    if (value_get(job->body, "pid")) /* Its spawn has run, so there is nothing to wait for. */
+        return failure_set(&job->failure, "rejected", "ProcessNotFound", "pid: no spawned program has the pid %lld",
+                           (long long)value_get_int(job->body, "pid", 0));
     /* The program of a repeated job has come and gone. */
     if (job->now_ms < job->program_wait.until_ms && !job->repeated)
         return keep_waiting(job, job->now_ms);
     return failure_set(&job->failure, "rejected", "ProcessNotFound",
                        "process: no spawned program is named '%.200s' (see list_processes)",
                        json_string_value(name_of(job)));
-}
-
-static json_t *exit_code_of(const struct program *program) {
-    return program->running ? json_null() : json_integer(program->exit_code);
 }
 
 /* Writes the result, if there is news of the program or `regardless` is set. */
@@ -116,23 +149,27 @@ static bool answer(struct job *job, const struct program *program, bool regardle
         if (bytes[i]->len)
             capture_append(&job->result.output[i], bytes[i]->data, bytes[i]->len);
     const struct input *input = &program->input;
-    json_object_set_new(job->result.frame, "value",
-                        value_pack("{sbsosIsIsIsIsbsIsI}", "running", program->running, "exit_code",
-                                   exit_code_of(program), "stdout_offset", (json_int_t)next[0], "stderr_offset",
-                                   (json_int_t)next[1], "stdout_dropped", (json_int_t)dropped[0], "stderr_dropped",
-                                   (json_int_t)dropped[1], "more", more, "stdin_offset", (json_int_t)input->accepted,
-                                   "stdin_pending", (json_int_t)(input->accepted - input->written)));
+    json_object_set_new(
+        job->result.frame, "value",
+        with_state(program,
+                   value_pack("{sIsIsIsIsbsIsI}", "stdout_offset", (json_int_t)next[0], "stderr_offset",
+                              (json_int_t)next[1], "stdout_dropped", (json_int_t)dropped[0], "stderr_dropped",
+                              (json_int_t)dropped[1], "more", more, "stdin_offset", (json_int_t)input->accepted,
+                              "stdin_pending", (json_int_t)(input->accepted - input->written))));
     return true;
 }
 
 enum progress program_ops_act(struct job *job) {
-    struct program *program = programs_find(job->programs, name_of(job));
+    struct program *program = program_of(job);
     const json_t *terminal = value_get(job->body, "terminal");
     const json_t *data = value_get(job->body, value_get(job->body, "data") ? "data" : "stdin");
     bool last = value_get_flag(job->body, "close_stdin");
     int signal = (int)value_get_int(job->body, "signal", 0);
-    for (size_t i = 0; i < 2; i++)
-        job->program_wait.offsets[i] = MIN(value_get_int(job->body, offset_fields[i], 0), program->outputs[i].end);
+    for (size_t i = 0; i < 2; i++) {
+        int64_t offset = value_get_int(job->body, offset_fields[i], 0);
+        job->program_wait.offsets[i] = MIN(offset, program->outputs[i].end);
+        program_note_read(program, i, offset, job->now_ms);
+    }
     if (job->repeated || !(data || last || terminal || signal))
         return STEP_OVER;
     if (terminal && !program->input.terminal)
@@ -154,10 +191,9 @@ enum progress program_ops_act(struct job *job) {
 }
 
 enum progress program_ops_read(struct job *job) {
-    const struct program *program = programs_find(job->programs, name_of(job));
+    const struct program *program = program_of(job);
     if (!program)
-        return failure_set(&job->failure, "rejected", "ProcessNotFound", "process: '%.200s' was ended by a reset",
-                           json_string_value(name_of(job)));
+        return failure_set(&job->failure, "rejected", "ProcessNotFound", "process: the program was ended by a reset");
     job->stoppable = true;
     bool due = job->cancelled || job->now_ms >= job->program_wait.until_ms || (job->crowded && job->took_effect);
     return answer(job, program, due) ? STEP_OVER : keep_waiting(job, job->program_wait.tell_at_ms);
@@ -166,11 +202,10 @@ enum progress program_ops_read(struct job *job) {
 enum progress program_ops_list(struct job *job) {
     scoped_json json_t *list = must(json_array());
     for (const struct program *program = job->programs->list; program; program = program->next)
-        json_array_append_new(
-            list, value_pack("{sOsOsbsosbsIsIsI}", "process", program->name, "argv", program->argv, "running",
-                             program->running, "exit_code", exit_code_of(program), "terminal", program->input.terminal,
-                             "stdout_bytes", (json_int_t)program->outputs[0].end, "stderr_bytes",
-                             (json_int_t)program->outputs[1].end, "stdin_offset", (json_int_t)program->input.accepted));
+        json_array_append_new(list, with_state(program, value_pack("{sOsIsIsI}", "argv", program->argv, "stdout_bytes",
+                                                                   (json_int_t)program->outputs[0].end, "stderr_bytes",
+                                                                   (json_int_t)program->outputs[1].end, "stdin_offset",
+                                                                   (json_int_t)program->input.accepted)));
     result_set_value(&job->result, list);
     return STEP_OVER;
 }

@@ -4,12 +4,14 @@
 #include <fcntl.h>
 #include <linux/seccomp.h>
 #include <poll.h>
+#include <sched.h>
 #include <signal.h>
 #include <string.h>
 #include <sys/ioctl.h>
 #include <sys/mman.h>
 #include <sys/prctl.h>
 #include <sys/resource.h>
+#include <sys/syscall.h>
 
 #include "common/base/descriptors.h"
 #include "common/base/memory.h"
@@ -184,6 +186,15 @@ static void execute_nested(const struct plan *plan) {
     execute(plan->sandbox->bwrap, argv);
 }
 
+/* The leader exits, and a copy that is also the guest's child goes on. It reports its pid, as a negative number. */
+static int leave_leadership(void) {
+    long copy = syscall(SYS_clone, CLONE_PARENT | SIGCHLD, 0, 0, 0, 0);
+    if (copy > 0)
+        _exit(0);
+    int report = -getpid();
+    return copy < 0 ? -1 : io_write_all(REPORT_FD, &report, sizeof report);
+}
+
 /* In the child. Returns only on failure, with errno. */
 static void become(const struct plan *plan, int *report) {
     const struct sandbox *sandbox = plan->sandbox;
@@ -206,6 +217,8 @@ static void become(const struct plan *plan, int *report) {
         execute_nested(plan);
         return;
     }
+    if (spawn->allow_setsid && leave_leadership() < 0)
+        return;
     set_environment(plan->env);
     struct sock_fprog program = {.len = filter.len, .filter = filter.code};
     /* Where there is no seccomp, only a promise of no subprocesses must fail. */
@@ -243,10 +256,13 @@ static pid_t start(struct plan *plan, struct error *err) {
         return error_errno(err, "cannot start %.300s (see sandbox.max_processes)", program);
     close_fd(&writer);
     /* Bounded, because a process of the user's could stop the child before it gets that far. */
-    int saved_errno;
-    if (poll(&(struct pollfd){.fd = reader, .events = POLLIN}, 1, 5000) <= 0 ||
-        read(reader, &saved_errno, sizeof saved_errno) != sizeof saved_errno)
-        return pid;
+    int saved_errno = -pid;
+    for (int reports = 0; saved_errno < 0 && reports < 2; reports++) {
+        pid = -saved_errno;
+        if (poll(&(struct pollfd){.fd = reader, .events = POLLIN}, 1, 5000) <= 0 ||
+            read(reader, &saved_errno, sizeof saved_errno) != sizeof saved_errno)
+            return pid;
+    }
     if (saved_errno == ENOENT) /* The file itself was found above. */
         return error_set(err, ERROR_SYSTEM,
                          "cannot run %.300s: its interpreter is missing; check its #! line, which must not end in CRLF",

@@ -12,6 +12,7 @@ struct spawn {
     const char *cwd;        /* Absolute, or NULL for the workdir. */
     const char *run_as;     /* NULL for the sandbox's own user. */
     bool beside_jobs;       /* A spawned program, which no job's timeout kills. */
+    bool allow_setsid;      /* It has a session of its own as always, but is not the leader. Not inside a bwrap. */
     bool terminal;          /* fds[0] is a terminal, which becomes the controlling one. */
     int fds[SPAWN_MAX_FDS]; /* Borrowed. They become 0, 1, 2 and so on; -1 leaves one closed. */
     int forked_fd;          /* If above 0, the socket of a kernel that a template has forked. It needs no argv. */

@@ -20,6 +20,7 @@
 #define ARGV_KEPT_BYTES KIB
 #define WORD_OVERHEAD_BYTES 8
 #define LAST_READS 64 /* Enough to empty a pipe or a terminal, and a bound if its children go on writing. */
+#define HOLD_BYTES ((int64_t)512 << 10)
 #define GROUP_CHECK_MS 5
 #define GROUP_WAIT_MS 5000
 
@@ -33,6 +34,13 @@ struct program *programs_find(const struct programs *programs, const json_t *nam
     while (program && !json_equal(program->name, name))
         program = program->next;
     return program;
+}
+
+struct program *programs_find_pid(const struct programs *programs, int64_t pid) {
+    struct program *found = NULL;
+    for (struct program *program = programs->list; program; program = program->next)
+        found = program->child == pid ? program : found;
+    return found;
 }
 
 int programs_check_room(const struct programs *programs, const json_t *name, struct failure *failure) {
@@ -133,14 +141,21 @@ static int open_pipes(struct program *program, int theirs[]) {
     return io_open_pipe(&program->output_fds[1], &theirs[STDERR_FILENO], false);
 }
 
-int programs_start(struct programs *programs, json_t *name, struct spawn *spawn, const json_t *terminal,
+static int64_t duration_ms(const json_t *fields, const char *name) {
+    double seconds = json_number_value(value_get(fields, name));
+    return seconds > 0 ? (int64_t)(MIN(seconds, INT32_MAX) * 1000) + 1 : 0;
+}
+
+int programs_start(struct programs *programs, json_t *name, struct spawn *spawn, const json_t *fields,
                    struct error *err) {
+    const json_t *terminal = value_get(fields, "terminal");
     struct program *program = memory_zeroed(sizeof *program);
     program->output_fds[0] = program->output_fds[1] = program->terminal_fd = -1;
     input_open(&program->input, -1, terminal != NULL);
     memset(spawn->fds, -1, sizeof spawn->fds);
     spawn->beside_jobs = true;
     spawn->terminal = terminal != NULL;
+    spawn->allow_setsid = !terminal && value_get_flag(fields, "allow_setsid"); /* A terminal needs its leader. */
     if ((terminal ? open_terminal(program, terminal, spawn->fds) : open_pipes(program, spawn->fds)) < 0)
         program->child = error_errno(err, "make %s", terminal ? "a terminal" : "pipes");
     else
@@ -156,6 +171,14 @@ int programs_start(struct programs *programs, json_t *name, struct spawn *spawn,
     program->group = programs->sandbox->config->bwrap ? 0 : program->child;
     program->started_ms = clock_steady_ms();
     program->running = true;
+    program->hold_ms = duration_ms(fields, "hold_output_s");
+    program->hold_until_ms = program->started_ms + program->hold_ms;
+    if (duration_ms(fields, "kill_after_s"))
+        program->kill_at_ms = program->started_ms + duration_ms(fields, "kill_after_s");
+    if (value_get_flag(fields, "close_stdin")) {
+        input_add(&program->input, 0, NULL, true, 0, &(struct failure){0});
+        input_flush(&program->input);
+    }
     struct program *displaced = find_displaced(programs, name);
     if (displaced)
         forget(programs, displaced);
@@ -181,6 +204,13 @@ int64_t programs_input_room(const struct programs *programs) {
     return room_bytes;
 }
 
+void program_note_read(struct program *program, size_t stream, int64_t offset, int64_t now_ms) {
+    if (offset > program->outputs[stream].end) /* The job wants none of the output. */
+        return;
+    program->asked[stream] = MAX(program->asked[stream], offset);
+    program->hold_until_ms = now_ms + program->hold_ms;
+}
+
 void program_resize(const struct program *program, const json_t *terminal) {
     struct winsize size = size_of(terminal);
     if (program->output_fds[0] >= 0)
@@ -193,7 +223,10 @@ void program_signal(const struct program *program, int number) {
         return; /* Its number may be another's by now. */
     bool has_key = number == SIGINT || number == SIGQUIT || number == SIGTSTP;
     pid_t foreground = program->input.terminal && has_key ? tcgetpgrp(program->output_fds[0]) : 0;
-    killpg(foreground > 1 ? foreground : program->group, number);
+    /* With allow_setsid, its group is not named after it, and may change. */
+    pid_t group = program->group == program->child ? getpgid(program->child) : program->group;
+    if (foreground > 1 || group > 1)
+        killpg(foreground > 1 ? foreground : group, number);
 }
 
 /* Drops the oldest blocks of the longest streams. `added` blocks are new, and stay only if the sandbox has room. */
@@ -240,10 +273,20 @@ static void find_group(struct program *program, int64_t now_ms) {
         program->group = program->child;
 }
 
+static bool is_limited(const struct program *program) {
+    return program->running && program->group && program->kill_at_ms && !program->timed_out;
+}
+
 void programs_watch(const struct programs *programs, struct watches *watches, int64_t now_ms) {
     for (const struct program *program = programs->list; program; program = program->next) {
-        watches_add(watches, program->output_fds[0], POLLIN);
-        watches_add(watches, program->output_fds[1], POLLIN);
+        for (size_t stream = 0; stream < 2; stream++) {
+            if (now_ms < program->hold_until_ms && program->outputs[stream].end - program->asked[stream] >= HOLD_BYTES)
+                watches_wake_at(watches, program->hold_until_ms);
+            else
+                watches_add(watches, program->output_fds[stream], POLLIN);
+        }
+        if (is_limited(program))
+            watches_wake_at(watches, program->kill_at_ms);
         if (input_is_due(&program->input))
             watches_add(watches, program->input.fd, POLLOUT);
         if (program->running && !program->group)
@@ -260,6 +303,10 @@ void programs_pump(struct programs *programs, const struct watches *watches, int
             input_flush(&program->input);
         if (program->running && !program->group)
             find_group(program, now_ms);
+        if (is_limited(program) && now_ms >= program->kill_at_ms) {
+            program->timed_out = true;
+            program_signal(program, SIGKILL);
+        }
     }
 }
 
@@ -270,7 +317,9 @@ void programs_take_exit(struct programs *programs, pid_t child, int status) {
     if (!program)
         return;
     program->running = false;
-    program->exit_code = WIFSIGNALED(status) ? 128 + WTERMSIG(status) : WEXITSTATUS(status);
+    program->signal = WIFSIGNALED(status) ? WTERMSIG(status) : 0;
+    program->exit_code = program->signal ? 128 + program->signal : WEXITSTATUS(status);
+    program->timed_out &= program->exit_code == 128 + SIGKILL; /* It may have ended just in time. */
     input_close(&program->input);
     close_fd(&program->terminal_fd);
     for (size_t stream = 0; stream < 2; stream++) /* Whoever learns of its end can read all that it wrote. */

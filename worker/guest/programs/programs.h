@@ -17,7 +17,12 @@ struct program {
     pid_t group;         /* The program's process group. 0 while it is still starting inside `child`, a bwrap. */
     int64_t started_ms;
     bool running;
-    int exit_code;
+    int exit_code, signal; /* signal is 0 unless one killed it. */
+    int64_t kill_at_ms;    /* 0 for never. */
+    bool timed_out;
+
+    /* Until hold_until_ms, a stream is left in its pipe while much of it lies beyond what has been asked for. */
+    int64_t hold_ms, hold_until_ms, asked[2];
 
     struct input input;
     struct output outputs[2];
@@ -33,16 +38,18 @@ struct programs {
 };
 
 struct program *programs_find(const struct programs *programs, const json_t *name); /* NULL if there is none. */
+struct program *programs_find_pid(const struct programs *programs, int64_t pid);    /* The newest, or NULL. */
 int programs_check_room(const struct programs *programs, const json_t *name, struct failure *failure);
-/* Needs room. Fills in spawn's descriptors. terminal is a map of `rows` and `columns`, or NULL. Fails as spawn_start().
- */
-int programs_start(struct programs *programs, json_t *name, struct spawn *spawn, const json_t *terminal,
+/* Needs room. Fills in spawn's descriptors. `fields` are those of a `spawn` job. Fails as spawn_start(). */
+int programs_start(struct programs *programs, json_t *name, struct spawn *spawn, const json_t *fields,
                    struct error *err);
 json_t *programs_running_names(const struct programs *programs); /* NULL if none runs. */
 int64_t programs_input_room(const struct programs *programs);    /* In bytes, for input_add(). */
 bool programs_may_have_processes(const struct programs *programs);
 void programs_clear(struct programs *programs); /* Forgets them all. It kills none. */
 
+/* Someone reads that stream from that offset, and so has had all that comes before. */
+void program_note_read(struct program *program, size_t stream, int64_t offset, int64_t now_ms);
 void program_resize(const struct program *program, const json_t *terminal);
 void program_signal(const struct program *program, int number);
 

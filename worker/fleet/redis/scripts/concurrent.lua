@@ -102,7 +102,8 @@ end
 -- A process does not outlast its sandbox, but its `spawn` may be on its way.
 local function answer_without_sandbox()
     local state = state_of(session)
-    if args.waited_ms < args.wait_ms and not job.concurrent_in then
+    local is_gone = args.continues and (state == 'absent' or (state == 'lost' and not session.resetting))
+    if args.waited_ms < args.wait_ms and not job.concurrent_in and not is_gone then
         return reply({ verdict = 'wait' })
     elseif (state == 'lost' and not session.resetting)
         or (state == 'absent' and (args.continues or job.concurrent_in)) then
