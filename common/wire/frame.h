@@ -7,6 +7,7 @@
 #define GUEST_PROTOCOL_VERSION 1
 #define GUEST_MAX_OPEN_CALLS 64 /* Of one job. */
 #define FRAME_MAX_BYTES ((size_t)4 << 20)
+#define GUEST_INBOX_MAX_BYTES ((size_t)32 << 10) /* Of a frame that is sent to a guest's inbox. */
 /* A checkpoint travels in pieces, each with a key that the guest derives from its content. */
 #define GUEST_PIECE_MAX_BYTES ((size_t)1056 << 10)
 #define GUEST_KEY_BYTES 16

@@ -20,6 +20,7 @@ static const struct option {
     {"--state", TEXT, FIELD(state)},
     {"--user", TEXT, FIELD(user)},
     {"--listen-fd", NUMBER, FIELD(listen_fd)},
+    {"--inbox-fd", NUMBER, FIELD(inbox_fd)},
     {"--oom-fd", NUMBER, FIELD(oom_fd)},
     {"--attach-uid", NUMBER, FIELD(attach_uid)},
     {"--hello-ms", NUMBER, FIELD(hello_ms)},
@@ -51,19 +52,24 @@ static bool read_number(const char *text, int64_t *number) {
     return !errno && end != text && !*end && *number >= 0 && *number <= UINT32_MAX;
 }
 
-static int take_keys(struct config *config, struct error *err) {
-    char *text = getenv(SECURE_KEYS_VARIABLE);
-    if (!text || !*text)
-        return 0;
-    size_t text_len = strlen(text), len = 0;
-    int parsed = sodium_hex2bin((uint8_t *)&config->keys, sizeof config->keys, text, text_len, NULL, &len, NULL);
-    unsetenv(SECURE_KEYS_VARIABLE);
-    sodium_memzero(text, text_len);
+int config_set_keys(struct config *config, const char *hex, struct error *err) {
+    size_t len = 0;
+    int parsed = sodium_hex2bin((uint8_t *)&config->keys, sizeof config->keys, hex, strlen(hex), NULL, &len, NULL);
     config->has_keys = true;
     if (parsed < 0 || len != sizeof config->keys)
         return error_set(err, ERROR_INVALID, SECURE_KEYS_VARIABLE " must be %zu hexadecimal digits",
                          2 * sizeof config->keys);
     return 0;
+}
+
+static int take_keys(struct config *config, struct error *err) {
+    char *text = getenv(SECURE_KEYS_VARIABLE);
+    if (!text || !*text)
+        return 0;
+    int outcome = config_set_keys(config, text, err);
+    unsetenv(SECURE_KEYS_VARIABLE);
+    sodium_memzero(text, strlen(text));
+    return outcome;
 }
 
 static void unset_variables(const char *prefixes) {
@@ -90,8 +96,13 @@ static int read_mode(struct config *config, const char *word, struct error *err)
 }
 
 int config_read(struct config *config, int argc, char **argv, struct error *err) {
-    *config = (struct config){
-        .workspace = "/workspace", .listen_fd = -1, .oom_fd = -1, .kernel_fd = -1, .hello_ms = 60000, .wait_ms = 5000};
+    *config = (struct config){.workspace = "/workspace",
+                              .listen_fd = -1,
+                              .inbox_fd = -1,
+                              .oom_fd = -1,
+                              .kernel_fd = -1,
+                              .hello_ms = 60000,
+                              .wait_ms = 5000};
     if (read_mode(config, argc > 1 ? argv[1] : "", err) < 0)
         return -1;
     for (int i = 2; i < argc; i++) {
@@ -112,9 +123,10 @@ int config_read(struct config *config, int argc, char **argv, struct error *err)
     }
     if (config->mode == MODE_STAGE || config->mode == MODE_DESCRIBE)
         return config->to ? 0 : error_set(err, ERROR_INVALID, "give --to");
-    int listeners = (config->socket != NULL) + (config->listen_fd >= 0) + (config->tcp_address != NULL);
+    int listeners =
+        (config->socket != NULL) + (config->listen_fd >= 0) + (config->inbox_fd >= 0) + (config->tcp_address != NULL);
     if (config->mode != MODE_TEMPLATE && (listeners != 1 || (config->mode == MODE_ATTACH && !config->socket)))
-        return error_set(err, ERROR_INVALID, "give --socket or, to serve, --listen-fd or --tcp-address");
+        return error_set(err, ERROR_INVALID, "give --socket or, to serve, --listen-fd, --inbox-fd or --tcp-address");
     if (config->socket && strlen(config->socket) > SOCKET_NAME_MAX_BYTES)
         return error_set(err, ERROR_INVALID, "--socket is over %d bytes", SOCKET_NAME_MAX_BYTES);
     if (!config->state)

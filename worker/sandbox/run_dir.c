@@ -44,18 +44,26 @@ char *run_dir_prepare(const char *run_dir, struct error *err) {
 }
 
 /* A socket's path ends at 108 bytes, so the folder is named through a descriptor. */
-static int open_socket(const char *folder, bool listening) {
+static int open_socket(const char *folder, int type, bool binding) {
     scoped_fd int folder_fd = open(folder, O_PATH | O_DIRECTORY | O_CLOEXEC);
     if (folder_fd < 0)
         return -1;
-    scoped_fd int fd = socket(AF_UNIX, SOCK_STREAM | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
+    scoped_fd int fd = socket(AF_UNIX, type | SOCK_CLOEXEC | SOCK_NONBLOCK, 0);
     if (fd < 0)
         return -1;
     struct sockaddr_un address = {.sun_family = AF_UNIX};
     (void)snprintf(address.sun_path, sizeof address.sun_path, "/proc/self/fd/%d/socket", folder_fd);
-    bool failed = listening ? bind(fd, (struct sockaddr *)&address, sizeof address) < 0 || listen(fd, 64) < 0
-                            : connect(fd, (struct sockaddr *)&address, sizeof address) < 0;
-    return failed ? -1 : take_fd(&fd);
+    if (!binding)
+        return connect(fd, (struct sockaddr *)&address, sizeof address) < 0 ? -1 : take_fd(&fd);
+    unlink(address.sun_path);
+    if (bind(fd, (struct sockaddr *)&address, sizeof address) < 0 || (type == SOCK_STREAM && listen(fd, 64) < 0))
+        return -1;
+    return take_fd(&fd);
+}
+
+int run_folder_bind(const char *folder, int type, struct error *err) {
+    int fd = open_socket(folder, type, true);
+    return fd < 0 ? error_errno(err, "make a socket in %s", folder) : fd;
 }
 
 int run_folder_make(const char *folder, const char *fleet, const char *namespace, const char *cgroups,
@@ -64,7 +72,7 @@ int run_folder_make(const char *folder, const char *fleet, const char *namespace
         return -1;
     int fd = -1;
     if (!small_file_write(folder, "labels", LABELS_FORMAT "\n", fleet, namespace) ||
-        !small_file_write(folder, "cgroups", "%s", cgroups) || (fd = open_socket(folder, true)) < 0)
+        !small_file_write(folder, "cgroups", "%s", cgroups) || (fd = open_socket(folder, SOCK_STREAM, true)) < 0)
         return error_errno(err, "fill %s", folder);
     return fd;
 }
@@ -95,7 +103,9 @@ int run_folder_set_pid(const char *folder, pid_t pid, struct error *err) {
 }
 
 int run_folder_dial(const char *folder, struct error *err) {
-    int fd = open_socket(folder, false);
+    int fd = open_socket(folder, SOCK_STREAM, false);
+    if (fd < 0 && errno == EPROTOTYPE)
+        fd = open_socket(folder, SOCK_DGRAM, false);
     if (fd >= 0)
         return fd;
     if (errno != ECONNREFUSED && errno != ENOENT)

@@ -24,6 +24,7 @@ void run_dir_list(const char *run_dir, const char *fleet, const char *namespace,
 /* `folder` is the run directory, a slash and an id. Making one returns its listening socket, or -1. */
 int run_folder_make(const char *folder, const char *fleet, const char *namespace, const char *cgroups,
                     struct error *err);
+int run_folder_bind(const char *folder, int type, struct error *err); /* Replaces that socket with one of this type. */
 int run_folder_open_log(const char *folder, struct error *err);
 int run_folder_set_pid(const char *folder, pid_t pid, struct error *err);
 /* Does not wait. Returns a socket that does not block, or -1: ERROR_GONE if the guest has exited. */

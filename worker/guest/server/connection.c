@@ -1,6 +1,7 @@
 #include "worker/guest/server/connection.h"
 
 #include <errno.h>
+#include <sys/socket.h>
 
 #include "common/base/memory.h"
 #include "common/wire/frame.h"
@@ -60,11 +61,28 @@ void connection_send(void *arg, json_t *frame) {
 }
 
 void connection_flush(struct connection *connection) {
-    if (io_send(connection->fd, &connection->out) < 0)
+    if (!connection->paused_ms && io_send(connection->fd, &connection->out) < 0)
         buffer_free(&connection->out); /* What it sent before it went is still taken. */
 }
 
+void connection_pause(struct connection *connection, int64_t now_ms) {
+    bool was_at_end = connection->at_end;
+    connection->at_end |= shutdown(connection->fd, SHUT_RD) < 0;
+    while (!connection->at_end)
+        connection_read(connection);
+    connection->at_end = was_at_end;
+    connection->paused_ms = now_ms;
+    close_fd(&connection->fd);
+}
+
+void connection_resume(struct connection *connection, int fd) {
+    connection->fd = fd;
+    connection->paused_ms = 0;
+    connection->at_end |= send(fd, "", 1, MSG_NOSIGNAL) != 1; /* By which the worker knows. */
+}
+
 void connection_close(struct connection *connection) {
+    json_decref(connection->token);
     close_fd(&connection->fd);
     secure_close(connection->secure);
     buffer_free(&connection->in);

@@ -88,6 +88,13 @@ void journal_take_frame(struct journal *journal, const struct job *job, const js
         take_ack(journal, job, frame);
 }
 
+void journal_clear(struct journal *journal) {
+    while (journal->entries)
+        drop_oldest(journal);
+    json_decref(journal->session);
+    *journal = (struct journal){0};
+}
+
 json_t *journal_to_frame(const struct journal *journal, const struct job *job, int64_t after) {
     json_t *jobs = must(json_array());
     for (const struct journal_entry *entry = journal->entries; entry; entry = entry->next)

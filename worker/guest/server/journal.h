@@ -15,5 +15,6 @@ struct journal {
 
 /* Takes the notes of a `run` or `ack` frame, after `job` has taken that frame. It ignores any other. */
 void journal_take_frame(struct journal *journal, const struct job *job, const json_t *frame);
+void journal_clear(struct journal *journal);
 json_t *journal_to_frame(const struct journal *journal, const struct job *job,
                          int64_t after); /* Jobs past that count. */

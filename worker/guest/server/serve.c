@@ -17,15 +17,18 @@
 #include "worker/guest/process/headroom.h"
 #include "worker/guest/process/starvation.h"
 #include "worker/guest/server/admission.h"
+#include "worker/guest/server/inbox.h"
 #include "worker/guest/server/journal.h"
 #include "worker/guest/server/preparation.h"
 #include "worker/guest/server/stop_signal.h"
 
 #define MAX_CONNECTIONS 16
 #define EPHEMERAL_MS 1000
+#define PAUSED_MAX_MS 300000 /* Longer than a snapshot may take. */
 #define LONGEST_LINGER_MS ((int64_t)1 << 42)
 
 struct server {
+    struct config config;
     struct sandbox sandbox;
     struct kernels kernels;
     struct programs programs;
@@ -35,6 +38,7 @@ struct server {
     struct transfer transfer;
     struct journal journal;
     int listen_fd, children_fd, stop_fd;
+    int warming_fd; /* Gets the answer to `warm` once Python has started. */
     struct connection connections[MAX_CONNECTIONS], *owner;
     bool welcomed[MAX_CONNECTIONS]; /* As the owner, or as an observer. */
     int64_t era, epoch, linger_ms, active_ms, orphaned_ms;
@@ -108,6 +112,16 @@ static void announce_stop(struct server *server) {
             send_new(&server->connections[i], value_pack("{ss}", "type", "stopping"));
 }
 
+/* From the first frame that has them. */
+static void take_options(struct server *server, const json_t *frame) {
+    if (server->sandbox.options)
+        return;
+    sandbox_take_options(&server->sandbox, frame);
+    installs_open(&server->sandbox);
+    struct error ignored; /* The first job that needs Python reports it. */
+    kernel_start(kernels_find(&server->kernels, "python"), &server->sandbox, &ignored);
+}
+
 static void take_hello(struct server *server, struct connection *connection, const json_t *hello) {
     if (value_get_int(hello, "version", 0) != GUEST_PROTOCOL_VERSION) {
         refuse(server, connection, "version", "the guest speaks another version of the protocol");
@@ -128,13 +142,8 @@ static void take_hello(struct server *server, struct connection *connection, con
     server->linger_ms = linger_ms < 0 || linger_ms > LONGEST_LINGER_MS ? LONGEST_LINGER_MS : linger_ms;
     server->ephemeral = value_get_flag(hello, "ephemeral");
     welcome(server, connection, hello);
-    if (server->sandbox.options)
-        return;
     connection_flush(connection);
-    sandbox_take_options(&server->sandbox, hello);
-    installs_open(&server->sandbox);
-    struct error ignored; /* The first job that needs Python reports it. */
-    kernel_start(kernels_find(&server->kernels, "python"), &server->sandbox, &ignored);
+    take_options(server, hello);
 }
 
 static void take_exit(struct server *server, struct connection *connection) {
@@ -196,14 +205,98 @@ static void close_connection(struct server *server, struct connection *connectio
     server->welcomed[connection - server->connections] = false;
 }
 
-static void accept_connection(struct server *server, int64_t now_ms) {
-    struct connection admitted;
-    if (!admission_next(&server->sandbox, &admitted))
-        return;
+static void add_connection(struct server *server, const struct connection *admitted) {
     struct connection *place = &server->connections[choose_slot(server)];
     close_connection(server, place);
-    *place = admitted;
-    place->accepted_ms = now_ms;
+    *place = *admitted;
+    place->accepted_ms = clock_steady_ms();
+}
+
+static void take_connect(struct server *server, const json_t *message, int fd) {
+    struct connection admitted = {.fd = fd, .token = json_incref(value_get(message, "token"))};
+    if (server->config.has_keys)
+        admitted.secure = secure_open(SECURE_GUEST, &server->config.keys, &admitted.out);
+    connection_read(&admitted);
+    add_connection(server, &admitted);
+}
+
+static void take_resume(struct server *server, const json_t *message, int fd) {
+    for (struct connection *each = server->connections; each < server->connections + MAX_CONNECTIONS; each++) {
+        if (each->paused_ms && json_equal(each->token, value_get(message, "token"))) {
+            connection_resume(each, fd);
+            return;
+        }
+    }
+    close(fd);
+}
+
+/* No frame is taken from a paused connection, so the count stays as it is until one resumes. */
+static const char *take_pause(struct server *server, const json_t *message) {
+    if (server->job.state == JOB_RUNNING || value_get_int(message, "count", -1) != server->job.count)
+        return "another job has started";
+    if (server->transfer.state != TRANSFER_NONE || server->transfer.variables.kernel)
+        return "a checkpoint is being written";
+    server->active_ms = clock_steady_ms();
+    for (size_t i = 0; i < MAX_CONNECTIONS; i++)
+        if (server->connections[i].fd >= 0)
+            connection_pause(&server->connections[i], server->active_ms);
+    return NULL;
+}
+
+/* This is a copy, which must keep nothing by which a worker could take it for the sandbox that it was copied from. */
+static const char *take_renew(struct server *server, const json_t *message) {
+    const char *keys = value_get_text(message, "keys");
+    if (server->job.state == JOB_RUNNING || (keys != NULL) != server->config.has_keys ||
+        (keys && config_set_keys(&server->config, keys, &(struct error){0}) < 0)) {
+        server->dismissed = true;
+        return "it cannot take that identity";
+    }
+    for (size_t i = 0; i < MAX_CONNECTIONS; i++)
+        close_connection(server, &server->connections[i]);
+    dispatch_forget(&server->job);
+    journal_clear(&server->journal);
+    server->job.count = server->era = server->epoch = 0;
+    server->ephemeral = false;
+    server->linger_ms = server->config.hello_ms;
+    server->active_ms = clock_steady_ms();
+    struct kernel *python = kernels_find(&server->kernels, "python");
+    scoped_json json_t *reseed = value_pack("{ss}", "type", "reseed");
+    if (value_get_flag(message, "reseed") && python->state != KERNEL_DOWN)
+        kernel_send(python, reseed, &(struct error){0});
+    return NULL;
+}
+
+static void end_warming(struct server *server) {
+    enum kernel_state state = kernels_find(&server->kernels, "python")->state;
+    if (server->warming_fd >= 0 && state != KERNEL_STARTING)
+        inbox_answer(take_fd(&server->warming_fd), state == KERNEL_READY ? NULL : "Python did not start");
+}
+
+static void read_inbox(struct server *server) {
+    int fd;
+    scoped_json json_t *message = inbox_next(server->listen_fd, &fd);
+    if (value_has_text(message, "type", "connect")) {
+        take_connect(server, message, fd);
+    } else if (value_has_text(message, "type", "resume")) {
+        take_resume(server, message, fd);
+    } else if (value_has_text(message, "type", "pause")) {
+        inbox_answer(fd, take_pause(server, message));
+    } else if (value_has_text(message, "type", "renew")) {
+        inbox_answer(fd, take_renew(server, message));
+    } else if (value_has_text(message, "type", "warm") && server->warming_fd < 0) {
+        server->warming_fd = fd;
+        take_options(server, message);
+    } else if (message) {
+        inbox_answer(fd, "it does not know that message");
+    }
+}
+
+static void accept_connection(struct server *server) {
+    struct connection admitted;
+    if (server->config.inbox_fd >= 0)
+        read_inbox(server);
+    else if (admission_next(&server->sandbox, &admitted))
+        add_connection(server, &admitted);
 }
 
 static void serve_connection(struct server *server, struct connection *connection, const struct watches *watches) {
@@ -285,10 +378,14 @@ static void turn(struct server *server, int64_t now_ms) {
     if (watches_readable(&watches, server->stop_fd) && stop_signal_has_come(server->stop_fd) && !server->stopping)
         announce_stop(server);
     if (watches_readable(&watches, server->listen_fd))
-        accept_connection(server, now_ms);
-    for (size_t i = 0; i < MAX_CONNECTIONS; i++)
-        if (server->connections[i].fd >= 0)
-            serve_connection(server, &server->connections[i], &watches);
+        accept_connection(server);
+    end_warming(server);
+    for (struct connection *each = server->connections; each < server->connections + MAX_CONNECTIONS; each++) {
+        if (each->fd >= 0)
+            serve_connection(server, each, &watches);
+        else if (each->paused_ms && now_ms - each->paused_ms > PAUSED_MAX_MS)
+            close_connection(server, each);
+    }
     concurrent_advance(&server->concurrent); /* The current job may have spawned a program, or ended them all. */
 }
 
@@ -300,10 +397,20 @@ void serve_report_defect(const char *message) {
     io_write_all(owner->fd, owner->out.data, owner->out.len);
 }
 
-int serve(const struct config *config, struct error *err) {
+/* A copy that is restored long after its snapshot finds its time up, and its `renew` waiting. */
+static bool is_time_up(struct server *server) {
+    if (clock_steady_ms() >= exit_ms(server) && server->config.inbox_fd >= 0)
+        read_inbox(server);
+    return clock_steady_ms() >= exit_ms(server);
+}
+
+int serve(const struct config *given, struct error *err) {
     struct server *server = &the_server;
+    server->config = *given;
+    server->warming_fd = -1;
+    const struct config *config = &server->config;
     (void)signal(SIGPIPE, SIG_IGN);
-    server->listen_fd = admission_open(config, err);
+    server->listen_fd = config->inbox_fd >= 0 ? inbox_open((int)config->inbox_fd, err) : admission_open(config, err);
     if (server->listen_fd < 0 || sandbox_open(&server->sandbox, config, err) < 0)
         return -1;
     server->children_fd = children_open(err);
@@ -322,8 +429,8 @@ int serve(const struct config *config, struct error *err) {
         server->connections[i].fd = -1;
     server->active_ms = clock_steady_ms();
     server->linger_ms = config->hello_ms;
-    for (int64_t now_ms; (now_ms = clock_steady_ms()) < exit_ms(server);)
-        turn(server, now_ms);
+    while (!is_time_up(server))
+        turn(server, clock_steady_ms());
     if (getpid() != 1) /* Otherwise they end with the namespace. */
         processes_kill_all();
     return 0;

@@ -8,7 +8,7 @@ from _signal import SIG_UNBLOCK, SIGINT, pthread_sigmask, signal  # type: ignore
 from _thread import _count as count_threads
 from os import _exit, environ, getcwd, listdir
 
-from . import cell, channel, job, plain, streams
+from . import cell, channel, job, plain, seeds, streams
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -304,6 +304,8 @@ def serve(standard_library: list[str], on_import: dict[str, Callable[[Any], None
                 script.become(request["script"])
             if request["type"] in ("execute", "invoke", "install", "save", "load"):
                 _handle(request)
+            elif request["type"] == "reseed":
+                seeds.renew()
     except EOFError:
         _exit(0)
     except OSError:

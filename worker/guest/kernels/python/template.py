@@ -12,10 +12,9 @@ import ctypes
 import gc
 import os
 import struct
-import sys
 from _signal import SIG_DFL, SIG_IGN, SIGCHLD, signal  # type: ignore[import-not-found]
 
-from . import plain
+from . import plain, seeds
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -117,10 +116,7 @@ def _become_kernel(guest: _socket.socket) -> None:
     _keep_only(fds)
     os.setsid()
     _filter_calls(code)
-    # The random module reseeds itself in a fork.
-    for name in "numpy.random", "torch.random":
-        if name in sys.modules:
-            sys.modules[name].seed()
+    seeds.renew()
 
 
 def _become_sandbox(setup: dict[str, Any], order: dict[str, Any], fds: list[int]) -> None:
