@@ -67,7 +67,7 @@ def test_the_workers_follow_demand_past_the_partitions_and_stay_while_they_run_j
         return release.get("deployments", "worker")["spec"]["replicas"]
 
     scaling = {"enabled": True, "minReplicas": 1, "maxReplicas": 3, "targetDemand": 1, "scaleDownSeconds": 0}
-    release.apply(autoscaling=scaling | {"kedaNamespace": keda})
+    release.apply(autoscaling=scaling | {"kedaNamespace": keda, "lagThreshold": None})
     assert replicas() == 2, "turning it on must not remove workers"
     name = "blue-sandfleet-worker"
     scaled = node.api.call("GET", f"/apis/keda.sh/v1alpha1/namespaces/{release.namespace}/scaledobjects/{name}")

@@ -132,8 +132,18 @@ def test_an_operator_s_own_namespace_and_account_are_used_and_not_made():
     assert binding["metadata"]["namespace"] == "own"
     assert binding["subjects"] == [{"kind": "ServiceAccount", "name": "mine", "namespace": "agents"}]
     assert not pod(objects["Deployment", "gateway"])["automountServiceAccountToken"]
-    kept = objects["NetworkPolicy", "sandbox"]["metadata"]["annotations"]
-    assert kept == {"helm.sh/resource-policy": "keep"}, "an uninstall would give the remaining pods a network"
+
+
+@pytest.mark.parametrize("made", [True, False])
+def test_an_uninstall_gives_the_remaining_sandboxes_no_network(made):
+    policy = render(PODS | {"sandboxes": {"createNamespace": made}})["NetworkPolicy", "sandbox"]
+    assert policy["metadata"]["annotations"] == {"helm.sh/resource-policy": "keep"}
+
+
+@pytest.mark.parametrize("values, thresholds", [({}, ["24"]), ({"lagThreshold": None}, [])])
+def test_autoscaling_follows_kafka_s_lag_as_in_the_first_release_unless_told_not_to(values, thresholds):
+    triggers = render(LEAST | {"autoscaling": {"enabled": True} | values})["ScaledObject", "worker"]["spec"]["triggers"]
+    assert [each["metadata"]["lagThreshold"] for each in triggers if each["type"] == "kafka"] == thresholds
 
 
 def test_the_workers_and_the_gateway_share_a_cloud_role_with_no_token_for_the_api():

@@ -100,8 +100,8 @@ autoscaling: # Needs KEDA 2.17 or later.
   keepBusyWorkers: true # Never scale to fewer workers than are running jobs.
   scaleDownSeconds: 300
   kedaNamespace: keda # The NetworkPolicy lets its pods read the workers' metrics.
-  # If set, also keep a worker for each so many unanswered jobs, running ones included. KEDA then asks Kafka.
-  lagThreshold: null
+  # Also keep a worker for each so many unanswered jobs, running ones included. KEDA asks Kafka, unless this is null.
+  lagThreshold: 24
   triggerAuthentication: "" # The name of a TriggerAuthentication for that, for TLS or SASL.
 
 serviceMonitor: # Needs the Prometheus operator.

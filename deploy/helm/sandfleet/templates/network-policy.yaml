@@ -76,9 +76,7 @@ spec:
 apiVersion: networking.k8s.io/v1
 kind: NetworkPolicy
 metadata: {{- include "sandfleet.metadata" (dict "top" . "part" "sandbox" "namespace" $namespace) | nindent 2 }}
-  {{- if not .Values.sandboxes.createNamespace }}
-  annotations: {helm.sh/resource-policy: keep} # Sandboxes outlive an uninstall until they fall idle.
-  {{- end }}
+  annotations: {helm.sh/resource-policy: keep} # Sandboxes outlive an uninstall. It goes with their namespace.
 spec:
   podSelector: {}
   policyTypes: [Ingress, Egress]
