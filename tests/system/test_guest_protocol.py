@@ -122,11 +122,11 @@ def test_files_are_pulled_in_order_and_land_together(guest, link):
     heir = guest.connect()
     heir.hello(epoch=6)
     heir.resume()
-    assert heir.receive() == request
-    heir.send("input_data", count=3, source="u", offset=0, data=b"a stray", eof=True)
-    heir.send("input_data", count=3, source="u", offset=2, data=b"d", eof=True)
+    assert heir.receive() == request | {"offset": 0}, "the upload may have been replaced"
+    heir.send("input_data", count=3, source="u", offset=2, data=b"a stray", eof=True)
+    heir.send("input_data", count=3, source="u", offset=0, data=b"d", eof=True)
     result = heir.receive()
-    assert (result["value"], result.get("artifacts")) == ("abcd", None)
+    assert (result["value"], result.get("artifacts")) == ("ad", None)
 
 
 def test_a_blob_is_read_by_offset_until_the_acknowledgement(link):

@@ -245,6 +245,11 @@ json_t *delivery_request(const struct delivery *delivery) {
                       "length", (json_int_t)MIB);
 }
 
+void delivery_restart_file(struct delivery *delivery) {
+    if (ftruncate(delivery->fd, 0) == 0 && lseek(delivery->fd, 0, SEEK_SET) == 0)
+        delivery->offset = 0;
+}
+
 int delivery_feed(struct delivery *delivery, const json_t *frame, struct failure *failure) {
     if (!json_equal(source(delivery), value_get(frame, "source")) ||
         value_get_int(frame, "offset", -1) != delivery->offset)

@@ -15,6 +15,8 @@ struct delivery *delivery_open_for_job(const struct sandbox *sandbox, const json
 /* Goes as far as it can: 1 once every file has its name, 0 if it waits for delivery_request()'s answer, or -1. */
 int delivery_advance(struct delivery *delivery, struct failure *failure);
 json_t *delivery_request(const struct delivery *delivery); /* An `input` frame, without its count. */
+/* Forgets what has come of the file that it waits for. Another worker could read another version of it. */
+void delivery_restart_file(struct delivery *delivery);
 /* Takes an `input_data` frame: 1 if it was the answer, 0 if it answers an earlier request, or -1. */
 int delivery_feed(struct delivery *delivery, const json_t *frame, struct failure *failure);
 void delivery_close(struct delivery *delivery); /* Removes the files, unless they have their names. Takes NULL too. */

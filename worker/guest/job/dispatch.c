@@ -151,8 +151,10 @@ static void resume(struct job *job) {
     }
     calls_repeat(job);
     installs_repeat(job);
-    if (job->input_open)
+    if (job->input_open) {
+        delivery_restart_file(job->delivery);
         job_request_input(job);
+    }
 }
 
 static void take_run(struct job *job, const json_t *run, emit_fn *emit, void *arg) {
