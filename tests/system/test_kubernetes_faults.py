@@ -191,6 +191,41 @@ def test_a_job_that_would_outlast_an_eviction_is_stopped_and_its_session_saved(a
     assert (after["value"], after["session_state"]) == (1, "restored")
 
 
+def test_a_job_that_can_no_longer_run_again_is_stopped_too(api, client):
+    session = client.session(sandbox={"durable": True})
+    pod = session.ok("x = 1")["ran_on"]["sandbox"]
+    job = start_sleeping(session)
+    assert session.job(op="write_files", files=[{"path": "beside", "text": "kept"}], concurrent=True)["status"] == "ok"
+    api.mark_evicted(pod, 20)
+    assert outcome(client.result(job)) == ("interrupted", "SandboxEvicted")
+    assert session.ok("open('beside').read()")["value"] == "kept"
+
+
+def test_a_draining_worker_saves_a_session_whose_end_only_it_has_heard_of(api, fleet, client):
+    session = client.session()
+    pod = session.ok("x = 1")["ran_on"]["sandbox"]
+    job = start_sleeping(session)
+    fleet.start_worker()
+    fleet.worker.terminate()
+    fleet.worker.wait_for("draining")
+    api.signal(pod, signal.SIGTERM)
+    assert outcome(client.result(job)) == ("interrupted", "SandboxEvicted")
+    wait_until(lambda: pod not in api.pods, "the session to be saved")
+    after = session.ok("x")
+    assert (after["value"], after["session_state"]) == (1, "restored")
+
+
+def test_a_job_that_comes_after_its_container_was_killed_is_not_blamed(api, client):
+    session = client.session(sandbox={"durable": True})
+    pod = session.ok("x = 1")["ran_on"]["sandbox"]
+    api.kill(pod)
+    asked, job = api.count("get"), session.send("x", tools=["none"])
+    wait_until(lambda: api.count("get") > asked + 3, "the worker to ask")
+    api.report_end(pod, 137, "OOMKilled")
+    result = client.result(job)
+    assert (result["status"], result["session_state"]) == ("ok", "restored")
+
+
 def test_an_evicted_pod_that_dies_unsaved_loses_its_session_and_says_so(api, fleet, client):
     session = client.session()
     pod = session.ok("x = 1")["ran_on"]["sandbox"]
@@ -310,6 +345,8 @@ def test_a_worker_that_stops_while_a_pod_waits_leaves_it_to_the_next(api, fleet)
 def test_nothing_runs_on_an_open_network_and_a_forsaken_check_pod_is_deleted(api, fleet):
     labels = {"app.kubernetes.io/managed-by": "sandfleet", "sandfleet.network": "check"}
     api.add({"metadata": {"name": "forsaken", "labels": labels}, "spec": {}, "status": {"phase": "Succeeded"}})
+    overdue = {"name": "unscheduled", "labels": labels, "creationTimestamp": "2020-01-01T00:00:00Z"}
+    api.add({"metadata": overdue, "spec": {}, "status": {"phase": "Pending"}})
     worker, client = fleet.start_worker(kubernetes_allow_open_network=False, allow_network=True), fleet.client()
     result = client.run("1")
     assert outcome(result) == ("rejected", "OptionUnenforceable")

@@ -135,19 +135,23 @@ static json_t *map_in(json_t *result, const char *name) {
     return json_object_get(result, name);
 }
 
+/* Whether the sandbox's end, and no caller, is the reason to stop the job. A worker that adopts it finds the same. */
+static bool is_evicted(const struct task *task) {
+    return !task->claim->cancelled && !task->concurrent &&
+           sandboxes_is_out_of_time(task->tenant->context->io.sandboxes, task->claim->ref.id);
+}
+
 /* A job that may run again is left to run, since it loses nothing if its sandbox ends first. */
 void claim_stop_if_evicted(struct task *task) {
-    struct claim *claim = task->claim;
-    if (claim->evicted || claim->cancelled || claim->may_rerun || task->concurrent ||
-        !sandboxes_is_out_of_time(task->tenant->context->io.sandboxes, claim->ref.id))
+    if (task->claim->may_rerun || !is_evicted(task))
         return;
-    claim->evicted = true;
-    run_cancel(claim->run);
+    task->claim->evicted = true;
+    run_cancel(task->claim->run);
 }
 
 static void complete_result(struct task *task, json_t *result) {
     const struct claim *claim = task->claim;
-    if (claim->evicted && value_has_text(result, "status", "cancelled")) {
+    if (value_has_text(result, "status", "cancelled") && (claim->evicted || is_evicted(task))) {
         json_object_del(result, "exit_code");
         json_object_update_new(result, result_failure("interrupted", "SandboxEvicted",
                                                       "the job was stopped because its sandbox is being evicted"));

@@ -42,7 +42,9 @@ static void on_signals(void *arg, const struct script_reply *reply, const struct
     if (!task_release(task) || task->state != TASK_RUNNING || err)
         return;
     struct claim *claim = task->claim;
-    if (value_get_flag(reply->answer, "cancelled"))
+    claim->may_rerun = value_get_flag(reply->answer, "may_rerun");
+    claim->cancelled |= value_get_flag(reply->answer, "cancelled");
+    if (claim->cancelled)
         run_cancel(claim->run);
     for (size_t i = 0; i < reply->blob_count; i++) {
         scoped_json json_t *answer = script_blob(reply, i);

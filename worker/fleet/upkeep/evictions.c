@@ -62,23 +62,25 @@ void evictions_tick(struct evictions *evictions) {
     struct rescues *rescues = &evictions->rescues;
     if (evictions->asking || clock_steady_ms() < evictions->ask_at_ms || !tenant->joined || !script_can_call(tenant))
         return;
-    scoped_json json_t *ids = sandboxes_evicted(tenant->context->io.sandboxes);
-    if (!ids && evictions_are_idle(evictions))
+    if (evictions_are_idle(evictions))
         return;
+    scoped_json json_t *ids = sandboxes_evicted(tenant->context->io.sandboxes);
     for (size_t i = 0; i < json_array_size(ids); i++)
         evictions->evicted(evictions->arg, json_string_value(json_array_get(ids, i)));
     evictions->asking = true;
     evictions->ask_at_ms = clock_steady_ms() + ASK_INTERVAL_MS;
     evictions->reported = json_array_size(rescues->saved);
-    size_t limit = tenant->context->draining ? 0 : RESCUES_MAX - rescues_count(rescues);
+    size_t limit = RESCUES_MAX - rescues_count(rescues);
     json_t *args = value_pack("{sO*sososOsI}", "evicted", ids, "saving", rescues_sandboxes(rescues), "gone",
                               evictions->gone, "saved", rescues->saved, "limit", (json_int_t)limit);
     evictions->gone = must(json_array());
     script_call(tenant, SCRIPT_EVICT, args, NULL, 0, on_answer, evictions);
 }
 
+/* A draining worker waits for this, since it may be the only one that has heard of an eviction. */
 bool evictions_are_idle(const struct evictions *evictions) {
-    return !evictions->rescues.running && !json_array_size(evictions->rescues.saved) &&
+    scoped_json json_t *ids = sandboxes_evicted(evictions->tenant->context->io.sandboxes);
+    return !ids && !evictions->rescues.running && !json_array_size(evictions->rescues.saved) &&
            !json_array_size(evictions->gone);
 }
 

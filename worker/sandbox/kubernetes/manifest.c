@@ -210,7 +210,7 @@ json_t *kube_sandbox_manifest(const struct settings *settings, const struct sand
     return pod;
 }
 
-/* With its deadline, it ends even if its worker has died and it never starts. */
+/* With its deadline, it ends even if its worker has died. The watch deletes one that no node ever takes. */
 json_t *kube_check_manifest(const struct settings *settings, const struct sandbox_spec *spec) {
     const struct kubernetes_settings *own = &settings->kubernetes;
     scoped_json json_t *limits = resources(own, spec->options);
@@ -220,6 +220,6 @@ json_t *kube_check_manifest(const struct settings *settings, const struct sandbo
     add_container(pod, "containers", container);
     json_object_update_new(value_get(pod, "spec"),
                            value_pack("{sisI}", "terminationGracePeriodSeconds", 1, "activeDeadlineSeconds",
-                                      (json_int_t)own->start_timeout_ms / 1000 + 120));
+                                      (json_int_t)(own->start_timeout_ms + KUBE_CHECK_SLACK_MS) / 1000));
     return pod;
 }

@@ -8,6 +8,7 @@
 #define KUBE_LABEL_MANAGER "app.kubernetes.io/managed-by"
 #define KUBE_ALL_PODS KUBE_LABEL_MANAGER "=sandfleet" /* A selector. */
 #define KUBE_LABEL_NETWORK "sandfleet.network"        /* `closed`, `open` or KUBE_CHECK, for NetworkPolicies. */
+#define KUBE_CHECK_SLACK_MS 120000 /* How long a check's pod may last beyond the time that it has to start. */
 #define KUBE_CHECK "check"
 #define KUBE_GUEST_CONTAINER "guest" /* The one of --kubernetes-guest-image. */
 

@@ -166,6 +166,12 @@ bool pod_has_ended(const json_t *pod, struct error *why) {
     return true;
 }
 
+bool pod_was_created_before(const json_t *pod, int64_t wall_ms) {
+    int64_t created_ms;
+    return clock_parse(text_or_empty(value_get(pod, "metadata"), "creationTimestamp"), &created_ms) &&
+           created_ms < wall_ms;
+}
+
 static int64_t grace_s(const json_t *pod) {
     return value_get_int(value_get(pod, "metadata"), "deletionGracePeriodSeconds", 0);
 }

@@ -16,6 +16,7 @@ const char *pod_image_id(const json_t *pod); /* The digest of what the sandbox r
 enum pod_stage pod_read_start(const json_t *pod, struct error *why);
 /* Whether its guest has ended. If so, `why` is ERROR_GONE with the cause, or that of out_of_memory.h. */
 bool pod_has_ended(const json_t *pod, struct error *why);
+bool pod_was_created_before(const json_t *pod, int64_t wall_ms);
 /* Whether it is being deleted with no time to save anything, as workers delete. */
 bool pod_is_discarded(const json_t *pod);
 /* Whether it still runs, but is being deleted with such time. If so, sets what is left of that and how much it was. */

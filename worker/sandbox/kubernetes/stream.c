@@ -1,5 +1,5 @@
-/* A TCP connection to a pod's guest. The API server is asked about the pod only when that connection ends, stays
- * silent or leads to another pod, so a worker can adopt a session while the API is away. */
+/* A TCP connection to a pod's guest. The API server is asked about the pod only when that connection cannot be made,
+ * stays silent or leads to another pod, so a worker can adopt a session while the API is away. */
 #include <errno.h>
 #include <netinet/tcp.h>
 #include <string.h>
@@ -93,7 +93,10 @@ static void on_data(void *arg, const char *bytes, size_t len) {
 static void on_ended(void *arg, const struct error *err) {
     struct kube_stream *stream = arg;
     error_set(&stream->cause, ERROR_TRANSIENT, "the stream to the pod broke: %s", err->message);
-    ask_why(stream);
+    if (stream->heard) /* At once, or a job could be sent into it. The next connection finds the cause. */
+        end(stream, &stream->cause);
+    else
+        ask_why(stream);
 }
 
 static void stream_doubt(struct stream *base, const struct error *err) {

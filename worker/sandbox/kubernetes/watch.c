@@ -33,7 +33,9 @@ static void observe(void *arg, const json_t *pod) {
         return;
     bool ended = pod_has_ended(pod, &(struct error){0}), discarded = pod_is_discarded(pod);
     if (strcmp(pod_label(pod, KUBE_LABEL_NETWORK), KUBE_CHECK) == 0) {
-        if (ended && !discarded)
+        const struct kubernetes_settings *settings = &kube->site.context->settings->kubernetes;
+        int64_t life_ms = settings->schedule_timeout_ms + settings->start_timeout_ms + KUBE_CHECK_SLACK_MS;
+        if (!discarded && (ended || pod_was_created_before(pod, clock_wall_ms() - life_ms)))
             kube_delete_pod(kube, id, NULL, NULL);
     } else if (pod_is_evicted(pod, clock_wall_ms(), &left_ms, &grace_ms)) {
         evicted_note(kube->site.context, id, left_ms, grace_ms);

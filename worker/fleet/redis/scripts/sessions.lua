@@ -57,7 +57,11 @@ local function has_live_state(session)
     return session.live or session.written_during or (session.forwarded_until and session.forwarded_until - now > 0)
 end
 
--- Adds the names of those things to a JSON list, which may be nil.
+local function may_rerun_unnoticed(session)
+    return session.may_rerun == '1' and not has_live_state(session)
+end
+
+-- Adds the names of what its checkpoint may lack to a JSON list, which may be nil.
 local function with_unsaved(list, session)
     if not has_live_state(session) and not session.unsaved then
         return list
@@ -206,8 +210,7 @@ local function lose(name, session, cause, unstarted)
         local job = read(job_key)
         local runs = (job.runs or 0) + (unstarted and 0 or 1)
         local final = cause == 'TooManyAttempts' or cause == OUT_OF_MEMORY
-        local unnoticed = session.may_rerun == '1' and not has_live_state(session)
-        again = unstarted or (unnoticed and runs < MAX_ATTEMPTS and not final)
+        again = unstarted or (may_rerun_unnoticed(session) and runs < MAX_ATTEMPTS and not final)
         if again then
             redis.call('HSET', job_key, 'runs', runs)
             withdraw_job(session.job)

@@ -1,7 +1,8 @@
--- Whether a running job has been cancelled, and the answers that have come for its open tool calls.
+-- Whether a running job has been cancelled, whether it may still run again, and the answers that have come for its open tool calls.
 --
--- From prelude.lua: allow_when_full, args, key, reply
+-- From prelude.lua: allow_when_full, args, key, read, reply
 -- From records.lua: signal, signal_field
+-- From sessions.lua: may_rerun_unnoticed
 -- From caps.lua: lend_job_permit
 
 -- An answer stays after it is given, for a worker that adopts the job, but only until as many have followed as a
@@ -26,4 +27,5 @@ for _, call in ipairs(args.calls) do
     end
 end
 lend_job_permit(#answers < #args.calls)
-return reply({ cancelled = signal('cancel') ~= false }, answers)
+local may_rerun = may_rerun_unnoticed(read(key(args.session)))
+return reply({ cancelled = signal('cancel') ~= false, may_rerun = may_rerun }, answers)
