@@ -33,7 +33,8 @@ struct backend_row {
     ROW(e2b, .title = "E2B", .images = IMAGE_TEMPLATE, .default_image = "base",                                        \
         .unenforceable = {"disk_mb", "max_processes"})                                                                 \
     ROW(kubernetes, .title = "Kubernetes", .images = IMAGE_REGISTRY, .default_image = DEFAULT_IMAGE,                   \
-        .unenforceable = {"max_processes"}, .always_proof = true)
+        .unenforceable = {"max_processes"}, .always_proof = true)                                                      \
+    ROW(gvisor, .title = "gVisor", .images = IMAGE_DIRECTORY, .default_image = HOST_IMAGE)
 
 #define BACKEND_NAME_AFTER_BAR(name, ...) "|" #name
 #define BACKEND_NAME_AFTER_COMMA(name, ...) ", " #name

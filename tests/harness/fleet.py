@@ -20,6 +20,7 @@ from .servers.docker import containers, docker
 from .servers.redis import Redis
 
 PARTITIONS = 4
+ON_MACHINE = ("bwrap", "gvisor")  # Their images are root directories, and their sandboxes are in run directories.
 
 
 def _sandbox_pid(file):
@@ -83,7 +84,7 @@ class Fleet:
         self._to_load = [image] if backend == "docker" and not isinstance(image, str) else []
         self._use_engine(self.docker)
         if not isinstance(image, str):
-            image = image.root if backend == "bwrap" else image.tag
+            image = image.root if backend in ON_MACHINE else image.tag
         self.image = str(image)
         self.env = {
             "SANDFLEET_BROKERS": self.kafka.brokers,
@@ -202,7 +203,7 @@ class Fleet:
         return containers((engine or self.docker).host, f"sandfleet.namespace={self.namespace}")
 
     def bwrap_sandboxes(self):
-        """Maps the id of each live Bubblewrap sandbox to the pid whose death ends it."""
+        """Maps the id of each live Bubblewrap or gVisor sandbox to the pid whose death ends it."""
         found = {}
         for run_dir in self._run_dirs:
             for directory, subdirectories, files in os.walk(run_dir):
@@ -218,7 +219,7 @@ class Fleet:
             return {sandbox["metadata"]["sandfleet_id"] for sandbox in self.e2b.sandboxes()}
         if self.cluster:
             return self.cluster.sandboxes(self.namespace)
-        if self.backend == "bwrap":
+        if self.backend in ON_MACHINE:
             return set(self.bwrap_sandboxes())
         label = f"label=sandfleet.namespace={self.namespace}"
         return set(self.docker.cli("ps", "--all", "--filter", label, "--format", "{{.Names}}").split())
@@ -227,7 +228,7 @@ class Fleet:
         """The cgroups that the run directories name and that still exist."""
         found = []
         for run_dir in self._run_dirs:
-            for record in run_dir.glob("*/cgroups"):
+            for record in [*run_dir.glob("*/cgroups"), *run_dir.glob("gvisor/*/cgroups")]:
                 with contextlib.suppress(OSError):
                     found += [Path(line) for line in record.read_text().splitlines() if Path(line).exists()]
         return found

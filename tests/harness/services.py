@@ -7,7 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-from . import images, machine
+from . import gvisor, images, machine
 from .cluster.node import INSIDE, Node
 from .e2b.server import E2B
 from .servers.docker import Docker
@@ -62,7 +62,7 @@ def _start(kind):
 def install():
     """Downloads what the servers need, and starts none."""
     machine.program("java", "default-jre-headless")
-    for download in (jars, Redis.executable, minio):
+    for download in (jars, Redis.executable, minio, gvisor.runsc):
         download()
 
 
@@ -87,8 +87,10 @@ class Services:
     def __init__(self):
         with machine.locked("services"), ThreadPoolExecutor(8) as pool:
             built = {name: pool.submit(build) for name, build in IMAGES.items()}
+            runsc = pool.submit(gvisor.runsc)
             self.kafka, self.redis, self.s3, self.e2b, self.docker = pool.map(_start, [*SERVERS, Docker])
             self.images = {name: image.result() for name, image in built.items()}
+            self.runsc = runsc.result()
             list(pool.map(self.docker.load, self.images.values()))
         self.node = NODE and Node(NODE, self.docker)
         self.environment = {
@@ -127,8 +129,9 @@ def main():
     commands = {"up": up, "down": down, "status": status, "python": lambda: print(machine.python())}
     parser = argparse.ArgumentParser(
         prog="tests/services",
-        description="up installs and starts Kafka, Redis, Docker, S3 and the stand-in for E2B, and prints export "
-        "lines; down stops them; status exits with 3 if none runs; python prints the path of the tests' interpreter.",
+        description="up installs runsc, installs and starts Kafka, Redis, Docker, S3 and the stand-in for E2B, and "
+        "prints export lines; down stops them; status exits with 3 if none runs; python prints the "
+        "path of the tests' interpreter.",
     )
     parser.add_argument("command", choices=commands)
     try:

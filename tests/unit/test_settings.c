@@ -84,7 +84,7 @@ static void a_bad_value_is_refused_by_name(void **state) {
     assert_refused(READ("--concurrency=1.5"), "--concurrency: expected a whole number, not \"1.5\"");
     assert_refused(READ("--cpus=nan"), "--cpus: expected a number, not \"nan\"");
     assert_refused(READ("--lease=10ms"), "--lease: expected at least 500ms, not \"10ms\"");
-    assert_refused(READ("--backend=vm"), "--backend: expected docker|bwrap|e2b|kubernetes, not \"vm\"");
+    assert_refused(READ("--backend=vm"), "--backend: expected docker|bwrap|e2b|kubernetes|gvisor, not \"vm\"");
     assert_refused(READ("--namespace=A"), "--namespace: expected 1 to 32 of a-z, 0-9 and -, not \"A\"");
     assert_refused(READ("--namespace=,"), "--namespace names no namespace");
     assert_refused(READ("--listen=x:70000"), "--listen: expected HOST:PORT, not \"x:70000\"");

@@ -30,6 +30,8 @@ static const struct option {
     {"--own-tmp", SWITCH, FIELD(own_tmp)},
     {"--memory-mb", NUMBER, FIELD(memory_mb)},
     {"--cpus", NUMBER, FIELD(cpus)},
+    {"--max-processes", NUMBER, FIELD(max_processes)},
+    {"--gvisor", SWITCH, FIELD(gvisor)},
     {"--kernel-fd", NUMBER, FIELD(kernel_fd)},
     {"--writable", SWITCH, FIELD(writable)},
     {"--home", TEXT, FIELD(home)},

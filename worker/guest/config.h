@@ -15,8 +15,8 @@ struct config {
     const char *tcp_address, *unset, *defaults_from, *to, *folders;
     int64_t listen_fd, inbox_fd, oom_fd, kernel_fd; /* -1 if not given. */
     int64_t tcp_port, attach_uid, hello_ms, wait_ms;
-    int64_t memory_mb, cpus; /* 0 if not given. */
-    bool rlimits, bwrap, own_tmp, writable, announce_stop;
+    int64_t memory_mb, cpus, max_processes; /* 0 if not given. */
+    bool rlimits, bwrap, own_tmp, writable, announce_stop, gvisor;
     bool has_keys; /* Workers must then prove themselves. */
     struct secure_keys keys;
 };

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include "worker/guest/kernels/template.h"
+#include "worker/guest/process/gvisor.h"
 #include "worker/guest/process/root.h"
 #include "worker/guest/server/attach.h"
 #include "worker/guest/server/serve.h"
@@ -19,6 +20,8 @@ static int run(struct config *config, struct error *err) {
                                                                           [MODE_STAGE] = staging_stage,
                                                                           [MODE_DESCRIBE] = staging_describe};
     if (config->defaults_from && staging_take_defaults(config, err) < 0)
+        return -1;
+    if (config->gvisor && gvisor_set_up(config, err) < 0)
         return -1;
     if (config->mode == MODE_SERVE && config->writable && getpid() != 1 && root_become_init(err) < 0)
         return -1;

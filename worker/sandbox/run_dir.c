@@ -2,6 +2,7 @@
 
 #include <errno.h>
 #include <fcntl.h>
+#include <ftw.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
@@ -20,6 +21,7 @@
 #define DEATH_TIMEOUT_MS 20000
 #define DEATH_POLL_MAX_US 20000
 #define STALE_AFTER_S 120 /* Longer than making a sandbox can take. */
+#define OPEN_FOLDERS 8
 #define STAT_FIELDS_FROM_STATE_TO_START 19
 
 char *run_dir_prepare(const char *run_dir, struct error *err) {
@@ -140,8 +142,14 @@ static bool kill_first_process(const char *identity) {
     return false;
 }
 
+/* The labels go last, so that a folder which is half removed is still listed. */
+static int remove_unless_labels(const char *path, const struct stat *status, int kind, struct FTW *place) {
+    if (place->level > 1 || (place->level == 1 && strcmp(path + place->base, "labels") != 0))
+        (void)remove(path);
+    return 0;
+}
+
 int run_folder_destroy(const char *folder, struct error *err) {
-    static const char *const files[] = {"socket", "log", "pid", "cgroups", "oom_kills", "labels"};
     scoped_text char *identity = small_file_read(folder, "pid");
     if (!identity && errno != ENOENT)
         return error_errno(err, "read %s/pid", folder);
@@ -153,10 +161,9 @@ int run_folder_destroy(const char *folder, struct error *err) {
         usleep(pause_us);
         pause_us += pause_us < DEATH_POLL_MAX_US ? pause_us / 4 : 0;
     }
-    for (size_t i = 0; i < COUNT_OF(files); i++) {
-        scoped_text char *path = text_format("%s/%s", folder, files[i]);
-        unlink(path);
-    }
+    nftw(folder, remove_unless_labels, OPEN_FOLDERS, FTW_DEPTH | FTW_PHYS | FTW_MOUNT);
+    scoped_text char *labels = text_format("%s/labels", folder);
+    unlink(labels);
     return rmdir(folder) < 0 && errno != ENOENT ? error_errno(err, "remove %s", folder) : 0;
 }
 

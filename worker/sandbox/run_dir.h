@@ -5,8 +5,10 @@
  *   cgroups   the folders of its cgroup, one a line
  *   socket    where its guest listens. It refuses connections once the guest has gone
  *   pid       "PID START BOOT" of its first process, whose death ends all others
- *   log       what Bubblewrap and the guest wrote to stderr
+ *   log       what Bubblewrap or runsc and the guest wrote to stderr
  *   oom_kills how many processes the memory limit had killed when the last job was sent; absent if none
+ *
+ * A gVisor sandbox also has the files of gvisor/bundle.h there, and runsc's state.
  *
  * Any thread. A call may block unless it says otherwise. */
 #pragma once

@@ -35,7 +35,7 @@ class SessionOptions(TypedDict, total=False):
     user: str
     continues: bool
     if_lost: Literal["fail", "restart"]
-    backend: Literal["docker", "bwrap", "e2b", "kubernetes"]
+    backend: Literal["docker", "bwrap", "e2b", "kubernetes", "gvisor"]
     image: str
     memory_mb: int
     cpus: float

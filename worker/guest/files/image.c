@@ -12,6 +12,7 @@
 #include "common/base/memory.h"
 #include "worker/guest/files/workspace.h"
 #include "worker/guest/io.h"
+#include "worker/guest/process/platform.h"
 
 #define CLOCK_STEP_NS 10000000 /* A smaller difference between two clocks comes from reading one after the other. */
 
@@ -81,15 +82,23 @@ static bool may_move_folders(const struct mntent *mount) {
     return !hasmntopt(mount, "userxattr") && *io_read_text(fd, text, sizeof text) != 'N';
 }
 
+/* When the overlay's upper layer was made, or 0 if that is not known or it can move the image's folders. gVisor's
+ * copies a folder that it moves, and is as old as its kernel. */
+static int64_t overlay_began_ns(const struct mntent *mount) {
+    struct statx birth;
+    if (platform_is_gvisor())
+        return clock_offset_ns() - CLOCK_STEP_NS;
+    if (may_move_folders(mount) || statx(AT_FDCWD, mount->mnt_dir, 0, STATX_BTIME, &birth) < 0 ||
+        !(birth.stx_mask & STATX_BTIME))
+        return 0;
+    return file_time_ns((struct timespec){birth.stx_btime.tv_sec, birth.stx_btime.tv_nsec});
+}
+
 static void take_top_mount(const struct mntent *mount) {
     struct stat info;
-    struct statx birth;
-    image.overlay = 0;
-    if (strcmp(mount->mnt_type, "overlay") != 0 || may_move_folders(mount) || stat(mount->mnt_dir, &info) < 0 ||
-        statx(AT_FDCWD, mount->mnt_dir, 0, STATX_BTIME, &birth) < 0 || !(birth.stx_mask & STATX_BTIME))
-        return;
-    image.overlay = info.st_dev;
-    image.overlay_began_ns = file_time_ns((struct timespec){birth.stx_btime.tv_sec, birth.stx_btime.tv_nsec});
+    bool is_overlay = strcmp(mount->mnt_type, "overlay") == 0 && stat(mount->mnt_dir, &info) == 0;
+    image.overlay_began_ns = is_overlay ? overlay_began_ns(mount) : 0;
+    image.overlay = image.overlay_began_ns ? info.st_dev : 0;
 }
 
 /* What is mounted there belongs to the running system, and no other sandbox could use it. */

@@ -2,6 +2,7 @@
 
 #include <assert.h>
 #include <errno.h>
+#include <fcntl.h>
 #include <linux/audit.h>
 #include <linux/seccomp.h>
 #include <sched.h>
@@ -10,6 +11,7 @@
 #include <sys/syscall.h>
 
 #include "common/base/memory.h"
+#include "worker/guest/process/platform.h"
 
 #if defined(__x86_64__)
 #define NATIVE_ARCH AUDIT_ARCH_X86_64
@@ -39,12 +41,26 @@ static void deny_if(struct filter *filter, int test, unsigned value, bool outcom
 }
 
 /* Tests the low 32 bits of the call's argument at that index. */
-static void deny_by_argument(struct filter *filter, unsigned call, unsigned index, int test, unsigned value,
-                             bool outcome) {
+static void answer_by_argument(struct filter *filter, unsigned call, unsigned index, int test, unsigned value,
+                               bool outcome, unsigned error) {
     emit(filter, BPF_JMP | BPF_JEQ | BPF_K, call, 0, 4);
     load(filter, (unsigned)(offsetof(struct seccomp_data, args) + index * sizeof(__u64)));
-    deny_if(filter, test, value, outcome, EPERM);
+    deny_if(filter, test, value, outcome, error);
     load(filter, offsetof(struct seccomp_data, nr));
+}
+
+static void deny_by_argument(struct filter *filter, unsigned call, unsigned index, int test, unsigned value,
+                             bool outcome) {
+    answer_by_argument(filter, call, index, test, value, outcome, EPERM);
+}
+
+/* Linux drops a signal to PID 1 and reports success, but gVisor delivers it. The guest can block all but SIGKILL and
+ * SIGSTOP, which F_SETSIG could also have sent to it. */
+static void drop_signals_to_guest(struct filter *filter) {
+    static const unsigned senders[] = {SYS_kill, SYS_tkill, SYS_tgkill, SYS_rt_sigqueueinfo, SYS_rt_tgsigqueueinfo};
+    for (size_t i = 0; i < COUNT_OF(senders); i++)
+        answer_by_argument(filter, senders[i], 0, BPF_JEQ, 1, true, 0);
+    deny_by_argument(filter, SYS_fcntl, 1, BPF_JEQ, F_SETSIG, true);
 }
 
 /* Code shares its user with the guest, which is PID 1. It could otherwise kill the guest with a low limit, or starve
@@ -75,6 +91,9 @@ void filter_build(struct filter *filter, bool subprocesses, bool nested, uid_t b
     load(filter, offsetof(struct seccomp_data, nr));
     deny_if(filter, BPF_JGE, FIRST_X32_CALL, true, ENOSYS);
     protect_guest(filter);
+    if (platform_is_gvisor())
+        drop_signals_to_guest(filter);
+    nested |= platform_is_gvisor(); /* No outer filter forbids namespaces there. */
     if (barred_uid)
         bar_user(filter, barred_uid);
     if (!subprocesses || nested) /* Its flags are out of a filter's sight. The C library falls back to clone. */

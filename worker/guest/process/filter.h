@@ -7,7 +7,7 @@
 #include <sys/types.h>
 
 struct filter {
-    struct sock_filter code[128];
+    struct sock_filter code[160];
     unsigned short len;
 };
 

@@ -4,7 +4,6 @@
 #include <linux/capability.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/fsuid.h>
 #include <sys/prctl.h>
 #include <sys/sysmacros.h>
 
@@ -105,10 +104,10 @@ static void read_process_as_owner(void *search, pid_t pid) {
         note_failure(search);
         return;
     }
-    gid_t group = (gid_t)setfsgid(owner.st_gid);
+    gid_t group = user_set_file_gid(owner.st_gid);
     uid_t user = user_set_file_uid(owner.st_uid);
     read_process(search, pid);
-    setfsgid(group);
+    user_set_file_gid(group);
     user_set_file_uid(user);
 }
 

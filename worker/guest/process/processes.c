@@ -12,6 +12,7 @@
 #include "common/base/clock.h"
 #include "common/base/memory.h"
 #include "worker/guest/io.h"
+#include "worker/guest/process/platform.h"
 #include "worker/guest/process/starvation.h"
 
 #define TICK_US 10000 /* /proc counts in hundredths of a second. */
@@ -21,6 +22,13 @@
 /* Linux has not enforced RLIMIT_LOCKS since 2.4.25. It passes through fork, exec, setsid and setuid, and anyone can
  * read it in /proc, so this hard limit labels the processes of spawned programs. */
 #define APART_LOCKS_LIMIT 2147483629
+#define APART_RSS_LIMIT 9223372036854775783 /* gVisor refuses to set that limit, and nothing enforces this one. */
+
+struct apart_label {
+    unsigned resource;
+    rlim_t limit;
+    const char *name; /* In /proc/PID/limits. */
+};
 
 struct process {
     pid_t pid, parent, group;
@@ -101,25 +109,36 @@ static bool is_after(const struct process *process, struct process_mark mark) {
     return process->started_tick > mark.tick || (process->started_tick == mark.tick && process->pid > mark.last_pid);
 }
 
+static struct apart_label apart_label(void) {
+    return platform_is_gvisor() ? (struct apart_label){RLIMIT_RSS, APART_RSS_LIMIT, "Max resident set"}
+                                : (struct apart_label){RLIMIT_LOCKS, APART_LOCKS_LIMIT, "Max file locks"};
+}
+
 int processes_set_apart(void) {
+    struct apart_label label = apart_label();
     struct rlimit limit;
-    if (getrlimit(RLIMIT_LOCKS, &limit) < 0)
+    if (getrlimit(label.resource, &limit) < 0)
         return -1;
-    if (limit.rlim_max < APART_LOCKS_LIMIT) /* It cannot be raised. Descent from the program is then the only sign. */
+    if (limit.rlim_max < label.limit) /* It cannot be raised. Descent from the program is then the only sign. */
         return 0;
-    return setrlimit(RLIMIT_LOCKS, &(struct rlimit){APART_LOCKS_LIMIT, APART_LOCKS_LIMIT});
+    return setrlimit(label.resource, &(struct rlimit){label.limit, label.limit});
 }
 
 static bool is_set_apart(pid_t pid) {
-    static const char label[] = "Max file locks";
+    struct apart_label label = apart_label();
     char text[2048];
     scoped_fd int fd = process_open(pid, "limits", O_RDONLY);
-    const char *at = strstr(io_read_text(fd, text, sizeof text), label);
+    const char *at = strstr(io_read_text(fd, text, sizeof text), label.name);
     if (!at)
         return false;
-    at += strlen(label);
+    at += strlen(label.name);
     at += strspn(at, " ");
-    return strtoll(at + strcspn(at, " "), NULL, 10) == APART_LOCKS_LIMIT; /* The hard limit follows the soft one. */
+    return strtoull(at + strcspn(at, " "), NULL, 10) == label.limit; /* The hard limit follows the soft one. */
+}
+
+bool process_is_alive(pid_t pid) {
+    struct process process;
+    return read_process(pid, &process) && !process.ended;
 }
 
 bool process_is_since(struct process_mark mark, pid_t child) {
@@ -268,7 +287,14 @@ int64_t process_children_cpu_us(pid_t pid) {
     return read_process(pid, &process) ? process.children_ticks * TICK_US : 0;
 }
 
+int64_t process_resident_bytes(pid_t pid) {
+    scoped_fd int fd = process_open(pid, "status", O_RDONLY);
+    return io_read_number(fd, "\nVmRSS:") * 1024;
+}
+
 int64_t process_peak_bytes(pid_t pid) {
+    if (platform_is_gvisor()) /* It does not show the peak. */
+        return process_resident_bytes(pid);
     scoped_fd int fd = process_open(pid, "status", O_RDONLY);
     return io_read_number(fd, "\nVmHWM:") * 1024;
 }

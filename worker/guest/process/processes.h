@@ -41,4 +41,6 @@ pid_t process_first_child(pid_t parent);                  /* 0 if it has none. *
 int64_t process_cpu_us(pid_t pid);
 int64_t process_used_cpu_us(const struct rusage *used);
 int64_t process_children_cpu_us(pid_t pid); /* Of those that it has waited for. */
+bool process_is_alive(pid_t pid);
+int64_t process_resident_bytes(pid_t pid);
 int64_t process_peak_bytes(pid_t pid);

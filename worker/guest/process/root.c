@@ -23,7 +23,7 @@
 #define TABLE_LINE_MAX_BYTES 65000 /* runc reads /etc/passwd with Go's scanner, which fails at 64 KiB. */
 #define CAPABILITY_BIT(name) | (uint64_t)1 << (name)
 
-static int make_read_only(const char *path) {
+int root_make_read_only(const char *path) {
     if (mount(path, path, NULL, MS_BIND | MS_REC, NULL) < 0)
         return errno == ENOENT ? 0 : -1;
     return mount(NULL, path, NULL, MS_BIND | MS_REMOUNT | MS_RDONLY | MS_NOSUID | MS_NODEV, NULL);
@@ -35,10 +35,10 @@ static int protect_paths(struct error *err) {
         mount("proc", "/proc", "proc", MS_NOSUID | MS_NODEV | MS_NOEXEC, NULL) < 0)
         return error_errno(err, "mount /proc");
     for (size_t i = 0; i < COUNT_OF(paths); i++)
-        if (make_read_only(paths[i]) < 0)
+        if (root_make_read_only(paths[i]) < 0)
             return error_errno(err, "make %s read-only", paths[i]);
     scoped_text char *program = realpath("/proc/self/exe", NULL);
-    return program && make_read_only(program) < 0 ? error_errno(err, "make %s read-only", program) : 0;
+    return program && root_make_read_only(program) < 0 ? error_errno(err, "make %s read-only", program) : 0;
 }
 
 int root_become_init(struct error *err) {
@@ -64,10 +64,16 @@ bool root_confine_signals(void) {
            syscall(SYS_landlock_restrict_self, ruleset, 0) == 0;
 }
 
-int root_drop_capabilities(bool keep_kill) {
-    uint64_t kept = (0 CODE_CAPABILITIES(CAPABILITY_BIT)) & ~((uint64_t)!keep_kill << CAP_KILL);
+int root_keep_capabilities(enum root_capabilities which) {
+    static const uint64_t choices[] = {
+        [ROOT_OF_GUEST] = 0 GUEST_CAPABILITIES(CAPABILITY_BIT),
+        [ROOT_OF_CODE] = 0 CODE_CAPABILITIES(CAPABILITY_BIT),
+        [ROOT_OF_CODE_BUT_KILL] = (0 CODE_CAPABILITIES(CAPABILITY_BIT)) & ~((uint64_t)1 << CAP_KILL),
+        [ROOT_TO_LEAVE] = 0 CAPABILITY_BIT(CAP_SETUID) CAPABILITY_BIT(CAP_SETGID),
+    };
+    uint64_t kept = choices[which], bound = which == ROOT_TO_LEAVE ? 0 : kept;
     for (int bit = 0, held; bit < 64 && (held = prctl(PR_CAPBSET_READ, bit, 0, 0, 0)) >= 0; bit++)
-        if (held && !(kept >> bit & 1) && prctl(PR_CAPBSET_DROP, bit, 0, 0, 0) < 0)
+        if (held && !(bound >> bit & 1) && prctl(PR_CAPBSET_DROP, bit, 0, 0, 0) < 0)
             return -1;
     struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
     struct __user_cap_data_struct sets[_LINUX_CAPABILITY_U32S_3];

@@ -8,14 +8,18 @@
 
 #include "common/base/error.h"
 
+enum root_capabilities { ROOT_OF_GUEST, ROOT_OF_CODE, ROOT_OF_CODE_BUT_KILL, ROOT_TO_LEAVE };
+
 /* For a guest that starts on a whole machine. Returns in a child that is PID 1 of new PID and mount namespaces, while
  * this process waits for it and exits as it does. */
 int root_become_init(struct error *err);
 /* Keeps this process and its descendants from signalling any other, such as the relay. False before Linux 6.12, or
  * without Landlock. */
 bool root_confine_signals(void);
-/* In a child that is still root: gives up for good all but the code's capabilities. Fails with errno. */
-int root_drop_capabilities(bool keep_kill);
+/* Gives up for good all but those. Fails with errno. */
+int root_keep_capabilities(enum root_capabilities which);
+int root_make_read_only(
+    const char *path); /* With a mount. It succeeds if there is no such path, or fails with errno. */
 /* A container engine starts the relay with the sandbox's own files. This undoes what would make that fail or hang: a
  * root folder that others cannot search, and an /etc/passwd or /etc/group that cannot be read. Call it as root. */
 void root_keep_relay_startable(void);

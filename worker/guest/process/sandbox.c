@@ -13,6 +13,8 @@
 #include "worker/guest/io.h"
 #include "worker/guest/process/environment.h"
 #include "worker/guest/process/headroom.h"
+#include "worker/guest/process/oom_killer.h"
+#include "worker/guest/process/platform.h"
 #include "worker/guest/process/root.h"
 #include "worker/guest/process/spawn.h"
 
@@ -239,6 +241,8 @@ void sandbox_take_options(struct sandbox *sandbox, const json_t *hello) {
     const struct config *config = sandbox->config;
     if (config->own_tmp && (!config->rlimits || sandbox->oom_fd >= 0)) /* An rlimit does not count files. */
         headroom_open(sandbox_memory_mb(sandbox) << 20, sandbox->user.uid);
+    if (platform_is_gvisor())
+        oom_killer_open(sandbox_memory_mb(sandbox) << 20);
 }
 
 /* A whole machine's /tmp also holds its services' files, which stay. */
@@ -288,5 +292,5 @@ int64_t sandbox_memory_mb(const struct sandbox *sandbox) {
 }
 
 int64_t sandbox_oom_kills(const struct sandbox *sandbox) {
-    return io_read_number(sandbox->oom_fd, "oom_kill ");
+    return io_read_number(sandbox->oom_fd, "oom_kill ") + oom_killer_kills();
 }

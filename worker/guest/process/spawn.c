@@ -104,7 +104,8 @@ static int give_streams(uid_t uid) {
 /* It is never dumpable before the exec, since its memory is a copy of the guest's. */
 static int leave_root(const struct plan *plan) {
     if (user_act_as(&(struct user){0}) < 0 || set_limits(plan->sandbox, getpid()) < 0 ||
-        give_streams(plan->user.uid) < 0 || root_drop_capabilities(plan->sandbox->may_signal_others) < 0)
+        give_streams(plan->user.uid) < 0 ||
+        root_keep_capabilities(plan->sandbox->may_signal_others ? ROOT_OF_CODE : ROOT_OF_CODE_BUT_KILL) < 0)
         return -1;
     return user_become(&plan->user) < 0 ? -1 : prctl(PR_SET_DUMPABLE, 0);
 }

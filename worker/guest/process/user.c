@@ -3,6 +3,7 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <grp.h>
+#include <linux/capability.h>
 #include <pwd.h>
 #include <stdbool.h>
 #include <stdint.h>
@@ -11,9 +12,11 @@
 #include <sys/fsuid.h>
 #include <sys/prctl.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 
 #include "common/base/memory.h"
 #include "worker/guest/io.h"
+#include "worker/guest/process/platform.h"
 
 static void close_file(FILE **file) {
     if (*file)
@@ -103,18 +106,48 @@ int user_find(struct user *user, const char *text, struct error *err) {
     return 0;
 }
 
+/* Leaving root's effective id empties the effective capabilities, where setfsuid() takes only those over files. */
+static void regain_capabilities_but_over_files(void) {
+    struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
+    struct __user_cap_data_struct sets[_LINUX_CAPABILITY_U32S_3];
+    uint32_t over_files =
+        CAP_TO_MASK(CAP_CHOWN) | CAP_TO_MASK(CAP_DAC_OVERRIDE) | CAP_TO_MASK(CAP_FOWNER) | CAP_TO_MASK(CAP_FSETID);
+    if (syscall(SYS_capget, &header, sets) < 0)
+        return;
+    sets[0].effective = sets[0].permitted & ~over_files;
+    syscall(SYS_capset, &header, sets);
+}
+
+/* gVisor has no ids for files alone, so there the effective ones serve. The real and saved ones stay root's, and they
+ * are what keeps another user from signalling or tracing the guest. */
+static uid_t set_file_uid(uid_t uid) {
+    if (!platform_is_gvisor())
+        return (uid_t)setfsuid(uid);
+    uid_t before = geteuid();
+    if (uid != before && uid != (uid_t)-1 && seteuid(uid) == 0 && uid)
+        regain_capabilities_but_over_files();
+    return before;
+}
+
 uid_t user_set_file_uid(uid_t uid) {
-    uid_t before = (uid_t)setfsuid(uid);
+    uid_t before = set_file_uid(uid);
     prctl(PR_SET_DUMPABLE, 0); /* A change of identity resets it to the machine's setting. */
     return before;
+}
+
+gid_t user_set_file_gid(gid_t gid) {
+    if (!platform_is_gvisor())
+        return (gid_t)setfsgid(gid);
+    gid_t before = getegid();
+    return setegid(gid) == 0 ? before : (gid_t)-1;
 }
 
 int user_act_as(const struct user *user) {
     if (setgroups(user->group_count, user->groups) < 0)
         return -1;
-    setfsgid(user->gid);
+    user_set_file_gid(user->gid);
     user_set_file_uid(user->uid);
-    if ((uid_t)setfsuid(user->uid) != user->uid)
+    if (set_file_uid(user->uid) != user->uid)
         return errno = EPERM, -1;
     return 0;
 }

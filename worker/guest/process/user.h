@@ -25,6 +25,7 @@ int user_find(struct user *user, const char *text, struct error *err);
 int user_read_table(const char *path, struct buffer *text);
 /* As setfsuid(), and keeps the guest's memory closed to code. Returns the id that was in use. */
 uid_t user_set_file_uid(uid_t uid);
+gid_t user_set_file_gid(gid_t gid); /* Likewise for the group. */
 /* In a process that is root: opens and makes files as that user from now on, and stays root for all else. */
 int user_act_as(const struct user *user);
 /* Becomes that user for good. Both fail with errno. */

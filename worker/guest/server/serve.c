@@ -14,7 +14,9 @@
 #include "worker/guest/job/concurrent.h"
 #include "worker/guest/job/dispatch.h"
 #include "worker/guest/job/installs.h"
+#include "worker/guest/process/gvisor.h"
 #include "worker/guest/process/headroom.h"
+#include "worker/guest/process/oom_killer.h"
 #include "worker/guest/process/starvation.h"
 #include "worker/guest/server/admission.h"
 #include "worker/guest/server/inbox.h"
@@ -352,6 +354,7 @@ static void turn(struct server *server, int64_t now_ms) {
     concurrent_watch(&server->concurrent, &watches);
     transfer_watch(&server->transfer, &watches);
     disk_watch(&watches);
+    oom_killer_watch(&watches, server->job.state == JOB_RUNNING);
     int64_t wait_ms = watches.until_ms > now_ms ? watches.until_ms - now_ms : 0;
     starvation_end_work();
     poll(watches.fds, watches.count, wait_ms < INT32_MAX ? (int)wait_ms : INT32_MAX);
@@ -363,6 +366,7 @@ static void turn(struct server *server, int64_t now_ms) {
     bool child_exited = watches_readable(&watches, server->children_fd);
     if (headroom_enforce(now_ms, child_exited) || child_exited) /* Before anything that takes memory. */
         children_reap(server->children_fd, &server->job);
+    oom_killer_enforce(now_ms);
     if (disk_enforce(now_ms))
         children_reap(server->children_fd, &server->job);
     kernels_pump(&server->kernels, busy, &watches, now_ms);
@@ -419,6 +423,7 @@ int serve(const struct config *given, struct error *err) {
     server->stop_fd = config->announce_stop ? stop_signal_open(err) : -1;
     if (config->announce_stop && server->stop_fd < 0)
         return -1;
+    gvisor_shield_guest();
     kernels_init(&server->kernels);
     kernels_find(&server->kernels, "python")->forked_fd = (int)config->kernel_fd;
     server->programs.sandbox = &server->sandbox;

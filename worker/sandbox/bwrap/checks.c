@@ -2,19 +2,7 @@
 
 #include "worker/sandbox/bwrap/start.h"
 
-static void check_cgroups(const struct findings *findings, const struct cgroup_parent *parent) {
-    bool rlimits = !parent->folders[CONTROLLER_MEMORY] || !parent->folders[CONTROLLER_PIDS];
-    if (rlimits || !parent->folders[CONTROLLER_CPU])
-        findings_add(findings, "bwrap.cgroups", VERDICT_WARN,
-                     "run the worker in a cgroup that it may write to, as systemd's Delegate=yes gives", "%s",
-                     rlimits ? "it may make no cgroups: memory is limited only for each process"
-                             : "cpus cannot be enforced");
-    else
-        findings_add(findings, "bwrap.cgroups", VERDICT_OK, NULL, "version %d limits memory, CPU and processes",
-                     parent->version);
-}
-
-static void check_writable(const struct findings *findings, const struct bwrap_machine *machine, const char *image,
+static void check_writable(const struct findings *findings, const struct local_machine *machine, const char *image,
                            const struct settings *settings) {
     struct error err;
     if (bwrap_try_writable(machine, image, settings->changes_dir, &err) == 0)
@@ -29,7 +17,7 @@ static void check_writable(const struct findings *findings, const struct bwrap_m
 
 /* Tries the host's own files first, to tell a problem of the machine from one of the image. */
 bool bwrap_check(struct site *site, const char *image, const struct findings *findings) {
-    __attribute__((cleanup(bwrap_machine_free))) struct bwrap_machine machine = {0}, with_image = {0};
+    __attribute__((cleanup(local_machine_free))) struct local_machine machine = {0}, with_image = {0};
     struct error err;
     if (bwrap_machine_find(&machine, HOST_IMAGE, &err) < 0) {
         findings_add(findings, "bwrap.namespaces", VERDICT_FAIL,
@@ -41,7 +29,7 @@ bool bwrap_check(struct site *site, const char *image, const struct findings *fi
         return false;
     }
     findings_add(findings, "bwrap.namespaces", VERDICT_OK, NULL, "%s makes user namespaces", machine.program);
-    check_cgroups(findings, &machine.cgroups);
+    local_machine_check_cgroups(&machine, findings, "bwrap.cgroups", "memory is limited only for each process");
     bool usable = bwrap_machine_find(&with_image, image, &err) == 0;
     findings_add(findings, "bwrap.image", usable ? VERDICT_OK : VERDICT_FAIL,
                  usable ? NULL : "set --image to a readable root directory, or leave it out for the host's /usr", "%s",

@@ -11,7 +11,7 @@
 #include <sys/wait.h>
 
 #include "common/base/memory.h"
-#include "worker/sandbox/bwrap/changes.h"
+#include "worker/sandbox/local/changes.h"
 #include "worker/sandbox/local/small_file.h"
 
 /* Above the ranges that useradd and systemd hand out, and below 2^31, which some programs take for negative. */
@@ -24,7 +24,7 @@
 
 struct mounting {
     struct launch *launch;
-    const struct bwrap_plan *plan;
+    const struct local_plan *plan;
     const char *folder;
     struct error *err;
     int outcome;
@@ -74,7 +74,7 @@ static bool write_network_files(bool network) {
 }
 
 /* The layers are named from inside their folder, so no path has to be escaped, or shows in the sandbox. */
-static int mount_overlay(struct launch *launch, const struct bwrap_plan *plan, const char *folder, struct error *err) {
+static int mount_overlay(struct launch *launch, const struct local_plan *plan, const char *folder, struct error *err) {
     if ((launch->user_namespace = open_user_namespace(err)) < 0)
         return -1;
     if (unshare(CLONE_NEWNS) < 0 || mount(NULL, "/", NULL, MS_REC | MS_SLAVE, NULL) < 0)
@@ -103,7 +103,7 @@ static void *mount_on_thread(void *arg) {
     return NULL;
 }
 
-int overlay_add(struct launch *launch, const struct bwrap_plan *plan, struct error *err) {
+int overlay_add(struct launch *launch, const struct local_plan *plan, struct error *err) {
     if (geteuid() != 0)
         return error_set(err, ERROR_INVALID, "only a worker that runs as root can give an overlay and a range of ids");
     int lock_fd;

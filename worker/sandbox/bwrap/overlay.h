@@ -6,9 +6,9 @@
  * has them, so there is never one to clean up. This takes root. Each call blocks; any thread. */
 #pragma once
 
-#include "worker/sandbox/bwrap/plan.h"
 #include "worker/sandbox/local/launch.h"
+#include "worker/sandbox/local/plan.h"
 
 /* Gives the launch both namespaces, and the lock of the sandbox's changes to pass on. ERROR_INVALID says why this
  * machine or image cannot have them. A failure may leave the folder of changes. */
-int overlay_add(struct launch *launch, const struct bwrap_plan *plan, struct error *err);
+int overlay_add(struct launch *launch, const struct local_plan *plan, struct error *err);

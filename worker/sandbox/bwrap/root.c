@@ -7,22 +7,16 @@
 #include <sys/stat.h>
 
 #include "common/base/memory.h"
-#include "common/wire/digest.h"
 #include "worker/offload/files.h"
 #include "worker/sandbox/backend.h"
 #include "worker/sandbox/bwrap/overlay.h"
+#include "worker/sandbox/local/root_directory.h"
 #include "worker/sandbox/local/small_file.h"
 #include "worker/sandbox/writable.h"
 
 #define IMAGE_ETC "/.etc" /* As deep as /etc, so that the relative links in it still hold. */
 
-/* What a sandbox sees of the host: /usr, the old names of its parts, and the pieces of /etc that programs in /usr
- * need. */
-static const char *const host_top[] = {"usr", "bin", "sbin", "lib", "lib32", "lib64", NULL};
-static const char *const host_etc[] = {"alternatives", "ld.so.cache", "fonts", "matplotlibrc", "R", "os-release", NULL};
-/* A sandbox sees all of an image but these, which it has its own of. */
-static const char *const own_top[] = {".",         "..",  "dev",  "proc",       "sys", "run", "tmp",
-                                      "workspace", "etc", ".etc", ".sandfleet", "mnt", NULL};
+/* A sandbox has its own of these. */
 static const char *const own_etc[] = {".", "..", "passwd", "group", "hosts", "hostname", "resolv.conf", NULL};
 static const char *const own_mnt[] = {".", "..", "data", NULL};
 
@@ -64,14 +58,10 @@ static void add_data_link(struct launch *launch) {
 
 static void add_host(struct launch *launch, bool network) {
     add_data_link(launch);
-    for (const char *const *name = host_top; *name; name++)
-        add_entry(launch, "", "", *name);
-    for (const char *const *name = host_etc; *name; name++) {
-        scoped_text char *path = text_format("etc/%s", *name);
-        add_entry(launch, "", "", path);
-    }
+    for (const char *const *part = root_directory_host_parts; *part; part++)
+        add_entry(launch, "", "", *part);
     if (network)
-        launch_add(launch, "--ro-bind-try", "/etc/ssl/certs", "/etc/ssl/certs", NULL);
+        launch_add(launch, "--ro-bind-try", HOST_CERTIFICATES, HOST_CERTIFICATES, NULL);
 }
 
 static bool is_open_to_all(const char *path) {
@@ -102,23 +92,14 @@ static void add_image_etc(struct launch *launch, const char *image, const char *
     }
 }
 
-static bool has_entries(const char *image, const char *name) {
-    scoped_text char *path = text_format("%s/%s", image, name);
-    scoped_folder DIR *entries = opendir(path);
-    int count = 0;
-    while (entries && count <= 2 && readdir(entries))
-        count++;
-    return count > 2;
-}
-
 /* /mnt/data is the workspace, unless the image keeps files of its own there. */
 static void add_image_mnt(struct launch *launch, const char *image, const char *source) {
-    scoped_fd int fd = small_file_open(image, "mnt", O_RDONLY | O_DIRECTORY | O_NOFOLLOW);
-    if (fd < 0 ? errno != ENOENT : has_entries(image, "mnt/data")) {
+    if (!root_directory_has_room_for_alias(image)) {
         add_entry(launch, image, source, "mnt");
         return;
     }
     add_data_link(launch);
+    scoped_fd int fd = small_file_open(image, "mnt", O_RDONLY | O_DIRECTORY | O_NOFOLLOW);
     scoped_folder DIR *entries = fd < 0 ? NULL : fdopendir(take_fd(&fd));
     for (const struct dirent *entry; entries && (entry = readdir(entries));) {
         scoped_text char *name = text_format("mnt/%s", entry->d_name);
@@ -127,27 +108,14 @@ static void add_image_mnt(struct launch *launch, const char *image, const char *
     }
 }
 
-static DIR *open_image(const char *image, struct error *err) {
-    DIR *entries = opendir(image);
-    if (!entries) {
-        error_set(err, errno == EMFILE || errno == ENFILE ? ERROR_SYSTEM : ERROR_INVALID, "image %s: %s", image,
-                  strerror(errno));
-    } else if (faccessat(dirfd(entries), "usr", F_OK, 0) < 0 && faccessat(dirfd(entries), "bin", F_OK, 0) < 0) {
-        error_set(err, ERROR_INVALID, "image %s: not a root directory, for it has no usr or bin", image);
-        closedir(entries);
-        return NULL;
-    }
-    return entries;
-}
-
 static int add_image(struct launch *launch, const char *image, struct error *err) {
-    scoped_folder DIR *entries = open_image(image, err);
+    scoped_folder DIR *entries = root_directory_open(image, err);
     if (!entries)
         return -1;
     launch->staged = geteuid() == 0 && !is_open_to_all(image) ? image : NULL;
     const char *source = launch->staged ? LAUNCH_STAGE : image;
     for (const struct dirent *entry; (entry = readdir(entries));)
-        if (!is_listed(own_top, entry->d_name))
+        if (!root_directory_is_replaced(entry->d_name))
             add_entry(launch, image, source, entry->d_name);
     add_image_etc(launch, image, source);
     add_image_mnt(launch, image, source);
@@ -173,12 +141,9 @@ int bwrap_root_add(struct launch *launch, const char *image, const struct quota 
     else if (add_image(launch, image, err) < 0)
         return -1;
 
-    scoped_text char *users = text_format("root:x:0:0::/root:/bin/sh\nnobody:x:%d:%d::/tmp/.sandfleet/home:/bin/sh\n",
-                                          SANDBOX_UID, SANDBOX_UID);
-    scoped_text char *groups = text_format("root:x:0:\nnogroup:x:%d:\n", SANDBOX_UID);
     scoped_text char *resolver = quota->network ? small_file_read("/etc", "resolv.conf") : NULL;
-    add_text(launch, "/etc/passwd", users);
-    add_text(launch, "/etc/group", groups);
+    add_text(launch, "/etc/passwd", SANDBOX_PASSWD);
+    add_text(launch, "/etc/group", SANDBOX_GROUP);
     add_text(launch, "/etc/hosts", SANDBOX_HOSTS);
     if (resolver)
         add_text(launch, "/etc/resolv.conf", resolver);
@@ -199,37 +164,11 @@ static void cover_proc(struct launch *launch) {
         launch_add(launch, "--ro-bind", "/dev/null", *path, NULL);
 }
 
-static void note_entry(struct buffer *facts, const char *image, const char *name) {
-    scoped_text char *path = text_format("%s/%s", image, name);
-    struct stat status;
-    if (lstat(path, &status) == 0 && !S_ISLNK(status.st_mode))
-        buffer_printf(facts, "%s %lld %lld\n", name, (long long)status.st_mtime,
-                      S_ISREG(status.st_mode) ? (long long)status.st_size : 0);
-}
-
-void bwrap_root_identify(const char *image, char id[65]) {
-    static const char *const telling[] = {
-        "etc", "usr/bin", "usr/lib", "usr/local/bin", "usr/local/lib", "var/lib/dpkg/status", "lib/apk/db/installed"};
-    scoped_buffer struct buffer facts = {0};
-    buffer_printf(&facts, "1\n");
-    for (size_t i = 0; i < COUNT_OF(telling); i++)
-        note_entry(&facts, image, telling[i]);
-    struct dirent **entries = NULL;
-    int count = scandir(image, &entries, NULL, alphasort);
-    for (int i = 0; i < count; i++) {
-        if (!is_listed(own_top, entries[i]->d_name))
-            note_entry(&facts, image, entries[i]->d_name);
-        free(entries[i]);
-    }
-    free((void *)entries);
-    digest_sha256_hex(id, facts.data, facts.len);
-}
-
-int bwrap_root_add_writable(struct launch *launch, const struct bwrap_plan *plan, struct error *err) {
+int bwrap_root_add_writable(struct launch *launch, const struct local_plan *plan, struct error *err) {
     if (strcmp(plan->image, HOST_IMAGE) == 0)
         return error_set(err, ERROR_INVALID,
                          "sandbox.writable: on Bubblewrap the image must be a root directory, not the host's /usr");
-    scoped_folder DIR *entries = open_image(plan->image, err);
+    scoped_folder DIR *entries = root_directory_open(plan->image, err);
     if (!entries)
         return -1;
     if (overlay_add(launch, plan, err) < 0)

@@ -9,9 +9,10 @@
 
 #include "common/base/memory.h"
 #include "common/base/random.h"
-#include "worker/sandbox/bwrap/changes.h"
 #include "worker/sandbox/bwrap/root.h"
 #include "worker/sandbox/bwrap/templates.h"
+#include "worker/sandbox/local/changes.h"
+#include "worker/sandbox/local/root_directory.h"
 #include "worker/sandbox/local/seccomp_filter.h"
 #include "worker/sandbox/local/small_file.h"
 #include "worker/sandbox/run_dir.h"
@@ -21,24 +22,13 @@
 #define REPORT_MAX_BYTES 4096
 #define EXIT_NO_GUEST 3
 
-static char *find_program(void) {
-    const char *path = getenv("PATH");
-    scoped_text char *folders = text_format("%s:" SYSTEM_PATH, path ? path : "");
-    for (char *rest = folders, *folder; (folder = strsep(&rest, ":"));) {
-        scoped_text char *program = text_format("%s/bwrap", folder);
-        if (*folder == '/' && access(program, X_OK) == 0)
-            return text_copy(program);
-    }
-    return NULL;
-}
-
 static void pass_standard(struct launch *launch, int stderr_fd) {
     launch_pass(launch, open("/dev/null", O_RDONLY | O_CLOEXEC));
     launch_pass(launch, open("/dev/null", O_WRONLY | O_CLOEXEC));
     launch_pass(launch, stderr_fd);
 }
 
-void bwrap_begin(struct launch *launch, const struct bwrap_machine *machine, const struct bwrap_plan *plan,
+void bwrap_begin(struct launch *launch, const struct local_machine *machine, const struct local_plan *plan,
                  int stderr_fd) {
     pass_standard(launch, stderr_fd);
     launch_add(launch, machine->program, "--unshare-ipc", "--unshare-uts", "--hostname", "sandbox", "--cap-drop", "ALL",
@@ -53,7 +43,7 @@ void bwrap_begin(struct launch *launch, const struct bwrap_machine *machine, con
 }
 
 /* Takes stderr_fd. What is added afterwards is Bubblewrap's last options, and then the command. */
-static int begin(struct launch *launch, const struct bwrap_machine *machine, const struct bwrap_plan *plan,
+static int begin(struct launch *launch, const struct local_machine *machine, const struct local_plan *plan,
                  int stderr_fd, struct error *err) {
     bwrap_begin(launch, machine, plan, stderr_fd);
     launch_add(launch, "--unshare-pid", "--unshare-cgroup-try", "--as-pid-1", "--new-session", "--seccomp", NULL);
@@ -91,7 +81,7 @@ static int open_pipe(int *write_fd, struct error *err) {
 
 /* Runs the guest's `attach` in a trial sandbox. If that exits because no guest listens, all of the set-up has
  * worked. */
-static int try_out(const struct bwrap_machine *machine, struct bwrap_plan plan, struct error *err) {
+static int try_out(const struct local_machine *machine, struct local_plan plan, struct error *err) {
     plan.quota.disk_bytes = MIB;
     plan.ephemeral = true;
     __attribute__((cleanup(launch_free))) struct launch launch = {0};
@@ -119,31 +109,22 @@ static int try_out(const struct bwrap_machine *machine, struct bwrap_plan plan, 
                      (int)strcspn(report.data, "\n"), report.data);
 }
 
-int bwrap_machine_find(struct bwrap_machine *machine, const char *image, struct error *err) {
-    if (!(machine->program = find_program()))
+int bwrap_machine_find(struct local_machine *machine, const char *image, struct error *err) {
+    if (!local_machine_find(machine, "bwrap"))
         return error_set(err, ERROR_INVALID, "there is no bwrap on PATH: install the bubblewrap package");
-    scoped_text char *membership = small_file_read("/proc/self", "cgroup");
-    cgroup_parent_find(&machine->cgroups, CGROUP_MOUNT, membership ? membership : "");
     if (seccomp_filter_compile(&machine->filter, err) < 0)
         return -1;
-    return try_out(machine, (struct bwrap_plan){.image = (char *)image}, err);
+    return try_out(machine, (struct local_plan){.image = (char *)image}, err);
 }
 
-int bwrap_try_writable(const struct bwrap_machine *machine, const char *image, const char *changes_dir,
+int bwrap_try_writable(const struct local_machine *machine, const char *image, const char *changes_dir,
                        struct error *err) {
     char id[sizeof "trial-" + 20] = "trial-";
     random_hex(id + strlen(id), 20);
-    struct bwrap_plan plan = {.id = id, .image = (char *)image, .changes_dir = changes_dir, .writable = true};
+    struct local_plan plan = {.id = id, .image = (char *)image, .changes_dir = changes_dir, .writable = true};
     int outcome = try_out(machine, plan, err);
     changes_folder_remove(changes_dir, id, &(struct error){0});
     return outcome;
-}
-
-void bwrap_machine_free(struct bwrap_machine *machine) {
-    free(machine->program);
-    buffer_free(&machine->filter);
-    cgroup_parent_free(&machine->cgroups);
-    *machine = (struct bwrap_machine){0};
 }
 
 static void add_descriptor(struct launch *launch, const char *option, int fd) {
@@ -153,12 +134,12 @@ static void add_descriptor(struct launch *launch, const char *option, int fd) {
     launch_addf(launch, "%d", launch_pass(launch, fcntl(fd, F_DUPFD_CLOEXEC, 0)));
 }
 
-static void add_guest(struct launch *launch, const struct bwrap_plan *plan, const struct cgroup_parent *parent,
+static void add_guest(struct launch *launch, const struct local_plan *plan, const struct cgroup_parent *parent,
                       int listener) {
     launch_add(launch, SANDBOX_GUEST_PATH, "serve", NULL);
     char id[65] = "";
     if (plan->writable)
-        bwrap_root_identify(plan->image, id);
+        root_directory_identify(plan->image, id);
     scoped_json json_t *mode =
         plan->writable ? writable_guest_arguments(&(struct image_defaults){.id = id}) : value_pack("[s]", "--own-tmp");
     for (size_t i = 0; i < json_array_size(mode); i++)
@@ -169,7 +150,7 @@ static void add_guest(struct launch *launch, const struct bwrap_plan *plan, cons
         launch_add(launch, "--rlimits", NULL);
 }
 
-static int keep_pid(const struct bwrap_plan *plan, pid_t pid, struct error *err) {
+static int keep_pid(const struct local_plan *plan, pid_t pid, struct error *err) {
     if (run_folder_set_pid(plan->folder, pid, err) == 0)
         return 0;
     kill(pid, SIGKILL);
@@ -177,7 +158,7 @@ static int keep_pid(const struct bwrap_plan *plan, pid_t pid, struct error *err)
 }
 
 /* Bubblewrap reports the sandbox's first process as soon as there is one. */
-static int record_pid(const struct bwrap_plan *plan, int report_fd, struct error *err) {
+static int record_pid(const struct local_plan *plan, int report_fd, struct error *err) {
     scoped_buffer struct buffer report = {0};
     if (!read_report(report_fd, '}', &report))
         return error_set(err, ERROR_TRANSIENT, "Bubblewrap did not start in %d s", START_TIMEOUT_MS / 1000);
@@ -190,7 +171,7 @@ static int record_pid(const struct bwrap_plan *plan, int report_fd, struct error
     return keep_pid(plan, pid, err);
 }
 
-static int start_anew(const struct bwrap_machine *machine, const struct bwrap_plan *plan, const struct cgroup *cgroup,
+static int start_anew(const struct local_machine *machine, const struct local_plan *plan, const struct cgroup *cgroup,
                       int listener, pid_t *child, struct error *err) {
     __attribute__((cleanup(launch_free))) struct launch launch = {.cgroup = cgroup};
     int log_fd = run_folder_open_log(plan->folder, err), info_fd = -1;
@@ -210,16 +191,16 @@ static int start_anew(const struct bwrap_machine *machine, const struct bwrap_pl
     return -1;
 }
 
-static pid_t start_as_fork(const struct bwrap_machine *machine, const struct bwrap_plan *plan,
-                           const struct cgroup *cgroup, int listener, pid_t *child) {
+static pid_t start_as_fork(const struct local_machine *machine, const struct local_plan *plan,
+                           struct templates *templates, const struct cgroup *cgroup, int listener, pid_t *child) {
     __attribute__((cleanup(launch_free))) struct launch guest = {.cgroup = cgroup};
     pass_standard(&guest, run_folder_open_log(plan->folder, &(struct error){0}));
     add_guest(&guest, plan, &machine->cgroups, listener);
-    return templates_fork(plan->templates, machine, plan, &guest, child);
+    return templates_fork(templates, machine, plan, &guest, child);
 }
 
-int bwrap_start(const struct bwrap_machine *machine, const struct bwrap_plan *plan, pid_t children[2],
-                struct error *err) {
+int bwrap_start(const struct local_machine *machine, const struct local_plan *plan, struct templates *templates,
+                pid_t children[2], struct error *err) {
     const struct cgroup_parent *parent = &machine->cgroups;
     scoped_text char *cgroups = cgroup_folders(parent, plan->id);
     scoped_fd int listener = run_folder_make(plan->folder, plan->fleet, plan->namespace, cgroups, err);
@@ -228,6 +209,6 @@ int bwrap_start(const struct bwrap_machine *machine, const struct bwrap_plan *pl
     __attribute__((cleanup(cgroup_close))) struct cgroup cgroup;
     if (cgroup_make(&cgroup, parent, plan->id, &plan->quota, err) < 0)
         return -1;
-    pid_t pid = plan->templates ? start_as_fork(machine, plan, &cgroup, listener, &children[0]) : -1;
+    pid_t pid = templates ? start_as_fork(machine, plan, templates, &cgroup, listener, &children[0]) : -1;
     return pid > 0 ? keep_pid(plan, pid, err) : start_anew(machine, plan, &cgroup, listener, &children[1], err);
 }

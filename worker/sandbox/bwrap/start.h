@@ -3,31 +3,20 @@
 #pragma once
 
 #include "worker/sandbox/local/launch.h"
-#include <sys/types.h>
+#include "worker/sandbox/local/machine.h"
+#include "worker/sandbox/local/plan.h"
 
-#include "common/base/buffer.h"
-#include "worker/sandbox/bwrap/plan.h"
-#include "worker/sandbox/local/cgroup.h"
-
-#define SYSTEM_PATH "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
-
-/* What this machine offers. All zeroes before bwrap_machine_find(), and only read after it. */
-struct bwrap_machine {
-    char *program;
-    struct buffer filter;
-    struct cgroup_parent cgroups;
-};
+struct templates;
 
 /* Also starts a trial sandbox of the image. ERROR_INVALID says what to mend. */
-int bwrap_machine_find(struct bwrap_machine *machine, const char *image, struct error *err);
+int bwrap_machine_find(struct local_machine *machine, const char *image, struct error *err);
 /* Starts a trial writable sandbox of the image. ERROR_INVALID says why there can be none. */
-int bwrap_try_writable(const struct bwrap_machine *machine, const char *image, const char *changes_dir,
+int bwrap_try_writable(const struct local_machine *machine, const char *image, const char *changes_dir,
                        struct error *err);
-void bwrap_machine_free(struct bwrap_machine *machine);
 /* Takes stderr_fd. Begins Bubblewrap's arguments with all the isolation that a template shares with a sandbox. */
-void bwrap_begin(struct launch *launch, const struct bwrap_machine *machine, const struct bwrap_plan *plan,
+void bwrap_begin(struct launch *launch, const struct local_machine *machine, const struct local_plan *plan,
                  int stderr_fd);
 /* Puts the pid of each process that it starts in `children`, also on failure, for the caller to reap. A failure may
- * leave the plan's folder and its changes. */
-int bwrap_start(const struct bwrap_machine *machine, const struct bwrap_plan *plan, pid_t children[2],
-                struct error *err);
+ * leave the plan's folder and its changes. `templates` is NULL unless the sandbox may be forked from one. */
+int bwrap_start(const struct local_machine *machine, const struct local_plan *plan, struct templates *templates,
+                pid_t children[2], struct error *err);

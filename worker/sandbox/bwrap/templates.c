@@ -59,7 +59,7 @@ static long long whole_cpus(const struct quota *quota) {
 
 /* The template for the plan, or NULL if every one is in use for other plans. One that has been idle for long is
  * reused: it is past MAX_AGE_MS, so it will be started again for its new key. */
-static struct template *find(struct templates *all, const struct bwrap_plan *plan) {
+static struct template *find(struct templates *all, const struct local_plan *plan) {
     scoped_text char *key =
         text_format("%s %d %lld %s", plan->namespace, plan->quota.network, whole_cpus(&plan->quota), plan->image);
     struct template *found = NULL, *unused = NULL;
@@ -110,7 +110,7 @@ static int open_pair(int *theirs) {
     return ends[0];
 }
 
-static json_t *setup_message(const struct templates *all, const struct bwrap_machine *machine, bool network) {
+static json_t *setup_message(const struct templates *all, const struct local_machine *machine, bool network) {
     scoped_buffer struct buffer filter = {0};
     for (size_t i = 0; i < machine->filter.len; i++)
         buffer_printf(&filter, "%02x", (unsigned char)machine->filter.data[i]);
@@ -118,7 +118,7 @@ static json_t *setup_message(const struct templates *all, const struct bwrap_mac
                       SYSTEM_PATH, "network", network, "clone", SYS_clone, "idle_s", MAX_AGE_MS / 1000);
 }
 
-static void give_up(struct template *template, const struct bwrap_plan *plan, const char *reason) {
+static void give_up(struct template *template, const struct local_plan *plan, const char *reason) {
     if (!template->failed)
         log_warn("template_failed", "{sssoso}", "namespace", plan->namespace, "image",
                  value_text(plan->image, strlen(plan->image)), "error", value_text(reason, strlen(reason)));
@@ -128,8 +128,8 @@ static void give_up(struct template *template, const struct bwrap_plan *plan, co
 
 /* It shares the worker's PID namespace, so that its death ends none of its sandboxes. It has no seccomp filter, which
  * would forbid it to make them. */
-static void start(struct templates *all, struct template *template, const struct bwrap_machine *machine,
-                  const struct bwrap_plan *plan, pid_t *child) {
+static void start(struct templates *all, struct template *template, const struct local_machine *machine,
+                  const struct local_plan *plan, pid_t *child) {
     __attribute__((cleanup(launch_free))) struct launch launch = {0};
     scoped_fd int log_fd = small_file_in_memory("", 0);
     int theirs = -1;
@@ -160,7 +160,7 @@ static void start(struct templates *all, struct template *template, const struct
         log_warn("preload_failed", "{sssO}", "namespace", plan->namespace, "modules", value_get(answer, "missing"));
 }
 
-static bool send_fork_request(const struct template *template, const struct bwrap_plan *plan,
+static bool send_fork_request(const struct template *template, const struct local_plan *plan,
                               const struct launch *guest, int report_fd) {
     int fds[1 + CONTROLLER_COUNT + LAUNCH_MAX_FDS] = {report_fd};
     size_t count = 1;
@@ -174,7 +174,7 @@ static bool send_fork_request(const struct template *template, const struct bwra
     return send_message(template->fd, request, fds, count);
 }
 
-pid_t templates_fork(struct templates *all, const struct bwrap_machine *machine, const struct bwrap_plan *plan,
+pid_t templates_fork(struct templates *all, const struct local_machine *machine, const struct local_plan *plan,
                      const struct launch *guest, pid_t *child) {
     struct template *template = guest->failure ? NULL : find(all, plan);
     int theirs = -1;

@@ -12,5 +12,5 @@ void templates_close(struct templates *all);                       /* Their sand
 /* Runs guest's arguments, with its descriptors and in its cgroup, as the first process of a new sandbox, and returns
  * that pid. Or returns -1, and the caller must start Bubblewrap instead. Sets *child if there is a new process to
  * reap. */
-pid_t templates_fork(struct templates *all, const struct bwrap_machine *machine, const struct bwrap_plan *plan,
+pid_t templates_fork(struct templates *all, const struct local_machine *machine, const struct local_plan *plan,
                      const struct launch *guest, pid_t *child);

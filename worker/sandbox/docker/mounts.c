@@ -9,8 +9,8 @@
 
 #include "common/base/memory.h"
 #include "common/base/random.h"
-#include "common/wire/digest.h"
 #include "worker/sandbox/backend.h"
+#include "worker/sandbox/local/small_file.h"
 #include "worker/sandbox/quota.h"
 #include "worker/sandbox/run_dir.h"
 
@@ -34,24 +34,6 @@ static char *make_folder(const char *run_dir, struct error *err) {
     return path;
 }
 
-/* A file appears whole or not at all, and is named by its content, as workers of two releases may share the folder. */
-static char *write_by_digest(const char *folder, const char *bytes, size_t len) {
-    char digest[65];
-    digest_sha256_hex(digest, bytes, len);
-    scoped_text char *path = text_format("%s/%s", folder, digest);
-    struct stat status;
-    if (stat(path, &status) == 0 && (size_t)status.st_size == len)
-        return text_copy(path);
-    scoped_text char *temporary = text_format("%s.XXXXXX", path);
-    scoped_fd int fd = mkostemp(temporary, O_CLOEXEC);
-    bool written = fd >= 0 && write(fd, bytes, len) == (ssize_t)len && fchmod(fd, 0555) == 0;
-    close_fd(&fd); /* A file that is open for writing cannot be run. */
-    if (written && rename(temporary, path) == 0)
-        return text_copy(path);
-    unlink(temporary);
-    return NULL;
-}
-
 int docker_mounts_renew(struct docker_mounts *mounts, const char *run_dir, struct error *err) {
     if (mounts->hosts && access(mounts->hosts, F_OK) == 0 && (!mounts->guest || access(mounts->guest, F_OK) == 0))
         return 0;
@@ -60,13 +42,13 @@ int docker_mounts_renew(struct docker_mounts *mounts, const char *run_dir, struc
         return error_set(err, ERROR_INVALID, "the worker has the same user as sandboxes");
     if (!(mounts->folder = make_folder(run_dir, err)))
         return -1;
-    if (!(mounts->hosts = write_by_digest(mounts->folder, SANDBOX_HOSTS, strlen(SANDBOX_HOSTS))))
+    if (!(mounts->hosts = small_file_by_digest(mounts->folder, SANDBOX_HOSTS, strlen(SANDBOX_HOSTS))))
         return error_set(err, ERROR_SYSTEM, "cannot write in the run directory");
     size_t guest_len;
     const char *guest = backend_guest(&guest_len);
     struct statvfs disk;
     if (statvfs(mounts->folder, &disk) == 0 && !(disk.f_flag & ST_NOEXEC))
-        mounts->guest = write_by_digest(mounts->folder, guest, guest_len);
+        mounts->guest = small_file_by_digest(mounts->folder, guest, guest_len);
     return 0;
 }
 

@@ -68,6 +68,14 @@ static void drop_root(const struct launch *launch) {
             STDERR_FILENO, "give up root");
 }
 
+static void enter_folder(const struct launch *launch) {
+    require(chdir(launch->folder) == 0, STDERR_FILENO, launch->folder);
+    if (launch->layers)
+        require(unshare(CLONE_NEWNS) == 0 && mount(NULL, "/", NULL, MS_REC | MS_SLAVE, NULL) == 0 &&
+                    mount("overlay", LAUNCH_OVERLAY, "overlay", MS_RDONLY | MS_NODEV | MS_NOSUID, launch->layers) == 0,
+                STDERR_FILENO, "mount an overlay on the image");
+}
+
 static bool enter_namespaces(const struct launch *launch) {
     return setns(launch->mount_namespace, CLONE_NEWNS) == 0 && setns(launch->user_namespace, CLONE_NEWUSER) == 0 &&
            setgroups(0, NULL) == 0 && setresgid(0, 0, 0) == 0 && setresuid(0, 0, 0) == 0;
@@ -85,7 +93,9 @@ static _Noreturn void exec_child(const struct launch *launch, char *const *argv)
     umask(022);
     require(setsid() >= 0 && chdir("/") == 0 && setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0}) == 0, STDERR_FILENO,
             "leave the worker's session");
-    if (geteuid() == 0 && !launch->user_namespace)
+    if (launch->folder)
+        enter_folder(launch);
+    else if (geteuid() == 0 && !launch->user_namespace)
         drop_root(launch);
     prctl(PR_CAP_AMBIENT, PR_CAP_AMBIENT_CLEAR_ALL, 0, 0, 0); /* Bubblewrap refuses to start with any. */
     for (int number = 1; number < NSIG; number++)

@@ -1,5 +1,5 @@
 /* Starts a program, such as Bubblewrap, that inherits nothing of the worker but the arguments and descriptors that
- * it is given. The child joins its cgroup and gives up root before it runs the program. Each call blocks; any
+ * it is given. The child joins its cgroup and as a rule gives up root before it runs the program. Each call blocks; any
  * thread. */
 #pragma once
 
@@ -10,6 +10,7 @@
 
 #define LAUNCH_MAX_FDS 24
 #define LAUNCH_STAGE "/mnt"
+#define LAUNCH_OVERLAY "root"
 #define LAUNCH_UID 65533 /* The user that a root worker's programs run as. No distribution assigns it. */
 
 /* All zeroes is an empty one. */
@@ -22,6 +23,9 @@ struct launch {
     const char *staged;
     /* Descriptors of namespaces, which the launch owns, or 0. With them, the program runs as their root. */
     int user_namespace, mount_namespace;
+    /* With `folder`, the program starts there and stays root. With `layers` too, it has a mount namespace in which the
+     * folder LAUNCH_OVERLAY there is a read-only overlay with those options. */
+    const char *folder, *layers;
     const char *variable; /* NAME=VALUE, the program's whole environment; or NULL. */
 };
 

@@ -1,4 +1,4 @@
-#include "worker/sandbox/bwrap/changes.h"
+#include "worker/sandbox/local/changes.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -20,7 +20,7 @@
 #define LOCK_SUFFIX FOLDER_SUFFIX ".lock"
 
 /* It is held to the same rule as the run directory: no other user may write to it. */
-static int prepare(const char *changes_dir, struct error *err) {
+static int check_owner(const char *changes_dir, struct error *err) {
     scoped_text char *identity = run_dir_prepare(changes_dir, err);
     return identity ? 0 : error_wrap(err, "--changes-dir");
 }
@@ -37,15 +37,19 @@ static int lock_new(const char *path) {
     }
 }
 
-char *changes_folder_make(const char *changes_dir, const char *id, int *lock_fd, struct error *err) {
+int changes_dir_prepare(const char *changes_dir, struct error *err) {
     struct statfs disk;
+    if (check_owner(changes_dir, err) < 0)
+        return -1;
+    if (statfs(changes_dir, &disk) == 0 && disk.f_type == TMPFS_MAGIC)
+        return error_set(err, ERROR_INVALID, "--changes-dir: %s is in memory, not on disk", changes_dir);
+    return 0;
+}
+
+char *changes_folder_make(const char *changes_dir, const char *id, int *lock_fd, struct error *err) {
     *lock_fd = -1;
-    if (prepare(changes_dir, err) < 0)
+    if (changes_dir_prepare(changes_dir, err) < 0)
         return NULL;
-    if (statfs(changes_dir, &disk) == 0 && disk.f_type == TMPFS_MAGIC) {
-        error_set(err, ERROR_INVALID, "--changes-dir: %s is in memory, not on disk", changes_dir);
-        return NULL;
-    }
     scoped_text char *lock = text_format("%s/%s" LOCK_SUFFIX, changes_dir, id);
     scoped_text char *folder = text_format("%s/%s" FOLDER_SUFFIX, changes_dir, id);
     char *path = (*lock_fd = lock_new(lock)) >= 0 && mkdir(folder, 0700) == 0 ? realpath(folder, NULL) : NULL;
@@ -74,7 +78,7 @@ int changes_folder_remove(const char *changes_dir, const char *id, struct error 
     scoped_text char *folder = text_format("%s/%s" FOLDER_SUFFIX, changes_dir, id);
     if (access(lock, F_OK) < 0)
         return 0;
-    if (prepare(changes_dir, err) < 0 || remove_tree(folder, err) < 0)
+    if (check_owner(changes_dir, err) < 0 || remove_tree(folder, err) < 0)
         return -1;
     return unlink(lock) < 0 && errno != ENOENT ? error_errno(err, "remove %s", lock) : 0;
 }

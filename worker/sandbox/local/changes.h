@@ -5,6 +5,7 @@
 
 #include "common/base/error.h"
 
+int changes_dir_prepare(const char *changes_dir, struct error *err); /* Makes it. ERROR_INVALID if it cannot serve. */
 /* Returns the new folder's path, to be freed, or NULL. Sets lock_fd, also on failure, to a descriptor that keeps the
  * folder while it is open. ERROR_INVALID if the directory cannot serve. */
 char *changes_folder_make(const char *changes_dir, const char *id, int *lock_fd, struct error *err);

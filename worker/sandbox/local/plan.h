@@ -1,0 +1,14 @@
+/* Describes one sandbox that is to be started on this machine, in a form that may be passed to another thread. */
+#pragma once
+
+#include "worker/sandbox/quota.h"
+
+struct local_plan {
+    char *id, *folder, *fleet, *namespace, *image;
+    const char *run_dir, *changes_dir; /* Lent. */
+    char *proof;                       /* The guest's variable for admitting workers, or NULL. */
+    bool writable;
+    bool has_own_environment; /* It has `workdir`, `env` or `hosts`, which an interpreter that has started lacks. */
+    struct quota quota;
+    bool ephemeral; /* It need not outlive the worker. */
+};
