@@ -59,8 +59,10 @@ static void expand(json_t *map, const char *key) {
 static json_t *assemble(const redisReply *reply) {
     json_t *answer = decode_part(reply, 0), *session;
     size_t index;
-    json_array_foreach (value_get(answer, "sessions"), index, session)
+    json_array_foreach (value_get(answer, "sessions"), index, session) {
         expand(session, "sandbox");
+        expand(session, "labels");
+    }
     for (index = 1; index <= 2; index++) {
         json_t *record = value_get(answer, index == 1 ? "job" : "refusal");
         expand(record, "caption");
@@ -216,11 +218,16 @@ struct view_query *view_fleet(struct view *view, const char *namespace, view_fn 
     return ask(view, namespace, "fleet", must(json_object()), done, arg);
 }
 
-struct view_query *view_sessions(struct view *view, const char *namespace, const char *prefix, const char *after,
-                                 int limit, view_fn *done, void *arg) {
-    after = after && strcmp(after, prefix) >= 0 ? after : "";
-    return ask(view, namespace, "sessions", value_pack("{sssssi}", "prefix", prefix, "after", after, "limit", limit),
-               done, arg);
+struct view_query *view_sessions(struct view *view, const char *namespace, const struct session_filter *filter,
+                                 view_fn *done, void *arg) {
+    const char *prefix = filter->prefix ? filter->prefix : "";
+    int order = filter->after ? strncmp(filter->after, prefix, strlen(prefix)) : 0;
+    const char *after = (filter->descending ? order > 0 : order < 0) ? NULL : filter->after;
+    json_t *args = value_pack("{ssss*sisO*ss*so*sb}", "prefix", prefix, "after", after, "limit", filter->limit,
+                              "labels", filter->labels, "user", filter->user, "suspended",
+                              filter->which ? json_boolean(filter->which == SESSIONS_SUSPENDED) : NULL, "descending",
+                              filter->descending);
+    return ask(view, namespace, "sessions", args, done, arg);
 }
 
 struct view_query *view_session(struct view *view, const char *namespace, const char *name, view_fn *done, void *arg) {

@@ -23,11 +23,23 @@ struct view *view_open(uv_loop_t *loop, const char *url, struct error *err);
  * that it last reported. `sessions`, `sandboxes`: how many there are. `demand`: against the capacity, as a ratio.
  * `busy_workers`: how many run a job and do not drain. */
 struct view_query *view_fleet(struct view *view, const char *namespace, view_fn *done, void *arg);
-/* `sessions`: up to `limit` (at most 1000) whose names begin with `prefix` and sort after `after`, without the lost
- * ones. `next`: the `after` of the next page, if there is one. Each has `session`, `state` (`idle`, `busy`, `suspended`
- * or `lost`) and, where they apply, `user`, `sandbox` (its options), `job`, `worker`, `idle_at` and `cause`. */
-struct view_query *view_sessions(struct view *view, const char *namespace, const char *prefix, const char *after,
-                                 int limit, view_fn *done, void *arg);
+
+struct session_filter {
+    const char *prefix, *after; /* Of the names. Each may be NULL. */
+    int limit;                  /* 1 to 1000. */
+    const json_t *labels;       /* A map of texts, all of which a session must have. Or NULL. */
+    const char *user;           /* NULL for any. */
+    enum { SESSIONS_ALL, SESSIONS_ACTIVE, SESSIONS_SUSPENDED } which; /* The last are those with `suspended_by`. */
+    bool descending;
+};
+
+/* `sessions`: those that pass the filter, in the order of their names, without the lost ones. `next`: the `after` of
+ * the next page, if there may be one. A call examines 5000 sessions at most, so even a short page can have it. Each has
+ * `session`, `state` (`idle`, `busy`, `suspended` or `lost`) and, where they apply, `user`, `sandbox` (its options),
+ * `job`, `worker`, `idle_at`, `cause`, `labels`, `created_at`, `deadline_at`, `on_deadline`, `suspended_at` and
+ * `suspended_by` (`request` or `deadline`). */
+struct view_query *view_sessions(struct view *view, const char *namespace, const struct session_filter *filter,
+                                 view_fn *done, void *arg);
 /* The same with that one session, lost or not, or with none. */
 struct view_query *view_session(struct view *view, const char *namespace, const char *name, view_fn *done, void *arg);
 /* `job`, if the id is taken or used up: `hash`, `running`, `caption` (`op`, `session`, `meta`) and maybe `result`,

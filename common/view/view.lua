@@ -6,6 +6,7 @@
 local FORMAT, LEVEL = 1, 2
 local SESSION = 'session:'
 local TICKET_TTL_MS = 30000
+local MAX_EXAMINED = 5000 -- Sessions, for one page.
 
 local args = cmsgpack.unpack(ARGV[1])
 
@@ -34,6 +35,12 @@ local function describe(name)
         worker = session.owner,
         idle_at = state ~= 'busy' and tonumber(redis.call('ZSCORE', key('idle'), name)) or nil,
         cause = session.lost,
+        labels = session.labels,
+        created_at = tonumber(session.created),
+        deadline_at = tonumber(session.deadline),
+        on_deadline = session.on_deadline,
+        suspended_by = session.suspended_by,
+        suspended_at = tonumber(session.suspended_at),
     } or nil
 end
 
@@ -78,14 +85,46 @@ function queries.fleet()
     }
 end
 
-function queries.sessions()
-    local from = args.after == '' and '[' .. SESSION .. args.prefix or '(' .. SESSION .. args.after
-    local to = '(' .. SESSION .. args.prefix .. '\255' -- No UTF-8 text has that byte.
-    local names, sessions = redis.call('ZRANGEBYLEX', key('sessions'), from, to, 'LIMIT', 0, args.limit + 1), {}
-    for i = 1, math.min(#names, args.limit) do
-        sessions[#sessions + 1] = describe(names[i])
+local function is_wanted(name)
+    local options, user, labels, suspended_by =
+        unpack(redis.call('HMGET', key(name), 'options', 'user', 'labels', 'suspended_by'))
+    if not options or (args.user and user ~= args.user)
+        or (args.suspended ~= nil and args.suspended ~= (suspended_by ~= false)) then
+        return false
     end
-    return { sessions = sessions, next = names[args.limit + 1] and names[args.limit]:sub(#SESSION + 1) }
+    labels = args.labels and cjson.decode(labels or '{}')
+    for label, value in pairs(args.labels or {}) do
+        if labels[label] ~= value then
+            return false
+        end
+    end
+    return true
+end
+
+-- The names that follow `after`, which may be nil.
+local function names_after(after, count)
+    local first, last = '[' .. SESSION .. args.prefix, '(' .. SESSION .. args.prefix .. '\255' -- Not in any UTF-8 text.
+    if args.descending then
+        return redis.call('ZREVRANGEBYLEX', key('sessions'), after and '(' .. after or last, first, 'LIMIT', 0, count)
+    end
+    return redis.call('ZRANGEBYLEX', key('sessions'), after and '(' .. after or first, last, 'LIMIT', 0, count)
+end
+
+-- It looks one past a full page, so that the last page has no `next`.
+function queries.sessions()
+    local sessions, examined, after = {}, 0, args.after and SESSION .. args.after
+    repeat
+        local names = names_after(after, math.max(args.limit + 1, 100))
+        for _, name in ipairs(names) do
+            local wanted = is_wanted(name)
+            if examined == MAX_EXAMINED or (wanted and #sessions == args.limit) then
+                return { sessions = sessions, next = after:sub(#SESSION + 1) }
+            end
+            sessions[#sessions + 1] = wanted and describe(name) or nil
+            examined, after = examined + 1, name
+        end
+    until not names[1]
+    return { sessions = sessions }
 end
 
 function queries.session()

@@ -91,7 +91,7 @@ static void fill_envelope(struct job *job) {
 static void fill_valid(struct job *job) {
     fill_envelope(job);
     job->sandbox = value_get(job->body, "sandbox");
-    job->continues = value_get_flag(job->body, "continues");
+    job->continues = value_get_flag(job->body, "continues") || op_traits(job->op)->never_creates;
     job->concurrent = op_is_concurrent(job->body);
     job->restart_if_lost = value_has_text(job->body, "if_lost", "restart");
     job->timeout_ms = (int64_t)(json_number_value(value_get(job->body, "timeout_s")) * 2000 + 1) / 2;

@@ -8,13 +8,15 @@
 #define RECORD_MAX_BYTES ((size_t)900 * 1024)
 #define NAME_MAX_BYTES 128 /* Of an id, a session or a user. */
 #define META_MAX_BYTES 4096
+#define LABELS_MAX_COUNT 64
+#define LABELS_MAX_BYTES 16384 /* Of all names and values. */
 
 struct job {
     /* The job in normal form, which owns all the text below: no null fields; `op` and, where it applies, `language`
      * present and spelt as in the schema; `id`, `session`, `target`, `call` and `into` as text; each file's `data`
      * binary and `mode` an integer; paths as job_paths.h says; times in seconds and `cpus` reals; `signal` a number;
-     * a `spawn` with its `process`; `allowed_imports` and `hosts` sorted; a tool's `error` text. A rejected job keeps
-     * only its valid `id`, `session`, `user`, `reply_to`, `meta` and `op`. */
+     * a `spawn` or `watch` with its `process`; `allowed_imports` and `hosts` sorted; a tool's `error` text. A rejected
+     * job keeps only its valid `id`, `session`, `user`, `reply_to`, `meta` and `op`. */
     json_t *body;
     enum encoding encoding;
     enum op op;

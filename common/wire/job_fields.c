@@ -10,6 +10,7 @@
 #include "common/base/host.h"
 #include "common/base/memory.h"
 #include "common/base/settings.h"
+#include "common/wire/attributes.h"
 #include "common/wire/job_rules.h"
 
 #define TOPIC_MAX_BYTES 249
@@ -19,11 +20,17 @@
 #define WAIT_MAX_S 300
 #define TERMINAL_MAX_CELLS 10000
 #define SIZE_MAX_BYTES 1e15
+#define DEPTH_MAX 128
 
 #define ALL_OPS (~0U)
 #define CELLS (OP_BIT(OP_EXECUTE) | OP_BIT(OP_INVOKE))
-#define ONE_FILE (OP_BIT(OP_READ_FILE) | OP_BIT(OP_DELETE_FILE))
-#define FILE_OPS (ONE_FILE | OP_BIT(OP_LIST_FILES) | OP_BIT(OP_WRITE_FILES))
+#define BELOW_ROOT (OP_BIT(OP_READ_FILE) | OP_BIT(OP_DELETE_FILE) | OP_BIT(OP_MOVE_FILE))
+#define ONE_FILE (BELOW_ROOT | OP_BIT(OP_STAT_FILE) | OP_BIT(OP_MAKE_FOLDER))
+#define ONE_FOLDER (OP_BIT(OP_LIST_FILES) | OP_BIT(OP_WATCH))
+#define FILE_OPS (ONE_FILE | ONE_FOLDER | OP_BIT(OP_WRITE_FILES))
+#define STARTS_PROGRAM (OP_BIT(OP_SPAWN) | OP_BIT(OP_WATCH))
+#define SETS_SESSION (OP_BIT(OP_OPEN) | OP_BIT(OP_UPDATE))
+#define ON_INTERPRETER (OP_BIT(OP_START_INTERPRETER) | OP_BIT(OP_RESTART_INTERPRETER) | OP_BIT(OP_STOP_INTERPRETER))
 #define PROGRAMS (OP_BIT(OP_COMMAND) | OP_BIT(OP_SPAWN))
 #define ON_PROCESS .ops = OP_BIT(OP_PROCESS)
 #define LEVEL_2 .is_level_2 = true
@@ -133,7 +140,7 @@ static json_t *rule_file(struct reading *reading, const struct field *field, jso
 }
 
 static json_t *rule_op_path(struct reading *reading, const struct field *field, json_t *value) {
-    return (reading->op == OP_LIST_FILES ? rule_path : rule_file_path)(reading, field, value);
+    return (BELOW_ROOT & OP_BIT(reading->op) ? rule_file_path : rule_path)(reading, field, value);
 }
 
 static json_t *rule_workdir(struct reading *reading, const struct field *field, json_t *value) {
@@ -206,15 +213,20 @@ static json_t *rule_tool_error(struct reading *reading, const struct field *fiel
 static const struct field argument = {.rule = rule_text, .most = ARGUMENT_MAX_BYTES};
 static const struct field pattern = {.rule = rule_text, .least = 1, .most = 1000};
 static const struct field host_pattern = {.rule = rule_host};
+static const struct field short_text = {.most = 4096};
 static const struct field module = {.rule = rule_printable, NAME_SIZE};
 static const struct field package = {.rule = rule_printable, .least = 1, .most = 256};
 static const struct field session = {.rule = rule_name, NAME_SIZE};
 static const struct field tool = {.rule = rule_identifier};
 
 static const struct field file_fields[] = {
-    {"path", rule_new_file, .required = ALL_OPS}, {.name = "text", .rule = rule_any_text},
-    {.name = "data", .rule = rule_bytes},         {"uri", rule_printable, .least = 1, .most = 4096},
-    {.name = "mode", .rule = rule_mode},          {0},
+    {"path", rule_new_file, .required = ALL_OPS},
+    {.name = "text", .rule = rule_any_text},
+    {.name = "data", .rule = rule_bytes},
+    {"uri", rule_printable, .least = 1, .most = 4096},
+    {.name = "mode", .rule = rule_mode},
+    {"attributes", rule_attributes, .most = ATTRIBUTES_MAX_COUNT, .inner = &short_text},
+    {0},
 };
 static const struct field file = {.rule = rule_file, .inner = file_fields};
 
@@ -241,6 +253,7 @@ static const struct field sandbox_fields[] = {
     {.name = "writable", .rule = rule_flag},
     {.name = "workdir", .rule = rule_workdir},
     {"env", rule_variables, .most = 1000, .inner = &argument},
+    {"run_as", rule_name, NAME_SIZE},
     {0},
 };
 
@@ -259,7 +272,7 @@ static const struct field job_fields[] = {
     {.name = "meta", .rule = rule_meta},
     {"sandbox", rule_record, .inner = sandbox_fields},
 
-    {"language", rule_language, .ops = CELLS},
+    {"language", rule_language, .ops = CELLS | OP_BIT(OP_START_INTERPRETER)},
     {"stdin", rule_any_text, .ops = OPS_THAT_RUN_CODE | OP_BIT(OP_PROCESS)},
     {"env", rule_variables, .ops = OPS_THAT_RUN_CODE | PROGRAMS, .most = 1000, .inner = &argument},
     {"files", rule_list, .ops = OPS_THAT_RUN_CODE | PROGRAMS | OP_BIT(OP_WRITE_FILES),
@@ -272,10 +285,10 @@ static const struct field job_fields[] = {
     {"context", rule_data_map, OPTIONAL(OP_INVOKE)},
     {"argv", rule_argv, .ops = PROGRAMS, .required = PROGRAMS, .least = 1, .most = 4096, .inner = &argument},
     {"packages", rule_list, REQUIRED(OP_INSTALL), .least = 1, .most = 100, .inner = &package},
-    {"path", rule_op_path, .ops = ONE_FILE | OP_BIT(OP_LIST_FILES), .required = ONE_FILE},
+    {"path", rule_op_path, .ops = ONE_FILE | ONE_FOLDER, .required = ONE_FILE},
     {"offset", rule_integer, OPTIONAL(OP_READ_FILE), .most = SIZE_MAX_BYTES},
     {"length", rule_integer, OPTIONAL(OP_READ_FILE), .most = SIZE_MAX_BYTES},
-    {"recursive", rule_flag, OPTIONAL(OP_LIST_FILES)},
+    {"recursive", rule_flag, .ops = ONE_FOLDER},
     {"limit", rule_integer, OPTIONAL(OP_HISTORY), .least = 1, .most = NUMBER_MAX},
     {"keep_files", rule_flag, OPTIONAL(OP_RESET)},
     {"into", rule_distinct, REQUIRED(OP_FORK), .least = 1, .most = 64, .inner = &session},
@@ -284,14 +297,14 @@ static const struct field job_fields[] = {
     {"value", rule_data, OPTIONAL(OP_TOOL_RESULT)},
     {"error", rule_tool_error, OPTIONAL(OP_TOOL_RESULT)},
 
-    {"cwd", rule_path, .ops = PROGRAMS, LEVEL_2},
+    {"cwd", rule_path, .ops = PROGRAMS | OP_BIT(OP_START_INTERPRETER), LEVEL_2},
     {"run_as", rule_name, .ops = PROGRAMS | FILE_OPS, NAME_SIZE, LEVEL_2},
     {"collect", rule_list, .ops = OPS_THAT_RUN_CODE, .most = 100, .inner = &pattern, LEVEL_2},
     {"stdin_path", rule_file_path, .ops = OPS_THAT_RUN_CODE, LEVEL_2},
     {"cpu_timeout_s", rule_real, .ops = OPS_THAT_RUN_CODE, .least = 0.001, .most = NUMBER_MAX, LEVEL_2},
     {"script", rule_flag, OPTIONAL(OP_EXECUTE), LEVEL_2},
-    {"concurrent", rule_flag, .ops = FILE_OPS | OP_BIT(OP_SPAWN), LEVEL_2},
-    {"process", rule_name, .ops = OP_BIT(OP_SPAWN) | OP_BIT(OP_PROCESS), NAME_SIZE},
+    {"concurrent", rule_flag, .ops = FILE_OPS | OP_BIT(OP_SPAWN) | OP_BIT(OP_LIST_INTERPRETERS), LEVEL_2},
+    {"process", rule_name, .ops = STARTS_PROGRAM | OP_BIT(OP_PROCESS), NAME_SIZE},
     {"pid", rule_integer, ON_PROCESS, .least = 1, .most = NUMBER_MAX},
     {"kill_after_s", rule_real, OPTIONAL(OP_SPAWN), .least = 0.001, .most = NUMBER_MAX},
     {"hold_output_s", rule_real, OPTIONAL(OP_SPAWN), .most = NUMBER_MAX},
@@ -304,6 +317,19 @@ static const struct field job_fields[] = {
     {"stdout_offset", rule_integer, ON_PROCESS, .most = SIZE_MAX_BYTES},
     {"stderr_offset", rule_integer, ON_PROCESS, .most = SIZE_MAX_BYTES},
     {"wait_s", rule_real, ON_PROCESS, .most = WAIT_MAX_S},
+
+    {"if_suspended", rule_choice, .choices = "restore, fail", LEVEL_2},
+    {"labels", rule_labels, .ops = SETS_SESSION, .most = LABELS_MAX_COUNT, .inner = &short_text, LEVEL_2},
+    {"deadline_s", rule_real, .ops = SETS_SESSION, .most = NUMBER_MAX, LEVEL_2},
+    {"extend_only", rule_flag, .ops = SETS_SESSION, LEVEL_2},
+    {"on_deadline", rule_choice, .ops = SETS_SESSION, .choices = "close, suspend", LEVEL_2},
+    {"owner", rule_name, .ops = FILE_OPS, NAME_SIZE, LEVEL_2},
+    {"details", rule_flag, .ops = ONE_FOLDER | OP_BIT(OP_WRITE_FILES), LEVEL_2},
+    {"depth", rule_integer, OPTIONAL(OP_LIST_FILES), .least = 1, .most = DEPTH_MAX, LEVEL_2},
+    {"mode", rule_mode, OPTIONAL(OP_MAKE_FOLDER)},
+    {"to", rule_file_path, REQUIRED(OP_MOVE_FILE)},
+    {"interpreter", rule_name, .ops = OP_BIT(OP_EXECUTE) | ON_INTERPRETER, .required = ON_INTERPRETER, NAME_SIZE,
+     LEVEL_2},
     {0},
 };
 
@@ -323,6 +349,8 @@ int job_fields_normalise(json_t *body, enum op op, enum encoding encoding, const
         return error_set(err, ERROR_INVALID, "%s: must not come with stdin", op == OP_PROCESS ? "data" : "stdin_path");
     if (op == OP_PROCESS && !value_get(body, "process") && !value_get(body, "pid"))
         return error_set(err, ERROR_INVALID, "process: is required, unless there is a pid");
+    if (value_get(body, "interpreter") && value_get_flag(body, "script"))
+        return error_set(err, ERROR_INVALID, "script: must not come with an interpreter");
     if (value_get_flag(body, "concurrent") && !value_get(body, "session"))
         return error_set(err, ERROR_INVALID, "concurrent: needs a session");
     if (value_get_flag(body, "continues") && !value_get(body, "session") && !op_traits(op)->signal)
@@ -331,11 +359,11 @@ int job_fields_normalise(json_t *body, enum op op, enum encoding encoding, const
         if (json_equal(json_array_get(value_get(body, "into"), i), value_get(body, "session")))
             return error_set(err, ERROR_INVALID, "into[%zu]: must not be the session itself", i);
     set_default(body, "op", op_name(op));
-    if (CELLS & OP_BIT(op))
+    if (op == OP_START_INTERPRETER || (CELLS & OP_BIT(op) && !value_get(body, "interpreter")))
         set_default(body, "language", "python");
-    if (op == OP_LIST_FILES)
+    if (ONE_FOLDER & OP_BIT(op))
         set_default(body, "path", ".");
-    if (op == OP_SPAWN)
+    if (STARTS_PROGRAM & OP_BIT(op))
         set_default(body, "process", value_get_text(body, "id"));
     return 0;
 }
@@ -345,6 +373,9 @@ bool job_fields_are_level_2(const json_t *body) {
     const json_t *value;
     json_object_foreach ((json_t *)body, name, value)
         if (rule_find(job_fields, name, strlen(name))->is_level_2 && !json_is_false(value))
+            return true;
+    for (size_t i = 0; i < json_array_size(value_get(body, "files")); i++)
+        if (value_get(json_array_get(value_get(body, "files"), i), "attributes"))
             return true;
     return false;
 }

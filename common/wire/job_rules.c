@@ -6,6 +6,7 @@
 #include <string.h>
 
 #include "common/base/memory.h"
+#include "common/wire/attributes.h"
 #include "common/wire/job_paths.h"
 
 #define LETTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ_"
@@ -193,6 +194,50 @@ json_t *rule_variables(struct reading *reading, const struct field *field, json_
             return rule_blame(reading, key);
     }
     return json_incref(value);
+}
+
+/* A map from printable names to texts, of at most most_bytes in all. */
+static json_t *text_map(struct reading *reading, const struct field *field, json_t *value, size_t most_bytes) {
+    if (!json_is_object(value))
+        return wrong_type(reading, "a map", value);
+    if (!in_range(reading, field, (double)json_object_size(value), " items"))
+        return NULL;
+    const char *key;
+    size_t len, bytes = 0;
+    json_t *item;
+    json_object_keylen_foreach (value, key, len, item) {
+        scoped_json json_t *name = must(json_stringn_nocheck(key, len));
+        scoped_json json_t *checked =
+            rule_printable(reading, &(struct field){.least = 1, .most = NAME_MAX_BYTES}, name);
+        if (!checked)
+            return rule_refuse(reading, "must have names of 1 to %d bytes, with no control character", NAME_MAX_BYTES);
+        if (!json_is_null(item) && !is_text(reading, field->inner, item))
+            return rule_blame(reading, key);
+        bytes += len + json_string_length(item);
+    }
+    if (bytes > most_bytes)
+        return rule_refuse(reading, "must have at most %zu bytes of names and values, not %zu", most_bytes, bytes);
+    return json_incref(value);
+}
+
+json_t *rule_labels(struct reading *reading, const struct field *field, json_t *value) {
+    return text_map(reading, field, value, LABELS_MAX_BYTES);
+}
+
+json_t *rule_attributes(struct reading *reading, const struct field *field, json_t *value) {
+    scoped_json json_t *map = text_map(reading, field, value, ATTRIBUTES_MAX_BYTES);
+    const char *name;
+    json_t *item;
+    json_object_foreach (map, name, item) {
+        if (strncmp(name, ATTRIBUTE_PREFIX, strlen(ATTRIBUTE_PREFIX)) != 0 || !name[strlen(ATTRIBUTE_PREFIX)])
+            rule_refuse(reading, "must be named \"" ATTRIBUTE_PREFIX "\" and then a name");
+        else if (json_is_null(item))
+            wrong_type(reading, "text", item);
+        else
+            continue;
+        return rule_blame(reading, name);
+    }
+    return json_incref(map);
 }
 
 const struct field *rule_find(const struct field *fields, const char *name, size_t len) {

@@ -41,6 +41,8 @@ rule_fn rule_identifier; /* A name in code. */
 rule_fn rule_path;       /* See job_paths.h. */
 rule_fn rule_file_path;  /* Not one of the folders that paths start from. */
 rule_fn rule_list, rule_record, rule_variables;
+rule_fn rule_labels;     /* A map of texts, in which a null stays. */
+rule_fn rule_attributes; /* A file's extended attributes. */
 rule_fn rule_data, rule_data_map;
 
 /* A mask of ops has a bit for each op, and three more that stand for every op with a trait in the table of op.h. */

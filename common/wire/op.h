@@ -23,19 +23,31 @@ enum op {
     OP_SPAWN,
     OP_PROCESS,
     OP_LIST_PROCESSES,
+    OP_UPDATE,
+    OP_SUSPEND,
+    OP_STAT_FILE,
+    OP_MAKE_FOLDER,
+    OP_MOVE_FILE,
+    OP_WATCH,
+    OP_START_INTERPRETER,
+    OP_RESTART_INTERPRETER,
+    OP_STOP_INTERPRETER,
+    OP_LIST_INTERPRETERS,
     OP_COUNT,
 };
 
 struct op_traits {
     const char *name;
     bool signal;        /* It is a message to another job, and reaches no sandbox of its own. */
-    bool concurrent;    /* It always runs beside the session's current job. A file op does so if it asks to. */
+    bool concurrent;    /* It always runs beside the session's current job. Some others do if they ask to. */
     bool needs_session; /* It is rejected without one, since it would mean nothing in a sandbox of its own. */
     bool runs_code;     /* It runs the caller's code or program. */
     bool changes_state; /* It may change the session's files or variables, so the last checkpoint is out of date. */
     bool in_history;    /* The session's history keeps its result. */
     bool is_level_2;    /* Release 0.1.0 does not know it. */
     bool discards;      /* It throws away what the session held, so it succeeds on a lost session too. */
+    bool saves;         /* Its purpose is a checkpoint, so it fails if none can be written. */
+    bool never_creates; /* Its session must exist already, as with `continues`. */
 };
 
 const struct op_traits *op_traits(enum op op);

@@ -123,10 +123,15 @@ static int check_hosts(const struct text_list *allowed, const json_t *stated, st
     return 0;
 }
 
+static bool is_writable(const struct settings *settings, const json_t *stated) {
+    return value_get(stated, "writable") ? value_get_flag(stated, "writable") : settings->defaults.writable;
+}
+
 int policy_check(const struct settings *settings, const struct job *job, struct error *err) {
     const struct sandbox_limits *caps = &settings->caps;
     const json_t *stated = job->sandbox;
-    if (check_cap(job->body, "", "timeout_s", (double)caps->timeout_ms / 1000, err) < 0)
+    if (check_cap(job->body, "", "timeout_s", (double)caps->timeout_ms / 1000, err) < 0 ||
+        check_cap(job->body, "", "deadline_s", (double)caps->idle_timeout_ms / 1000, err) < 0)
         return -1;
     if (!stated)
         return 0;
@@ -140,6 +145,8 @@ int policy_check(const struct settings *settings, const struct job *job, struct 
         check_allowed(stated, "subprocesses", caps->subprocesses, err) < 0 ||
         check_hosts(&settings->allowed_hosts, stated, err) < 0)
         return -1;
+    if (value_get(stated, "run_as") && !is_writable(settings, stated))
+        return error_set(err, ERROR_INVALID, "sandbox.run_as: needs sandbox.writable");
     const char *backend = stated_backend(settings, stated), *image = value_get_text(stated, "image");
     if (strcmp(backend, settings->backend) != 0 && !text_list_has(&settings->allowed_backends, backend))
         return refuse_unlisted("backend", backend, settings->backend, &settings->allowed_backends, err);
@@ -181,8 +188,10 @@ static void add_hosts(json_t *options, const struct settings *settings, const js
 
 /* These are left out unless they are set, so that the options of a default sandbox stay those of release 0.1.0. */
 static void add_level_2_options(json_t *options, const struct settings *settings, const json_t *stated) {
-    if (value_get(stated, "writable") ? value_get_flag(stated, "writable") : settings->defaults.writable)
+    if (is_writable(settings, stated))
         json_object_set_new(options, "writable", json_true());
+    if (value_get(stated, "run_as"))
+        json_object_set(options, "run_as", value_get(stated, "run_as"));
     if (value_get(stated, "workdir") &&
         (value_get(options, "writable") || !value_has_text(stated, "workdir", WORKSPACE)))
         json_object_set(options, "workdir", value_get(stated, "workdir"));

@@ -18,7 +18,7 @@ from .cluster.node import INSIDE, WAIT_S
 from .machine import wait_until
 
 TIMEOUT_S = WAIT_S if INSIDE in os.environ else 90  # On a busy machine, a pod takes minutes to start.
-CONTROL_OPS = ("cancel", "tool_result", "process", "list_processes")
+CONTROL_OPS = ("cancel", "tool_result", "process", "list_processes", "update")
 _SESSION_KEY = object()
 
 

@@ -1,4 +1,4 @@
-"""Every example in the pages on HTTP, MCP and Python."""
+"""Every example in the pages on HTTP, MCP, Python, sessions, files and languages."""
 
 import json
 import re
@@ -9,11 +9,11 @@ from harness.examples import examples
 from harness.machine import ROOT
 
 PYTHON_PATH = {"PYTHONPATH": ROOT / "common/python"}
+EXAMPLES = [e for page in ("http", "mcp", "python", "sessions", "files") for e in examples(f"docs/{page}.md")]
+EXAMPLES += [e for e in examples("docs/languages.md", "python") if "import sandfleet" in e.code]
 
 
-@pytest.mark.parametrize(
-    "example", [e for page in ("http", "mcp", "python") for e in examples(f"docs/{page}.md")], ids=str
-)
+@pytest.mark.parametrize("example", EXAMPLES, ids=str)
 def test_through_the_gateway(served, example, tmp_path):
     assert example.run(tmp_path, served.env | PYTHON_PATH | {"SANDFLEET_URL": served.open.url})
 

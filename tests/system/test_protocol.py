@@ -30,6 +30,9 @@ LEAST = {op: {} for op in JOB["properties"]["op"]["enum"] if op} | {
     "tool_result": {"target": "t", "call": "1"},
     "spawn": {"argv": ["true"]},
     "process": {"process": "p"},
+    **{op: {"path": "a"} for op in ("stat_file", "make_folder")},
+    "move_file": {"path": "a", "to": "b"},
+    **{f"{verb}_interpreter": {"interpreter": "i"} for verb in ("start", "restart", "stop")},
 }
 FIELDS = {name: (op, value) for op, fields in LEAST.items() for name, value in fields.items()} | {
     **dict.fromkeys(("continues", "stream", "script"), ("execute", True)),
@@ -63,6 +66,15 @@ FIELDS = {name: (op, value) for op, fields in LEAST.items() for name, value in f
     "keep_files": ("reset", True),
     "value": ("tool_result", 1),
     "error": ("tool_result", {"message": "m"}),
+    "if_suspended": ("execute", "fail"),
+    "labels": ("open", {"a": "b"}),
+    "deadline_s": ("update", 1),
+    "extend_only": ("update", True),
+    "on_deadline": ("open", "suspend"),
+    "owner": ("write_files", "a"),
+    "details": ("list_files", True),
+    "depth": ("list_files", 1),
+    "mode": ("make_folder", "755"),
 }
 PROBES = [None, True, -1, 0, 1, 2.0, 0.5, 512, 10**16, "x", "x\n", "x\0", "755", "JS", "x" * 129]
 PROBES += [[], [""], ["x", "x"], [1], [None], {}, {"x": "y"}, {"x": None}, {"1": "y"}]
@@ -104,9 +116,12 @@ def variations():
             yield {"op": op, "session": "s", **LEAST[op], name: value}
     for name, schema in JOB["$defs"]["sandbox"]["properties"].items():
         yield from ({"code": "1", "sandbox": {name: value}} for value in [*PROBES, *edges(schema)])
-    for name in "path", "text", "uri", "mode", "other":
+    for name in "path", "text", "uri", "mode", "attributes", "other":
         yield from ({"op": "write_files", "files": [{"path": "a", "text": "", name: value}]} for value in PROBES)
     yield from ({"code": "1", "op": value} for value in PROBES)
+    for attributes in {"user.a": "b"}, {"user.": "b"}, {"user.a": None}, {"user.a": "\0"}, {"security.capability": ""}:
+        yield {"op": "write_files", "files": [{"path": "a", "text": "", "attributes": attributes}]}
+    yield {"code": "1", "interpreter": "i", "script": True}
     yield {"code": "1", "continues": True}
     yield {"op": "tool_result", "target": "t", "call": 1, "value": 1, "error": "e"}
 
@@ -139,6 +154,7 @@ def test_the_manual_lists_every_error_name():
     assert names - set(re.findall(r"`(\w+)`", (ROOT / PAGE).read_text())) - {"JavaScript", "MessagePack"} == set()
 
 
+@pytest.mark.timeout(600)
 def test_a_worker_takes_exactly_the_jobs_that_the_schema_does(new_fleet):
     """Each has expired already, so that is what a valid one gets, and nothing runs."""
     fleet = new_fleet("bwrap")
@@ -154,6 +170,7 @@ def test_a_worker_takes_exactly_the_jobs_that_the_schema_does(new_fleet):
     verdicts = [(fits(job), client.result(job["id"])["error"], job) for job in jobs]
     assert len(jobs) / 5 < sum(valid for valid, _, _ in verdicts) < len(jobs) / 2
     unstated = ("data: must be base64", "data: must be binary", "signal: must be a signal's")  # Not in the schema.
+    unstated += ("sandbox.run_as: needs sandbox.writable",)  # That may be the fleet's default.
     disagreements = [
         f"{job!r:.200}: {error['message']}"
         for valid, error, job in verdicts

@@ -320,6 +320,7 @@ void fleet_stop(struct fleet *fleet) {
         observers_disconnect_all(part->observers, &why);
         drain_saves_abandon(part->saves);
         evictions_abandon(part->evictions);
+        reaper_stop(part->reaper);
         survey_stop(part->survey);
     }
 }

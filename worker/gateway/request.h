@@ -128,6 +128,7 @@ bool authority_is_loopback(const char *authority); /* HOST or HOST:PORT. */
 request_fn route_port, route_link_port;
 request_fn route_submit, route_execute, route_execute_code, route_cancel, route_poll;
 request_fn route_create_session, route_get_session, route_list_sessions, route_delete_session;
+request_fn route_update_session, route_suspend_session;
 request_fn route_list_files, route_download_file, route_upload_file, route_delete_file, route_download_artifact;
 request_fn route_upload_artifact;
 request_fn route_health, route_ready, route_metrics, route_description, route_mcp;

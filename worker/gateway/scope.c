@@ -72,7 +72,7 @@ int scope_job(const struct identity *identity, json_t *job, const struct job *re
     json_object_set_new(job, "id", take_text(scope_id(identity, read->id)));
     if (target)
         json_object_set_new(job, "target", take_text(scope_id(identity, target)));
-    if (read->op == OP_SPAWN) /* By default it is named after the id that the user knows. */
+    if (read->op == OP_SPAWN || read->op == OP_WATCH) /* By default it is named after the id that the user knows. */
         json_object_set(job, "process", value_get(read->body, "process"));
     if (read->session && json_object_set_new(job, "session", session_value(identity, "session", read->session, err)))
         return -1;

@@ -1,7 +1,7 @@
 """Runs code in stateful sandboxes on a sandfleet, over Kafka or its HTTP gateway."""
 
-from ._asyncio import AsyncClient, AsyncJob, AsyncProcess, AsyncSession
-from ._blocking import Client, Job, Process, Session
+from ._asyncio import AsyncClient, AsyncJob, AsyncProcess, AsyncSession, AsyncWatch
+from ._blocking import Client, Job, Process, Session, Watch
 from ._errors import (
     DownloadError,
     GatewayError,
@@ -26,6 +26,7 @@ __all__ = [
     "AsyncJob",
     "AsyncProcess",
     "AsyncSession",
+    "AsyncWatch",
     "Client",
     "DownloadError",
     "ErrorInfo",
@@ -46,4 +47,5 @@ __all__ = [
     "Session",
     "SessionLost",
     "Unreachable",
+    "Watch",
 ]

@@ -6,7 +6,7 @@ import asyncio
 import contextlib
 import inspect
 import os
-from collections.abc import AsyncIterator, Coroutine, Sequence
+from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
@@ -14,7 +14,7 @@ from . import _downloads
 from ._blocking import Session
 from ._encoding import new_name
 from ._exchange import ToolCall
-from ._ops import FileOptions, JobOptions, Ops, SessionOps, SpawnOptions, TransferOptions, listed
+from ._ops import EntryOptions, FileOptions, JobOptions, Ops, SessionOps, SpawnOptions, TransferOptions, listed
 from ._process import Plan, ProcessOutput, ProcessPlans, T, terminal_size
 from ._results import Artifact, Output, Result
 from ._scope import ClientOptions, Connection, Scope, SessionOptions
@@ -164,6 +164,16 @@ class AsyncProcess(ProcessPlans):
                 yield output
 
 
+class AsyncWatch(AsyncProcess):
+    """Like Watch."""
+
+    async def events(self, timeout: float | None = 0) -> list[dict[str, Any]]:
+        return await self._follow(self._read_events(timeout))
+
+    async def stop(self) -> None:
+        await self.signal()
+
+
 class AsyncSession(_Awaiting, SessionOps[Pending, AsyncJob]):
     """Like Session."""
 
@@ -190,6 +200,12 @@ class AsyncSession(_Awaiting, SessionOps[Pending, AsyncJob]):
 
     def process(self, name: str, *, stdout_offset: int = 0, stderr_offset: int = 0) -> AsyncProcess:
         return AsyncProcess(self, name, stdout_offset, stderr_offset)
+
+    async def watch(
+        self, path: str = ".", *, name: str | None = None, recursive: bool = False, **options: Unpack[EntryOptions]
+    ) -> AsyncWatch:
+        started = await self._run(op="watch", path=path, process=name, recursive=recursive, **options)
+        return AsyncWatch(self, started.raise_for_status().value["process"], 0, 0)
 
     def port_url(self, port: int) -> str:
         return self._scope.port_gateway().port_url(self.name, port)
@@ -224,6 +240,9 @@ class AsyncClient(_Awaiting):
     def session(self, name: str | None = None, **options: Unpack[SessionOptions]) -> AsyncSession:
         """The session of that name, or a new one. With `continues`, it must exist already."""
         return AsyncSession(Scope(self._scope.connection, new_name() if name is None else name, options))
+
+    async def sessions(self, labels: Mapping[str, str] | None = None) -> list[dict[str, Any]]:
+        return await asyncio.to_thread(self._scope.list_sessions, labels)
 
     async def close(self) -> None:
         """Ends the connection. Sessions live on, and so do jobs that have been sent."""

@@ -8,14 +8,14 @@ import inspect
 import os
 import queue
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, cast
 
 from . import _downloads, _transfers
 from ._encoding import new_name
 from ._exchange import ToolCall
-from ._ops import FileOptions, JobOptions, Ops, SessionOps, SpawnOptions, TransferOptions, listed
+from ._ops import EntryOptions, FileOptions, JobOptions, Ops, SessionOps, SpawnOptions, TransferOptions, listed
 from ._process import Plan, ProcessOutput, ProcessPlans, T, terminal_size
 from ._results import Artifact, Output, Result
 from ._scope import ClientOptions, Connection, Scope, SessionOptions
@@ -153,6 +153,17 @@ class Process(ProcessPlans):
                 yield output
 
 
+class Watch(Process):
+    """The changes in a folder. It is a spawned program whose output is events."""
+
+    def events(self, timeout: float | None = 0) -> list[dict[str, Any]]:
+        """Those that follow the last read, each with `event` and `path`. Empty if none comes in time."""
+        return self._follow(self._read_events(timeout))
+
+    def stop(self) -> None:
+        self.signal()
+
+
 class Session(_Blocking, SessionOps[Result, Job]):
     """A sandbox that keeps variables and files. Its first job creates it, and leaving its `with` block closes it."""
 
@@ -181,6 +192,13 @@ class Session(_Blocking, SessionOps[Result, Job]):
     def process(self, name: str, *, stdout_offset: int = 0, stderr_offset: int = 0) -> Process:
         """A handle of a program that was spawned earlier, which reads on from those offsets."""
         return Process(self, name, stdout_offset, stderr_offset)
+
+    def watch(
+        self, path: str = ".", *, name: str | None = None, recursive: bool = False, **options: Unpack[EntryOptions]
+    ) -> Watch:
+        """Starts to watch a folder. Raises a JobError if it cannot."""
+        started = self._run(op="watch", path=path, process=name, recursive=recursive, **options).raise_for_status()
+        return Watch(self, started.value["process"], 0, 0)
 
     def port_url(self, port: int) -> str:
         """Where the gateway forwards to that port of the sandbox. Requests need the client's API key, if it has one."""
@@ -229,6 +247,10 @@ class Client(_Blocking):
     def session(self, name: str | None = None, **options: Unpack[SessionOptions]) -> Session:
         """The session of that name, or a new one. With `continues`, it must exist already."""
         return Session(Scope(self._scope.connection, new_name() if name is None else name, options))
+
+    def sessions(self, labels: Mapping[str, str] | None = None) -> list[dict[str, Any]]:
+        """Describes the caller's sessions that have all those labels, by name. It needs a gateway."""
+        return self._scope.list_sessions(labels)
 
     def close(self) -> None:
         """Ends the connection. Sessions live on, and so do jobs that have been sent."""

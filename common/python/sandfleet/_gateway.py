@@ -17,7 +17,7 @@ import ssl
 import threading
 import time
 import urllib.parse
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from typing import IO, Any
 
 from ._errors import GatewayError, NoWorker, Unreachable
@@ -240,6 +240,25 @@ class GatewayTransport:
 
     def open_artifact(self, artifact: Artifact) -> contextlib.AbstractContextManager[IO[bytes]]:
         return self._get(f"/v1/artifacts?{urllib.parse.urlencode({'uri': artifact.uri})}")
+
+    def list_sessions(self, labels: Mapping[str, str]) -> list[dict[str, Any]]:
+        if any("=" in name for name in labels):
+            raise ValueError("a label whose name has = cannot be searched for")
+        sessions: list[dict[str, Any]] = []
+        query: dict[str, Any] = {"limit": 1000, "label": [f"{name}={value}" for name, value in labels.items()]}
+        while True:
+            encoded = urllib.parse.urlencode(query, doseq=True, quote_via=urllib.parse.quote)
+            try:
+                with self._get(f"/v1/sessions?{encoded}") as response:
+                    page = json.load(response)
+            except (OSError, http.client.HTTPException) as error:
+                failure = Unreachable(f"cannot reach the gateway at {self._url} ({error})")
+                failure.sent = False
+                raise failure from error
+            sessions += page["sessions"]
+            if page["next"] is None:
+                return sessions
+            query["after"] = page["next"]
 
     def _post_once(self, path: str, file: IO[bytes], size: int) -> dict[str, Any]:
         with contextlib.closing(self._connect(timeout=max(self._patience_s, SILENCE_S))) as connection:

@@ -27,13 +27,26 @@ class JobOptions(TypedDict, total=False):
     expires_at: datetime.datetime | str
     meta: Mapping[str, Any]
     if_lost: Literal["fail", "restart"]
+    if_suspended: Literal["restore", "fail"]
     user: str
     sandbox: Mapping[str, Any]
 
 
 class FileOptions(JobOptions, total=False):
     run_as: str | int
+    owner: str | int
     concurrent: bool
+
+
+class EntryOptions(FileOptions, total=False):
+    details: bool
+
+
+class ChangeOptions(JobOptions, total=False):
+    labels: Mapping[str, str | None]
+    deadline_s: float
+    extend_only: bool
+    on_deadline: Literal["close", "suspend"]
 
 
 class TransferOptions(TypedDict, total=False):
@@ -64,6 +77,7 @@ class SpawnOptions(JobOptions, total=False):
 
 class CellOptions(ProgramOptions, total=False):
     language: str
+    interpreter: str
     script: bool
     globals: Mapping[str, Any]
     tools: Mapping[str, Callable[..., Any]]
@@ -117,7 +131,7 @@ class SessionOps(Ops[R, J]):
         """Installs Python packages from the operator's allowlist."""
         return self._run(op="install", packages=listed(packages), **options)
 
-    def write_files(self, files: Files, **options: Unpack[FileOptions]) -> R:
+    def write_files(self, files: Files, **options: Unpack[EntryOptions]) -> R:
         """Takes a map of paths to text, bytes or artifacts, or the protocol's list of files."""
         return self._run(op="write_files", files=files, **options)
 
@@ -127,9 +141,23 @@ class SessionOps(Ops[R, J]):
         """The file is the result's one artifact. download() gives its bytes in one step."""
         return self._run(op="read_file", path=path, offset=offset, length=length, **options)
 
-    def list_files(self, path: str = ".", *, recursive: bool = False, **options: Unpack[FileOptions]) -> R:
-        """`value` lists each `path`, `type`, `size` and `modified_at`."""
-        return self._run(op="list_files", path=path, recursive=recursive, **options)
+    def list_files(
+        self, path: str = ".", *, recursive: bool = False, depth: int | None = None, **options: Unpack[EntryOptions]
+    ) -> R:
+        """`value` lists each `path`, `type`, `size` and `modified_at`, and with `details` what stat_file() gives."""
+        return self._run(op="list_files", path=path, recursive=recursive, depth=depth, **options)
+
+    def stat_file(self, path: str, **options: Unpack[FileOptions]) -> R:
+        """`value` describes it, with its owner, its mode, its attributes and a link's target."""
+        return self._run(op="stat_file", path=path, **options)
+
+    def make_folder(self, path: str, *, mode: int | str | None = None, **options: Unpack[FileOptions]) -> R:
+        """Makes the folders above it too. `value["created"]` is false if it was there."""
+        return self._run(op="make_folder", path=path, mode=mode, **options)
+
+    def move_file(self, path: str, to: str, **options: Unpack[FileOptions]) -> R:
+        """Renames a file, a link or a folder, and replaces a file that has the new name."""
+        return self._run(op="move_file", path=path, to=to, **options)
 
     def delete_file(self, path: str, **options: Unpack[FileOptions]) -> R:
         return self._run(op="delete_file", path=path, **options)
@@ -138,13 +166,38 @@ class SessionOps(Ops[R, J]):
         """`value` lists the spawned programs."""
         return self._run(op="list_processes", **options)
 
+    def start_interpreter(
+        self, name: str, language: str = "python", *, cwd: str | None = None, **options: Unpack[JobOptions]
+    ) -> R:
+        """Adds an interpreter with variables of its own, for `execute(code, interpreter=name)`."""
+        return self._run(op="start_interpreter", interpreter=name, language=language, cwd=cwd, **options)
+
+    def restart_interpreter(self, name: str, **options: Unpack[JobOptions]) -> R:
+        """Discards its variables. A language's own interpreter has the language's name."""
+        return self._run(op="restart_interpreter", interpreter=name, **options)
+
+    def stop_interpreter(self, name: str, **options: Unpack[JobOptions]) -> R:
+        return self._run(op="stop_interpreter", interpreter=name, **options)
+
+    def list_interpreters(self, *, concurrent: bool | None = None, **options: Unpack[JobOptions]) -> R:
+        """`value` lists each `interpreter`, `language`, `cwd` and `running`."""
+        return self._run(op="list_interpreters", concurrent=concurrent, **options)
+
     def history(self, limit: int | None = None, **options: Unpack[JobOptions]) -> R:
         """`value` lists the last results, oldest first."""
         return self._run(op="history", limit=limit, **options)
 
-    def open(self, **options: Unpack[JobOptions]) -> R:
-        """Creates the session now instead of on first use, or keeps it alive."""
+    def open(self, **options: Unpack[ChangeOptions]) -> R:
+        """Creates the session now instead of on first use, restores it, or keeps it alive."""
         return self._run(op="open", **options)
+
+    def update(self, **options: Unpack[ChangeOptions]) -> R:
+        """Changes the labels or the deadline of a session that exists, without waiting for its job."""
+        return self._run(op="update", **options)
+
+    def suspend(self, **options: Unpack[JobOptions]) -> R:
+        """Saves the session and frees its sandbox. The next job restores it."""
+        return self._run(op="suspend", **options)
 
     def reset(self, *, keep_files: bool = False, **options: Unpack[JobOptions]) -> R:
         """Empties the session, and revives a lost one."""

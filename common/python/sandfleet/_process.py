@@ -7,6 +7,7 @@ holds only offsets.
 
 from __future__ import annotations
 
+import json
 import math
 import time
 from collections.abc import Generator
@@ -108,6 +109,12 @@ class ProcessPlans:
             self._is_drained = not value["running"] and not value["more"]
             if output or self._is_drained or deadline.has_passed:
                 return output
+
+    def _read_events(self, timeout: float | None) -> Plan[list[dict[str, Any]]]:
+        """For a watch, whose output is whole lines of JSON."""
+        output = yield from self._read(timeout)
+        missed = [{"event": "overflow", "path": "."}] if output.dropped else []
+        return missed + [json.loads(line) for line in output.stdout.splitlines()]
 
     def _read_until(self, text: str | bytes, timeout: float | None) -> Plan[str]:
         wanted, deadline = text.encode() if isinstance(text, str) else text, _Deadline(timeout)

@@ -50,6 +50,7 @@ class SessionOptions(TypedDict, total=False):
     filesystem: bool
     writable: bool
     workdir: str
+    run_as: str | int
     env: Mapping[str, str]
 
 
@@ -151,6 +152,12 @@ class Scope:
         if not isinstance(transport, GatewayTransport):
             raise SandfleetError("ports are forwarded by a gateway, and this client talks to Kafka")
         return transport
+
+    def list_sessions(self, labels: Mapping[str, str] | None) -> list[dict[str, Any]]:
+        transport = self.connection.transport
+        if not isinstance(transport, GatewayTransport):
+            raise SandfleetError("sessions are listed by a gateway, and this client talks to Kafka")
+        return transport.list_sessions(labels or {})
 
     def copies(self, into: int | str | Sequence[str]) -> list[Scope]:
         if isinstance(into, int):

@@ -16,7 +16,7 @@ from ._results import Artifact
 
 CLOSE_WAIT_S = 2.0  # For cancels and closes that nobody waits for.
 SIGNAL_OPS = ("cancel", "tool_result")  # They are messages to another job, and belong to no session.
-CONCURRENT_OPS = ("process", "list_processes")
+CONCURRENT_OPS = ("process", "list_processes", "update")
 
 Reply = Union[dict[str, Any], SandfleetError]
 

@@ -53,8 +53,10 @@ static json_t *list_sessions(const struct status_request *request, struct view *
     int64_t left = request->flags->limit;
     do {
         struct answer answer = {0};
-        view_sessions(view, namespace, request->flags->prefix ? request->flags->prefix : "", after,
-                      left < PAGE_SESSIONS ? (int)left : PAGE_SESSIONS, answer_value, &answer);
+        struct session_filter filter = {.prefix = request->flags->prefix,
+                                        .after = after,
+                                        .limit = left < PAGE_SESSIONS ? (int)left : PAGE_SESSIONS};
+        view_sessions(view, namespace, &filter, answer_value, &answer);
         scoped_json json_t *page = answer_await(&answer, request->loop, err);
         if (!page)
             return NULL;

@@ -30,6 +30,7 @@ EMBEDDED(lua_survey);
 EMBEDDED(lua_recover);
 EMBEDDED(lua_forward);
 EMBEDDED(lua_evict);
+EMBEDDED(lua_deadlines);
 
 static const char *const scripts[SCRIPT_COUNT] = {
     [SCRIPT_HEARTBEAT] = lua_heartbeat, [SCRIPT_OFFER] = lua_offer,     [SCRIPT_FINISH] = lua_finish,
@@ -44,10 +45,10 @@ static const char *const scripts[SCRIPT_COUNT] = {
 static const struct {
     const char *mention, *source;
 } shared[] = {
-    {"\n-- From admission.lua:", lua_admission}, {"\n-- From eras.lua:", lua_eras},
-    {"\n-- From caps.lua:", lua_caps},           {"\n-- From sessions.lua:", lua_sessions},
-    {"\n-- From records.lua:", lua_records},     {"\n-- From state.lua:", lua_state},
-    {"\n-- From prelude.lua:", lua_prelude},
+    {"\n-- From deadlines.lua:", lua_deadlines}, {"\n-- From admission.lua:", lua_admission},
+    {"\n-- From eras.lua:", lua_eras},           {"\n-- From caps.lua:", lua_caps},
+    {"\n-- From sessions.lua:", lua_sessions},   {"\n-- From records.lua:", lua_records},
+    {"\n-- From state.lua:", lua_state},         {"\n-- From prelude.lua:", lua_prelude},
 };
 
 char *script_source(enum script script) {

@@ -9,6 +9,7 @@
 #include "worker/fleet/redis/stored.h"
 #include "worker/fleet/task/concurrent.h"
 #include "worker/fleet/task/notes.h"
+#include "worker/fleet/task/session_changes.h"
 #include "worker/sandbox/out_of_memory.h"
 
 void claim_close_run(struct task *task) {
@@ -176,7 +177,7 @@ static bool needs_checkpoint(struct task *task) {
     enum op op = task_job(task)->op;
     if (says_nothing_ran(claim->result))
         return false;
-    if (op == OP_FORK)
+    if (op_traits(op)->saves)
         return value_has_text(claim->result, "status", "ok");
     return claim->durable && (!claim->checkpoint || op_traits(op)->changes_state);
 }
@@ -208,7 +209,7 @@ static void report_failed_save(struct task *task, const struct error *err) {
     task->tenant->counters.failed_checkpoints++;
     scoped_json json_t *failure =
         result_failure(err->kind == ERROR_TRANSIENT ? "unavailable" : "rejected", "CheckpointFailed", err->message);
-    if (task_job(task)->op == OP_FORK)
+    if (op_traits(task_job(task)->op)->saves)
         json_object_update(task->claim->result, failure);
     else /* The job's own outcome stands. */
         json_object_set(task->claim->result, "checkpoint_error", json_object_get(failure, "error"));
@@ -227,6 +228,9 @@ void claim_conclude(struct task *task, const char *checkpoint, const struct erro
     claim->ending = value_pack("{sbss*sbss*ss*sO*}", "uses_id", uses_id, "live", claim->live, "unchanged",
                                !uses_id || !op->changes_state, "history", history, "checkpoint", checkpoint, "into",
                                checkpoint ? value_get(job->body, "into") : NULL);
+    json_t *changes = value_has_text(claim->result, "status", "ok") ? session_changes_of(job) : NULL;
+    if (changes)
+        json_object_set_new(claim->ending, "changes", changes);
 }
 
 void claim_detach(struct task *task) {

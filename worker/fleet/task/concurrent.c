@@ -23,7 +23,7 @@ static int64_t waited_ms(const struct task *task) {
 
 void concurrent_add_args(struct task *task, json_t *args) {
     const struct job *job = task_job(task);
-    json_object_update_new(args, value_pack("{sbsbsIsI}", "has_effect", concurrent_has_effect(job), "is_file_op",
+    json_object_update_new(args, value_pack("{sbsbsIsI}", "has_effect", concurrent_has_effect(job), "is_optional",
                                             !op_traits(job->op)->concurrent, "wait_ms", (json_int_t)wait_ms(task),
                                             "waited_ms", (json_int_t)waited_ms(task)));
 }

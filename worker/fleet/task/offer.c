@@ -9,6 +9,7 @@
 #include "worker/fleet/task/claim.h"
 #include "worker/fleet/task/concurrent.h"
 #include "worker/fleet/task/handover.h"
+#include "worker/fleet/task/session_changes.h"
 #include "worker/fleet/task/session_queue.h"
 #include "worker/fleet/upkeep/lease.h"
 
@@ -22,11 +23,15 @@ static void set_flag(json_t *args, const char *name, bool flag) {
 static void add_options(json_t *args, struct task *task) {
     const struct context *context = task->tenant->context;
     json_t *stated = task_job(task)->sandbox, *value;
-    if (!json_object_size(stated)) {
+    bool has_deadline = json_number_value(value_get(task_job(task)->body, "deadline_s")) > 0;
+    if (!json_object_size(stated) && !has_deadline) {
         json_object_set_new(args, "options", json_string(context->default_options_text));
         return;
     }
     scoped_json json_t *options = policy_options(context->settings, stated);
+    if (has_deadline && !value_get(stated, "idle_timeout_s")) /* So that idleness does not end it sooner. */
+        json_object_set_new(options, "idle_timeout_s",
+                            json_real((double)context->settings->caps.idle_timeout_ms / 1000));
     scoped_text char *text = stored_text(options);
     json_t *names = must(json_array());
     const char *name;
@@ -41,7 +46,13 @@ static void add_level(json_t *args, const struct job *job) {
     if (job_level(job) == 1)
         return;
     json_object_set_new(args, "level", json_integer(job_level(job)));
-    set_flag(args, "run_as", value_get(job->body, "run_as"));
+    if (value_get(job->body, "run_as") || value_get(job->body, "owner"))
+        json_object_set_new(args, "needs_writable", json_string(value_get(job->body, "run_as") ? "run_as" : "owner"));
+    json_t *changes = session_changes_of(job);
+    if (changes)
+        json_object_set_new(args, "changes", changes);
+    set_flag(args, "outlasts_job", changes || job->op == OP_SUSPEND || job->op == OP_START_INTERPRETER);
+    set_flag(args, "fails_if_suspended", value_has_text(job->body, "if_suspended", "fail"));
     if (job_paths_check_default_roots(job->body, &outside) < 0)
         json_object_set_new(args, "outside_default_roots", value_text(outside.message, strlen(outside.message)));
 }

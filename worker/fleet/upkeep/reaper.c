@@ -6,6 +6,7 @@
 #include "common/base/clock.h"
 #include "common/base/log.h"
 #include "worker/fleet/redis/stored.h"
+#include "worker/fleet/upkeep/rescues.h"
 
 #define REAP_INTERVAL_MS 500
 #define MAX_ORDERS 16 /* Taken from Redis and not yet carried out. */
@@ -22,7 +23,9 @@ struct reaper {
     destroyed_fn *destroyed;
     void *arg;
     struct report unsent, sending;
-    bool reaping; /* `sending` is on its way to Redis. */
+    struct rescues rescues; /* Of sessions that their deadlines suspend. */
+    size_t reported_saves;  /* In the call that is under way. */
+    bool reaping;           /* `sending` is on its way to Redis. */
     int64_t destroying, reap_at_ms, sweep_at_ms;
     char swept_fleet[FLEET_ID_SIZE]; /* The label that is being listed, or empty. */
 };
@@ -44,9 +47,14 @@ static void report_close(struct report *report) {
     json_decref(report->discarded);
 }
 
+static void on_rescue_ended(void *arg, const char *sandbox_id, const struct error *err) {
+    ((struct reaper *)arg)->reap_at_ms = 0;
+}
+
 struct reaper *reaper_open(struct tenant *tenant, destroyed_fn *destroyed, void *arg) {
     struct reaper *reaper = memory_zeroed(sizeof *reaper);
     *reaper = (struct reaper){.tenant = tenant, .destroyed = destroyed, .arg = arg, .unsent = report_open()};
+    reaper->rescues = rescues_open(tenant, on_rescue_ended, reaper);
     return reaper;
 }
 
@@ -113,6 +121,21 @@ static size_t log_each(const struct tenant *tenant, const json_t *names, const c
     return index;
 }
 
+static void follow_deadlines(struct reaper *reaper, const json_t *answer) {
+    const struct tenant *tenant = reaper->tenant;
+    for (size_t i = 0; value_get_flag(answer, "looked") && i < reaper->reported_saves; i++)
+        json_array_remove(reaper->rescues.saved, 0);
+    size_t index;
+    json_t *item;
+    json_array_foreach (value_get(answer, "passed"), index, item)
+        log_info("deadline_passed", "{sssssO}", "namespace", tenant->namespace, "session",
+                 strchr(value_get_text(item, "session"), ':') + 1, "action", value_get(item, "action"));
+    if (tenant->context->leaving || tenant->context->stopped)
+        return;
+    json_array_foreach (value_get(answer, "to_save"), index, item)
+        rescues_start(&reaper->rescues, item);
+}
+
 static void on_reaped(void *arg, const struct script_reply *reply, const struct error *err) {
     struct reaper *reaper = arg;
     struct tenant *tenant = reaper->tenant;
@@ -120,6 +143,7 @@ static void on_reaped(void *arg, const struct script_reply *reply, const struct 
     if (script_says(reply, "reaped")) {
         tenant->counters.reaped += log_each(tenant, value_get(reply->answer, "reaped"), "reaped", "session");
         reaper_carry_out(reaper, reply, NULL, NULL);
+        follow_deadlines(reaper, reply->answer);
         if (value_get_flag(reply->answer, "more") || json_array_size(reaper->unsent.destroyed))
             reaper->reap_at_ms = 0;
         if (value_get_flag(reply->answer, "deferred"))
@@ -148,6 +172,11 @@ static void reap(struct reaper *reaper) {
         value_pack("{sOsOsIsI}", "destroyed", reaper->sending.destroyed, "discarded", reaper->sending.discarded,
                    "limit", (json_int_t)(full ? 0 : MAX_ORDERS - reaper->destroying), "retired_ms",
                    (json_int_t)(settings->embedded ? 0 : RETIRED_LEASES * settings->lease_ms));
+    reaper->reported_saves = json_array_size(reaper->rescues.saved);
+    size_t saves = reaper->tenant->context->draining ? 0 : RESCUES_MAX - rescues_count(&reaper->rescues);
+    json_object_update_new(args, value_pack("{sosOsIsI}", "saving", rescues_sessions(&reaper->rescues), "saved",
+                                            reaper->rescues.saved, "saves", (json_int_t)saves, "unreachable_ms",
+                                            (json_int_t)settings->unreachable_timeout_ms));
     script_call(reaper->tenant, SCRIPT_REAP, args, NULL, 0, on_reaped, reaper);
 }
 
@@ -174,11 +203,16 @@ static void on_listed(void *arg, const struct sandbox_ref *refs, size_t count) {
     reaper->swept_fleet[0] = '\0';
 }
 
+static bool has_reported_all(const struct reaper *reaper) {
+    return !reaper->destroying && !reaper->reaping && !json_array_size(reaper->unsent.destroyed) &&
+           !json_array_size(reaper->unsent.discarded);
+}
+
 void reaper_tick(struct reaper *reaper) {
     const struct tenant *tenant = reaper->tenant;
     const struct context *context = tenant->context;
     int64_t now_ms = clock_steady_ms();
-    if (now_ms >= reaper->reap_at_ms || (context->draining && !reaper_is_idle(reaper)))
+    if (now_ms >= reaper->reap_at_ms || (context->draining && !has_reported_all(reaper)))
         reap(reaper);
     if (now_ms >= reaper->sweep_at_ms && !reaper->swept_fleet[0] && !context->draining && can_call(tenant) &&
         !context->settings->embedded) {
@@ -193,12 +227,16 @@ bool reaper_is_destroying(const struct reaper *reaper) {
 }
 
 bool reaper_is_idle(const struct reaper *reaper) {
-    return !reaper->destroying && !reaper->reaping && !json_array_size(reaper->unsent.destroyed) &&
-           !json_array_size(reaper->unsent.discarded);
+    return has_reported_all(reaper) && !reaper->rescues.running && !json_array_size(reaper->rescues.saved);
+}
+
+void reaper_stop(struct reaper *reaper) {
+    rescues_abandon(&reaper->rescues);
 }
 
 void reaper_close(struct reaper *reaper) {
     assert(!reaper->destroying && !reaper->reaping);
     report_close(&reaper->unsent);
+    rescues_close(&reaper->rescues);
     free(reaper);
 }

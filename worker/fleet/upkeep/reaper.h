@@ -1,5 +1,6 @@
 /* Destroys sandboxes, but only those that a Redis script has ordered destroyed. It also asks the scripts to end idle
- * sessions, and periodically lists the backend's sandboxes so that Redis can name the orphans among them. */
+ * and overdue sessions, saves those that a deadline suspends, and periodically lists the backend's sandboxes so that
+ * Redis can name the orphans among them. */
 #pragma once
 
 #include "worker/fleet/redis/call.h"
@@ -22,4 +23,5 @@ void reaper_destroy_now(struct reaper *reaper, const struct sandbox_ref *ref);
 
 bool reaper_is_destroying(const struct reaper *reaper);
 bool reaper_is_idle(const struct reaper *reaper); /* It destroys nothing, and has told Redis of all that it did. */
+void reaper_stop(struct reaper *reaper);          /* Abandons its saves. */
 void reaper_close(struct reaper *reaper);

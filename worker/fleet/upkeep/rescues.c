@@ -92,6 +92,13 @@ json_t *rescues_sandboxes(const struct rescues *rescues) {
     return ids;
 }
 
+json_t *rescues_sessions(const struct rescues *rescues) {
+    json_t *names = must(json_array());
+    for (const struct rescue *rescue = rescues->running; rescue; rescue = rescue->next)
+        json_array_append(names, value_get(rescue->session, "session"));
+    return names;
+}
+
 void rescues_abandon(struct rescues *rescues) {
     while (rescues->running)
         rescue_close(rescues, rescues->running);

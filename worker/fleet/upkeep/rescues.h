@@ -1,5 +1,6 @@
-/* Writes checkpoints of idle sessions whose sandboxes are about to be lost, for a drain or an eviction. Such a save is
- * not a job: a Redis script hands the session out, and accepts the checkpoint only if no job has started since. */
+/* Writes checkpoints of idle sessions whose sandboxes are about to be lost, for a drain, an eviction or a deadline.
+ * Such a save is not a job: a Redis script hands the session out, and accepts the checkpoint only if no job has started
+ * since. */
 #pragma once
 
 #include "worker/fleet/tenant.h"
@@ -22,5 +23,6 @@ struct rescues rescues_open(struct tenant *tenant, rescue_ended_fn *ended, void 
 void rescues_start(struct rescues *rescues, json_t *session); /* It is {session, ref, options, epoch, count}. */
 size_t rescues_count(const struct rescues *rescues);
 json_t *rescues_sandboxes(const struct rescues *rescues); /* A new array of the ids of those that are being saved. */
+json_t *rescues_sessions(const struct rescues *rescues);  /* Likewise of their names. */
 void rescues_abandon(struct rescues *rescues);            /* `ended` does not run for them. */
 void rescues_close(struct rescues *rescues);              /* With none running. */

@@ -1,14 +1,16 @@
-/* The routes that create, list, show and delete sessions. Listing and showing read Redis, so they neither wait for a
- * job nor keep a session alive. */
+/* The routes that create, list, show, change and delete sessions. Listing and showing read Redis, so they neither wait
+ * for a job nor keep a session alive. */
 #include <string.h>
 
 #include "common/base/clock.h"
+#include "common/base/memory.h"
 #include "common/base/random.h"
 #include "worker/gateway/request.h"
 #include "worker/gateway/scope.h"
 
 #define PAGE_DEFAULT 100
 #define PAGE_MAX 1000
+#define CHANGES "labels, deadline_s, extend_only, on_deadline"
 
 static void on_opened(struct request *request, const struct client_reply *result) {
     if (request_refuse_failure(request, result))
@@ -20,16 +22,24 @@ static void on_opened(struct request *request, const struct client_reply *result
     request_send_result(request, value_has_text(result->body, "session_state", "new") ? 201 : 200, result);
 }
 
-static void create(struct request *request, json_t *body) {
+/* `known` has the form "a, b, c". */
+static bool check_fields(struct request *request, json_t *body, const char *known) {
+    scoped_text char *framed = text_format(" %s,", known);
     const char *field;
     json_t *value;
     json_object_foreach (body, field, value) {
-        if (strcmp(field, "session") != 0 && strcmp(field, "sandbox") != 0 && strcmp(field, "if_lost") != 0) {
-            exchange_fail(request->exchange, 400, "BadRequest", "%.128s: the fields are session, sandbox and if_lost",
-                          field);
-            return;
+        scoped_text char *word = text_format(" %s,", field);
+        if (strchr(field, ',') || !strstr(framed, word)) {
+            exchange_fail(request->exchange, 400, "BadRequest", "%.128s: the fields are %s", field, known);
+            return false;
         }
     }
+    return true;
+}
+
+static void create(struct request *request, json_t *body) {
+    if (!check_fields(request, body, "session, sandbox, if_lost, " CHANGES))
+        return;
     if (!value_get(body, "session")) {
         char name[33];
         random_hex(name, sizeof name - 1);
@@ -43,8 +53,33 @@ void route_create_session(struct request *request) {
     request_read(request, create);
 }
 
+static void update(struct request *request, json_t *body) {
+    if (!check_fields(request, body, CHANGES))
+        return;
+    json_object_update_new(body, value_pack("{ssss}", "op", "update", "session", request->name));
+    request_submit(request, json_incref(body), request_send_nothing);
+}
+
+void route_update_session(struct request *request) {
+    request_read(request, update);
+}
+
+void route_suspend_session(struct request *request) {
+    request_submit(request, value_pack("{ssss}", "op", "suspend", "session", request->name), request_send_nothing);
+}
+
 void route_delete_session(struct request *request) {
     request_submit(request, value_pack("{ssss}", "op", "close", "session", request->name), request_send_nothing);
+}
+
+static void format_times(json_t *session) {
+    static const char *const times[] = {"idle_at", "created_at", "deadline_at", "suspended_at"};
+    for (size_t i = 0; i < COUNT_OF(times); i++) {
+        char text[CLOCK_TEXT_SIZE];
+        clock_format(text, (int64_t)json_number_value(value_get(session, times[i])));
+        if (value_get(session, times[i]))
+            json_object_set_new(session, times[i], json_string(text));
+    }
 }
 
 /* Never NULL. Over Kafka, anyone can make a session under a user's prefix: those are left out. */
@@ -56,11 +91,7 @@ static json_t *present(const struct request *request, const json_t *answer) {
             continue;
         scope_strip_field(request->identity, session, "session");
         scope_strip_field(request->identity, session, "job");
-        const json_t *idle_at = value_get(session, "idle_at");
-        char text[CLOCK_TEXT_SIZE];
-        clock_format(text, (int64_t)json_number_value(idle_at));
-        if (idle_at)
-            json_object_set_new(session, "idle_at", json_string(text));
+        format_times(session);
         json_array_append(sessions, session);
     }
     return sessions;
@@ -94,6 +125,25 @@ static void on_page(void *arg, json_t *answer, const struct error *err) {
     request_send(request, 200, page);
 }
 
+/* Each `label=NAME=VALUE` of the query. NULL if it has answered with an error. */
+static json_t *read_labels(struct request *request) {
+    static const char key[] = "label=";
+    scoped_json json_t *labels = must(json_object());
+    for (const char *at = exchange_whole_query(request->exchange); *at; at += strcspn(at, "&")) {
+        if (strncmp(++at, key, strlen(key)) != 0)
+            continue;
+        scoped_text char *pair = httpd_unescape(at + strlen(key), strcspn(at, "&") - strlen(key));
+        const char *equals = pair ? strchr(pair, '=') : NULL;
+        if (!equals || json_object_size(labels) == LABELS_MAX_COUNT) {
+            exchange_fail(request->exchange, 400, "BadRequest", "label: must be NAME=VALUE in UTF-8, at most %d times",
+                          LABELS_MAX_COUNT);
+            return NULL;
+        }
+        json_object_setn_new(labels, pair, (size_t)(equals - pair), json_string(equals + 1));
+    }
+    return json_incref(labels);
+}
+
 void route_list_sessions(struct request *request) {
     double limit = PAGE_DEFAULT;
     scoped_text char *after = NULL;
@@ -104,8 +154,16 @@ void route_list_sessions(struct request *request) {
         exchange_fail(request->exchange, 400, "BadRequest", "limit: must be a whole number");
         return;
     }
+    scoped_json json_t *labels = read_labels(request);
+    if (!labels)
+        return;
     scoped_text char *prefix = scope_session(request->identity, "");
     scoped_text char *from = after ? scope_session(request->identity, after) : NULL;
-    request->query = view_sessions(request->gateway->dispatcher->view, request->identity->namespace, prefix, from,
-                                   (int)limit, on_page, request);
+    struct session_filter filter = {.prefix = prefix,
+                                    .after = from,
+                                    .limit = (int)limit,
+                                    .labels = labels,
+                                    .user = *request->identity->user ? request->identity->user : NULL};
+    request->query =
+        view_sessions(request->gateway->dispatcher->view, request->identity->namespace, &filter, on_page, request);
 }

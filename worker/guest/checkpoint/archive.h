@@ -46,6 +46,7 @@ enum record_kind {
     RECORD_OWNER,       /* number: the user << 32 | the group, of the next END, SYMLINK or PIPE. Otherwise root. */
     RECORD_KEPT,        /* text: the name of something that stays as the image has it. */
     RECORD_KEPT_FOLDER, /* text: its name. Open until its END. It stays, and so does each entry that has no record. */
+    RECORD_ATTRIBUTE,   /* text: the name of an extended attribute of the open file, a NUL and its value. */
 };
 
 /* Big-endian, and followed by len bytes of text. */

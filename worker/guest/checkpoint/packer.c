@@ -15,6 +15,7 @@
 
 #include "common/base/memory.h"
 #include "worker/guest/checkpoint/piece.h"
+#include "worker/guest/files/attributes.h"
 #include "worker/guest/files/image.h"
 #include "worker/guest/files/workspace.h"
 #include "worker/guest/process/headroom.h"
@@ -225,6 +226,14 @@ static int open_file(const struct packer *packer, int parent_fd, const char *nam
     return fd;
 }
 
+static void add_attributes(struct packer *packer, int parent_fd, const char *name) {
+    scoped_json json_t *attributes = packer->root->kind == ROOT_PLAIN ? NULL : attributes_read(parent_fd, name);
+    const char *attribute;
+    json_t *value;
+    json_object_foreach (attributes, attribute, value)
+        piece_add_record(&packer->piece, RECORD_ATTRIBUTE, 0, 0, attribute, json_string_value(value));
+}
+
 static int begin_file(struct packer *packer, struct level *level, const char *name, const struct stat *info,
                       struct error *err) {
     /* What is opened up only for now cannot be read later. */
@@ -238,6 +247,7 @@ static int begin_file(struct packer *packer, struct level *level, const char *na
     piece_add_record(&packer->piece, origin ? RECORD_HARD_LINK : RECORD_FILE, 0, 0, name, origin);
     if (origin)
         return 0;
+    add_attributes(packer, level->folder.fd, name);
     packer->in_file = true;
     packer->fd = take_fd(&fd);
     packer->info = *info;

@@ -10,6 +10,7 @@
 
 #include "common/base/memory.h"
 #include "worker/guest/checkpoint/archive.h"
+#include "worker/guest/files/attributes.h"
 #include "worker/guest/files/image.h"
 #include "worker/guest/files/workspace.h"
 #include "worker/guest/io.h"
@@ -151,7 +152,19 @@ static int end(struct unpacker *unpacker, const struct record *record, struct er
     return 0;
 }
 
+/* A file system that has no attributes should not cost the session its files. */
+static int set_attribute(const struct unpacker *unpacker, const struct record *record, struct error *err) {
+    scoped_text char *name = memory_copy(record->text, record->len);
+    if (unpacker->root->kind == ROOT_PLAIN || strlen(name) == record->len)
+        return malformed(err);
+    if (attributes_set(unpacker->fd, name, name + strlen(name) + 1) < 0 && errno != ENOTSUP)
+        return error_errno(err, "set a file's attribute");
+    return 0;
+}
+
 static int extend(const struct unpacker *unpacker, const struct record *record, struct error *err) {
+    if (record->kind == RECORD_ATTRIBUTE)
+        return set_attribute(unpacker, record, err);
     if (record->kind == RECORD_DATA)
         return io_write_all(unpacker->fd, record->text, record->len) < 0 ? error_errno(err, "write a file") : 0;
     if (record->kind != RECORD_HOLE || record->number < 0)

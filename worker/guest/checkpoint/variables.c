@@ -10,6 +10,7 @@
 
 #include "common/base/clock.h"
 #include "common/base/memory.h"
+#include "common/wire/codec.h"
 #include "worker/guest/io.h"
 
 #define WORK_MS 60000
@@ -18,7 +19,9 @@
 #define LOST_MAX_NAMES 1000 /* From one kernel. With the next limit, it keeps the answer within a frame. */
 #define LOST_NAME_MAX_BYTES 800
 #define SPARE_BYTES ((int64_t)24 << 20)
-#define UNREPORTED_LOSS "lost" /* A file: a kernel has died, and no result has said so. */
+#define UNREPORTED_LOSS "lost"      /* A file: a kernel has died, and no result has said so. */
+#define NAMED_LIST "interpreters-1" /* A file: a JSON list of {name, language, cwd}. The number is its version. */
+#define NAMED_LIST_MAX_BYTES MIB
 
 void variables_init(struct variables *variables, struct sandbox *sandbox, struct kernels *kernels) {
     *variables = (struct variables){
@@ -27,6 +30,57 @@ void variables_init(struct variables *variables, struct sandbox *sandbox, struct
 
 static char *path_of(const struct variables *variables, const char *name) {
     return text_format("%s/%s", variables->folder, name);
+}
+
+static char *file_of(const struct variables *variables, const struct kernel *kernel) {
+    if (!kernel->name)
+        return text_copy(kernel->language->name);
+    size_t number = 0;
+    for (const struct kernel *each = variables->kernels->items; each < kernel; each++)
+        number += each->name != NULL;
+    return text_format("interpreter-%zu", number);
+}
+
+static char *path_for(const struct variables *variables, const struct kernel *kernel) {
+    scoped_text char *file = file_of(variables, kernel);
+    return path_of(variables, file);
+}
+
+/* Fails with errno. */
+static int write_named_list(const struct variables *variables) {
+    const struct kernels *kernels = variables->kernels;
+    scoped_json json_t *list = must(json_array());
+    for (const struct kernel *each = kernels->items; each < kernels->items + kernels->count; each++)
+        if (each->name)
+            json_array_append_new(list, value_pack("{sossso*}", "name", value_text(each->name, strlen(each->name)),
+                                                   "language", each->language->name, "cwd",
+                                                   each->cwd ? value_text(each->cwd, strlen(each->cwd)) : NULL));
+    if (!json_array_size(list))
+        return 0;
+    scoped_buffer struct buffer text = {0};
+    codec_encode(ENCODING_JSON, list, &text);
+    scoped_text char *path = path_of(variables, NAMED_LIST);
+    tree_remove(AT_FDCWD, path);
+    scoped_fd int fd = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0644);
+    return fd < 0 ? -1 : io_write_all(fd, text.data, text.len);
+}
+
+/* Code could have written the file, so it stops at the first entry that makes no sense. */
+static void read_named_list(struct variables *variables) {
+    scoped_text char *path = path_of(variables, NAMED_LIST);
+    scoped_buffer struct buffer text = {0};
+    scoped_fd int fd = open(path, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
+    if (fd < 0 || io_read_at(fd, 0, NAMED_LIST_MAX_BYTES, &text) < 0)
+        return;
+    scoped_json json_t *list = codec_decode(ENCODING_JSON, text.data, text.len, &(struct error){0});
+    for (size_t i = 0; i < json_array_size(list); i++) {
+        const json_t *entry = json_array_get(list, i);
+        const char *name = value_get_text(entry, "name"), *stated = value_get_text(entry, "language");
+        const struct language *language = stated ? language_find(stated) : NULL;
+        if (!name || !language || kernels_find(variables->kernels, name) ||
+            !kernels_add(variables->kernels, name, language, value_get_text(entry, "cwd")))
+            return;
+    }
 }
 
 static void leave_empty(const struct variables *variables, const char *name) {
@@ -48,6 +102,7 @@ void variables_begin(struct variables *variables, bool loading) {
     if (loading) {
         scoped_text char *path = path_of(variables, UNREPORTED_LOSS);
         variables->kernels->lost |= access(path, F_OK) == 0;
+        read_named_list(variables);
         return;
     }
     variables_discard(variables);
@@ -74,7 +129,8 @@ static void limit_file(struct variables *variables) {
         return;
     int64_t in_workspace = bytes_in_memory(variables->sandbox->workspace.path);
     used += MAX(in_workspace, 0) + SPARE_BYTES;
-    for (const struct kernel *each = variables->kernels->items; each->language; each++) {
+    for (const struct kernel *each = variables->kernels->items;
+         each < variables->kernels->items + variables->kernels->count; each++) {
         scoped_text char *path = text_format("/proc/%d/status", each->pid);
         scoped_fd int fd = each->pid ? open(path, O_RDONLY | O_CLOEXEC) : -1;
         used += io_read_number(fd, "RssAnon:") * 1024;
@@ -98,12 +154,16 @@ static void release(struct variables *variables) {
         kernels_discard(variables->kernels, kernel);
 }
 
+/* A named interpreter's come as NAME: VARIABLE. */
 static void add_lost(struct variables *variables, const json_t *names) {
+    const char *owner = variables->kernel->name;
     size_t count = json_array_size(names), added = 0;
-    for (size_t i = 0; i < count && added < LOST_MAX_NAMES; i++) {
+    for (size_t i = 0; i < count && added < (owner ? LOST_MAX_NAMES / KERNELS_MAX_NAMED : LOST_MAX_NAMES); i++) {
         json_t *name = json_array_get(names, i);
         if (value_is_text(name) && json_string_length(name) <= LOST_NAME_MAX_BYTES)
-            added += json_array_append(variables->lost, name) == 0;
+            added +=
+                json_array_append_new(variables->lost, owner ? json_sprintf("%s: %s", owner, json_string_value(name))
+                                                             : json_incref(name)) == 0;
     }
     if (added < count)
         json_array_append_new(variables->lost, json_sprintf("... and %zu more", count - added));
@@ -112,19 +172,19 @@ static void add_lost(struct variables *variables, const json_t *names) {
 /* done is NULL if the kernel died. */
 static void conclude(struct variables *variables, const json_t *done) {
     struct kernel *kernel = variables->kernel;
-    const char *language = kernel->language->name;
+    scoped_text char *file = file_of(variables, kernel);
     bool failed = value_get_int(done, "exit_code", 1) != 0;
     kernel_drain_output(kernel);
     if (variables->loading) {
-        scoped_text char *path = path_of(variables, language);
+        scoped_text char *path = path_of(variables, file);
         unlink(path);
         kernel->used = !failed;
         if (failed)
-            json_array_append_new(variables->lost, json_sprintf("all %s variables", language));
+            json_array_append_new(variables->lost, json_sprintf("all %s variables", kernel_name(kernel)));
         else
             add_lost(variables, value_get(done, "lost"));
     } else if (failed) {
-        leave_empty(variables, language);
+        leave_empty(variables, file);
     }
     release(variables);
 }
@@ -135,7 +195,7 @@ static void set_deadline(struct variables *variables, int64_t at_ms) {
 }
 
 static int select_kernel(struct variables *variables, struct kernel *kernel, int64_t now_ms, struct error *err) {
-    scoped_text char *path = path_of(variables, kernel->language->name);
+    scoped_text char *path = path_for(variables, kernel);
     if (variables->loading ? access(path, F_OK) < 0 : !kernel->used)
         return 0;
     if (kernel->state == KERNEL_DOWN && kernel_start(kernel, variables->sandbox, err) < 0)
@@ -147,10 +207,10 @@ static int select_kernel(struct variables *variables, struct kernel *kernel, int
 }
 
 static int ask(struct variables *variables, int64_t now_ms, struct error *err) {
+    scoped_text char *path = path_for(variables, variables->kernel);
     /* Below zero, where no job's count is. */
-    scoped_json json_t *request =
-        value_pack("{sssIso}", "type", variables->loading ? "load" : "save", "count", (json_int_t)--variables->count,
-                   "path", json_sprintf("%s/%s", variables->folder, variables->kernel->language->name));
+    scoped_json json_t *request = value_pack("{sssIso}", "type", variables->loading ? "load" : "save", "count",
+                                             (json_int_t)--variables->count, "path", json_string(path));
     if (!variables->loading)
         limit_file(variables);
     variables->asked = variables->kernels->have_run_code = true;
@@ -190,11 +250,13 @@ int variables_advance(struct variables *variables, int64_t now_ms, struct error 
             release(variables);
         if (progress <= 0)
             return progress;
-        struct kernel *kernel = &variables->kernels->items[variables->next];
-        if (variables->cancelled || !kernel->language)
+        if (variables->cancelled)
             return 1;
-        variables->next++;
-        if (select_kernel(variables, kernel, now_ms, err) < 0)
+        if (variables->next == variables->kernels->count)
+            return variables->loading || write_named_list(variables) == 0 ? 1
+                                                                          : error_errno(err, "list the interpreters");
+        struct kernel *kernel = &variables->kernels->items[variables->next++];
+        if (kernel->language && select_kernel(variables, kernel, now_ms, err) < 0)
             return -1;
     }
 }

@@ -1,5 +1,6 @@
 /* Asks each kernel in turn to write its variables to a file for a save, or to read them from one after a restore.
- * The file has its language's name. An empty file stands for variables that could not be saved. */
+ * A language's own kernel has a file of that name, and the named ones are numbered, in the order of a file that lists
+ * them. An empty file stands for variables that could not be saved. */
 #pragma once
 
 #include "worker/guest/kernels/kernels.h"

@@ -9,6 +9,7 @@
 
 #include "common/base/memory.h"
 #include "common/base/random.h"
+#include "worker/guest/files/attributes.h"
 #include "worker/guest/files/disk.h"
 #include "worker/guest/files/places.h"
 #include "worker/guest/io.h"
@@ -125,7 +126,7 @@ static int create_staged(struct delivery *delivery, struct target *target) {
     }
 }
 
-/* A file that replaces another takes its mode, and its owner if the user may give it away. */
+/* A file that replaces another takes its mode, and its owner if the job names none and the user may give it away. */
 static int begin_file(struct delivery *delivery) {
     struct target *target = &delivery->targets[delivery->next];
     struct stat replaced;
@@ -133,8 +134,11 @@ static int begin_file(struct delivery *delivery) {
     delivery->mode = replaces ? replaced.st_mode : 0644;
     delivery->offset = 0;
     delivery->fd = create_staged(delivery, target);
-    if (delivery->fd < 0)
+    json_t *attributes = value_get(json_array_get(delivery->files, delivery->next), "attributes");
+    if (delivery->fd < 0 || attributes_set_all(delivery->fd, attributes) < 0)
         return -1;
+    if (delivery->actor.has_owner)
+        return actor_give(&delivery->actor, delivery->fd, "");
     return replaces && fchown(delivery->fd, replaced.st_uid, replaced.st_gid) < 0 && errno != EPERM && errno != EINVAL
                ? -1
                : 0;
@@ -165,9 +169,10 @@ static int make_folders(struct delivery *delivery, const struct target *target) 
         scoped_text char *folder = memory_copy(target->path, (size_t)(slash - target->path));
         const char *name;
         scoped_fd int parent = workspace_open_parent(delivery->root, folder, &name);
-        if (parent >= 0 && mkdirat(parent, name, 0755) == 0)
+        bool made = parent >= 0 && mkdirat(parent, name, 0755) == 0;
+        if (made)
             json_array_append_new(delivery->made, json_string_nocheck(folder));
-        else if (parent < 0 || errno != EEXIST)
+        if (made ? actor_give(&delivery->actor, parent, name) < 0 : parent < 0 || errno != EEXIST)
             return -1;
     }
     return 0;

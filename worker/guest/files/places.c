@@ -9,9 +9,23 @@
 #define WORKSPACE_ALIAS "/mnt/data"
 
 int actor_find(const struct sandbox *sandbox, const json_t *body, struct actor *actor, struct failure *failure) {
-    const char *run_as = value_get_text(body, "run_as");
-    actor->is_own = !run_as;
-    return sandbox_find_user(sandbox, run_as, &actor->user, failure);
+    const char *run_as = value_get_text(body, "run_as"), *owner_name = value_get_text(body, "owner");
+    struct user owner;
+    if (sandbox_find_user(sandbox, run_as, &actor->user, failure) < 0 ||
+        (owner_name && sandbox_find_named_user(sandbox, owner_name, "owner", &owner, failure) < 0))
+        return -1;
+    const struct user *resident = owner_name ? &owner : &actor->user;
+    actor->has_owner = owner_name;
+    actor->owner_uid = resident->uid;
+    actor->owner_gid = resident->gid;
+    (void)snprintf(actor->home, sizeof actor->home, "%s", run_as || owner_name ? resident->home : "");
+    return 0;
+}
+
+int actor_give(const struct actor *actor, int fd, const char *name) {
+    return actor->has_owner
+               ? fchownat(fd, name, actor->owner_uid, actor->owner_gid, AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH)
+               : 0;
 }
 
 /* A folder that a path begins in, and the rest of that path. */
@@ -21,7 +35,7 @@ struct start {
 
 static struct start start_of(const struct sandbox *sandbox, const struct actor *actor, const char *path) {
     if (path_below("~", path))
-        return (struct start){actor->is_own ? sandbox->home : actor->user.home, path_below("~", path)};
+        return (struct start){*actor->home ? actor->home : sandbox->home, path_below("~", path)};
     if (*path != '/')
         return (struct start){sandbox->workdir.path, path};
     if (sandbox->writable)

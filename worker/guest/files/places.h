@@ -12,13 +12,18 @@ struct place {
     bool is_root;         /* It is the folder that the path may not leave. */
 };
 
-/* Whom a job touches files as, and whose home `~` is. */
+/* Whom a job touches files as, and who gets those that it makes. */
 struct actor {
     struct user user;
-    bool is_own; /* It is the sandbox's own user, since the job has no `run_as`. */
+    bool has_owner; /* The job has an `owner`. Otherwise a file belongs to whoever makes it. */
+    uid_t owner_uid;
+    gid_t owner_gid;
+    char home[PATH_MAX]; /* What `~` means: the owner's, or else the `run_as` user's. Empty for the sandbox's own. */
 };
 
 int actor_find(const struct sandbox *sandbox, const json_t *body, struct actor *actor, struct failure *failure);
+/* Gives something to the owner, if there is one. An empty name means fd itself. Fails with errno. */
+int actor_give(const struct actor *actor, int fd, const char *name);
 
 /* Call it while acting as the actor's user. The path need not exist. Without follow_last, a link at its end is itself
  * what is meant. */

@@ -21,7 +21,6 @@ enum progress command_check(struct job *job) {
     return run_as && sandbox_find_user(job->sandbox, run_as, &user, &job->failure) < 0 ? STEP_FAILED : STEP_OVER;
 }
 
-/* Its absolute path, or NULL with the job's failure set. */
 static char *find_folder(struct job *job, const json_t *path) {
     struct actor actor;
     struct place place;
@@ -36,9 +35,15 @@ static char *find_folder(struct job *job, const json_t *path) {
     return fd < 0 ? NULL : text_format("/%s", place.plain);
 }
 
-int command_describe(struct job *job, struct spawn *spawn, char **cwd) {
+int command_find_cwd(struct job *job, char **cwd) {
     if (value_get(job->body, "cwd") && !(*cwd = find_folder(job, value_get(job->body, "cwd"))))
         return error_wrap(&job->failure.error, "cwd");
+    return 0;
+}
+
+int command_describe(struct job *job, struct spawn *spawn, char **cwd) {
+    if (command_find_cwd(job, cwd) < 0)
+        return -1;
     *spawn = (struct spawn){.argv = value_get(job->body, "argv"),
                             .env = value_get(job->body, "env"),
                             .cwd = *cwd,

@@ -9,3 +9,4 @@ step_fn command_check;
  * they may make the folder. */
 int command_describe(struct job *job, struct spawn *spawn, char **cwd);
 enum progress command_fail(struct job *job, const struct error *err); /* err is from spawn_start(). */
+int command_find_cwd(struct job *job, char **cwd); /* Sets its absolute path, to be freed, if the job has one. */

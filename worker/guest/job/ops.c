@@ -3,6 +3,7 @@
 #include "common/base/memory.h"
 #include "worker/guest/files/operations.h"
 #include "worker/guest/job/command.h"
+#include "worker/guest/job/interpreter_ops.h"
 #include "worker/guest/job/program_ops.h"
 #include "worker/guest/job/running.h"
 #include "worker/guest/job/script.h"
@@ -31,16 +32,16 @@ static enum progress deliver_files(struct job *job) {
 }
 
 static enum progress run_file_op(struct job *job) {
-    return file_operation_run(job->sandbox, job->body, &job->result, &job->failure) < 0 ? STEP_FAILED : STEP_OVER;
+    int outcome = file_operation_run(job->sandbox, job->body, &job->took_effect, &job->result, &job->failure);
+    return outcome < 0 ? STEP_FAILED : STEP_OVER;
 }
 
 static enum progress write_files(struct job *job) {
     return job->repeated ? STEP_OVER : deliver_files(job);
 }
 
-static enum progress delete_file(struct job *job) {
-    job->took_effect = job->repeated || run_file_op(job) == STEP_OVER;
-    return job->took_effect ? STEP_OVER : STEP_FAILED;
+static enum progress describe_written(struct job *job) {
+    return value_get_flag(job->body, "details") ? run_file_op(job) : STEP_OVER;
 }
 
 static enum progress reset(struct job *job) {
@@ -75,15 +76,25 @@ static const struct {
     {"command", {restore_workdir, command_check, deliver_files, running_command}, false},
     {"spawn", {restore_workdir, command_check, program_ops_check_spawn, write_files, program_ops_spawn}, true},
     {"process", {program_ops_find, program_ops_act, program_ops_read}, true},
+    {"watch", {restore_workdir, program_ops_check_spawn, program_ops_watch}, true},
     {"list_processes", {program_ops_list}, true},
-    {"write_files", {restore_workdir, write_files}, true},
+    {"write_files", {restore_workdir, write_files, describe_written}, true},
     {"read_file", {restore_workdir, run_file_op}, true},
     {"list_files", {restore_workdir, run_file_op}, true},
-    {"delete_file", {restore_workdir, delete_file}, true},
+    {"delete_file", {restore_workdir, run_file_op}, true},
+    {"stat_file", {restore_workdir, run_file_op}, true},
+    {"make_folder", {restore_workdir, run_file_op}, true},
+    {"move_file", {restore_workdir, run_file_op}, true},
+    {"start_interpreter", {restore_workdir, interpreter_ops_start}, false},
+    {"restart_interpreter", {restore_workdir, interpreter_ops_restart}, false},
+    {"stop_interpreter", {interpreter_ops_stop}, false},
+    {"list_interpreters", {interpreter_ops_list}, true},
     {"reset", {reset}, false},
     {"open", {restore_workdir}, false},
     {"history", {nothing}, false},
     {"fork", {nothing}, false},
+    {"suspend", {nothing}, false},
+    {"update", {nothing}, true}, /* It comes here only so that the guest waits as long as Redis does. */
 };
 
 step_fn *const *ops_find(const json_t *body, bool concurrent) {

@@ -31,6 +31,10 @@ static json_t *with_state(const struct program *program, json_t *map) {
                            value_pack("{sOsbsisbso}", "process", program->name, "terminal", program->input.terminal,
                                       "pid", program->child, "running", program->running, "exit_code",
                                       program->running ? json_null() : json_integer(program->exit_code)));
+    if (program->watched) {
+        json_object_del(map, "pid");
+        json_object_set(map, "watch", program->watched);
+    }
     if (program->signal)
         json_object_set_new(map, "signal", json_integer(program->signal));
     if (program->timed_out && !program->running)
@@ -66,9 +70,9 @@ enum progress program_ops_check_spawn(struct job *job) {
 
 static enum progress answer_spawn(struct job *job) {
     const struct program *program = programs_find(job->programs, name_of(job));
-    json_object_set_new(
-        job->result.frame, "value",
-        value_pack("{sOso*}", "process", name_of(job), "pid", program ? json_integer(program->child) : NULL));
+    json_object_set_new(job->result.frame, "value",
+                        value_pack("{sOso*}", "process", name_of(job), "pid",
+                                   program && program->child ? json_integer(program->child) : NULL));
     return STEP_OVER;
 }
 
@@ -94,6 +98,13 @@ enum progress program_ops_spawn(struct job *job) {
     return answer_spawn(job);
 }
 
+enum progress program_ops_watch(struct job *job) {
+    if (!job->repeated && programs_start_watch(job->programs, name_of(job), job->body, &job->failure) < 0)
+        return STEP_FAILED;
+    job->took_effect = true;
+    return answer_spawn(job);
+}
+
 /* Tells the worker, at that time, that later jobs need not wait for this one. */
 static enum progress keep_waiting(struct job *job, int64_t tell_at_ms) {
     struct program_wait *wait = &job->program_wait;
@@ -116,7 +127,7 @@ enum progress program_ops_find(struct job *job) {
     const struct program *program = program_of(job);
     if (program) {
         job->wake_ms = INT64_MAX;
-        return program->running && !program->group ? STEP_WAITING : STEP_OVER;
+        return program_is_starting(program) ? STEP_WAITING : STEP_OVER;
     }
     if (value_get(job->body, "pid")) /* Its spawn has run, so there is nothing to wait for. */
         return failure_set(&job->failure, "rejected", "ProcessNotFound", "pid: no spawned program has the pid %lld",
@@ -138,7 +149,8 @@ static bool answer(struct job *job, const struct program *program, bool regardle
     bool more = false;
     for (size_t i = 0; i < 2; i++) {
         bool growing = program->running && program->output_fds[i] >= 0;
-        int64_t from = output_read(&program->outputs[i], asked[i], growing, bytes[i]);
+        int64_t from = program->watched ? output_read_lines(&program->outputs[i], asked[i], bytes[i])
+                                        : output_read(&program->outputs[i], asked[i], growing, bytes[i]);
         next[i] = from + (int64_t)bytes[i]->len;
         dropped[i] = MAX(0, from - asked[i]);
         more |= bytes[i]->len && next[i] < program->outputs[i].end;

@@ -58,10 +58,6 @@ static int fail_to_start(struct job *job, const char *status, const char *why) {
     return failure_set(&job->failure, status, "LanguageUnavailable", "%s", why);
 }
 
-static const char *language_of(const struct job *job) {
-    return value_get_text(job->body, "language") ? value_get_text(job->body, "language") : "python";
-}
-
 static int check_language(struct job *job, const struct kernel *kernel, const char *language) {
     if (!kernel)
         return failure_set(&job->failure, "rejected", "LanguageUnavailable", "language: %.50s is not known", language);
@@ -79,15 +75,25 @@ static int check_language(struct job *job, const struct kernel *kernel, const ch
 }
 
 struct kernel *running_find_kernel(struct job *job) {
-    struct kernel *kernel = kernels_find(job->kernels, language_of(job));
-    return check_language(job, kernel, language_of(job)) < 0 ? NULL : kernel;
+    const char *name = value_get_text(job->body, "interpreter"), *language = value_get_text(job->body, "language");
+    struct kernel *kernel = kernels_find(job->kernels, name ? name : language ? language : "python");
+    if (name && !kernel)
+        failure_set(&job->failure, "rejected", "InterpreterNotFound",
+                    "interpreter: none is named '%.200s' (see list_interpreters)", name);
+    else if (name && language && strcmp(language, kernel->language->name) != 0)
+        failure_set(&job->failure, "rejected", "InvalidJob", "language: the interpreter '%.200s' runs %s", name,
+                    kernel->language->name);
+    else if (check_language(job, kernel, kernel ? kernel->language->name : language) == 0)
+        return kernel;
+    return NULL;
 }
 
-static int claim_kernel(struct job *job, const char *language) {
+static int claim_kernel(struct job *job) {
     struct error err;
     struct kernel *kernel = running_find_kernel(job);
     if (!kernel)
         return -1;
+    const char *language = kernel->language->name;
     if (kernel->language->dialect == DIALECT_BASH && bash_check(job->body, &err) < 0)
         return failure_set(&job->failure, "rejected", "InvalidJob", "%s", err.message);
     if (kernel->language->dialect == DIALECT_R && r_source_check(value_get(job->body, "globals"), &err) < 0)
@@ -104,10 +110,10 @@ static int claim_kernel(struct job *job, const char *language) {
 }
 
 enum progress running_await_kernel(struct job *job) {
-    const char *language = language_of(job);
-    if (job->entering && claim_kernel(job, language) < 0)
+    if (job->entering && claim_kernel(job) < 0)
         return STEP_FAILED;
     struct kernel *kernel = job->kernel;
+    const char *language = kernel->language->name;
     for (json_t *message; (message = kernel_receive(kernel));)
         json_decref(message);
     if (kernel->state == KERNEL_READY)
@@ -331,6 +337,9 @@ enum progress running_cell(struct job *job) {
         if (kernel_send(job->kernel, request, &err) < 0)
             return failure_set(&job->failure, "error", "FileError", "%s", err.message);
         mark_started(job);
+        job->kernel->cells += !job_is_install(job);
+        if (value_get(job->body, "interpreter"))
+            set(job, "cell_number", json_integer(job->kernel->cells));
         if (job->kernel->language->rounds_integers)
             result_warn_of_rounding(&job->result, request);
     }

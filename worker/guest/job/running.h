@@ -4,9 +4,10 @@
 
 #include "worker/guest/job/job.h"
 
-/* The kernel of the job's language, in any state. NULL, with the job's failure, if the session cannot run it. */
+/* The kernel of the job's `interpreter` or language, in any state. NULL, with the job's failure, if the session cannot
+ * run it. */
 struct kernel *running_find_kernel(struct job *job);
 
-step_fn running_await_kernel; /* Claims the kernel of the job's language, and starts it if need be. */
+step_fn running_await_kernel; /* Claims that kernel, and starts it if need be. */
 step_fn running_cell;         /* Hands the job to that kernel. */
 step_fn running_command;

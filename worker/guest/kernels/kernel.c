@@ -61,7 +61,10 @@ void kernel_close(struct kernel *kernel) {
     buffer_free(&kernel->diagnostic);
     buffer_free(&kernel->unsent);
     buffer_free(&kernel->channel.in);
+    char *name = kernel->name, *cwd = kernel->cwd;
     kernel_init(kernel, kernel->language);
+    kernel->name = name;
+    kernel->cwd = cwd;
 }
 
 static int open_channel(struct kernel *kernel, int theirs[]) {
@@ -116,6 +119,12 @@ static int launch_anew(struct kernel *kernel, const struct sandbox *sandbox, str
     scoped_json json_t *argv = NULL, *env = NULL;
     if (language_prepare(kernel->language, sandbox, &argv, &env, err) < 0)
         return -1;
+    if (kernel->cwd) { /* If code has removed or locked that folder, it starts in the workdir. */
+        int launched =
+            launch(kernel, sandbox, &(struct spawn){.argv = argv, .env = env, .cwd = kernel->cwd}, -1, NULL, err);
+        if (launched == 0 || err->kind != ERROR_INVALID)
+            return launched;
+    }
     return launch(kernel, sandbox, &(struct spawn){.argv = argv, .env = env}, -1, NULL, err);
 }
 

@@ -11,7 +11,9 @@ enum kernel_state { KERNEL_DOWN, KERNEL_STARTING, KERNEL_READY };
 
 struct kernel {
     const struct language *language; /* NULL for a command. */
+    char *name, *cwd;                /* Of a named interpreter, which kernels.c owns. Otherwise NULL. */
     enum kernel_state state;
+    int64_t cells;    /* How many it has been given since it started. */
     pid_t child, pid; /* What the guest started, and the interpreter itself, which may be inside that. */
     bool used;        /* It has run a job, so its death loses variables. */
     bool exited;      /* Reaped, but its last output and messages may be unread. */

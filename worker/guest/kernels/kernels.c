@@ -15,17 +15,53 @@ void kernels_init(struct kernels *kernels) {
     for (const struct language *language = languages; language->name; language++)
         kernel_init(&kernels->items[kernels->count++], language);
     kernel_init(&kernels->items[kernels->count++], NULL);
+    kernels->first_named = kernels->count;
 }
 
-struct kernel *kernels_find(struct kernels *kernels, const char *language) {
-    for (struct kernel *kernel = kernels->items; kernel->language; kernel++)
-        if (strcmp(kernel->language->name, language) == 0)
+const char *kernel_name(const struct kernel *kernel) {
+    return kernel->name ? kernel->name : kernel->language->name;
+}
+
+struct kernel *kernels_find(struct kernels *kernels, const char *name) {
+    for (struct kernel *kernel = kernels->items; kernel < kernels->items + kernels->count; kernel++)
+        if (kernel->language && strcmp(kernel_name(kernel), name) == 0)
             return kernel;
     return NULL;
 }
 
 struct kernel *kernels_command(struct kernels *kernels) {
-    return &kernels->items[kernels->count - 1];
+    return &kernels->items[kernels->first_named - 1];
+}
+
+struct kernel *kernels_add(struct kernels *kernels, const char *name, const struct language *language,
+                           const char *cwd) {
+    size_t index = kernels->first_named;
+    while (index < kernels->count && kernels->items[index].language)
+        index++;
+    if (index == kernels->first_named + KERNELS_MAX_NAMED)
+        return NULL;
+    kernels->count += index == kernels->count;
+    struct kernel *kernel = &kernels->items[index];
+    kernel_init(kernel, language);
+    kernel->name = text_copy(name);
+    kernel->cwd = cwd ? text_copy(cwd) : NULL;
+    return kernel;
+}
+
+void kernels_stop(struct kernels *kernels, struct kernel *kernel) {
+    if (kernel->state != KERNEL_DOWN && !kernel->exited)
+        killpg(kernel->child, SIGKILL);
+    kernel->used = false;
+    kernels_discard(kernels, kernel);
+}
+
+void kernels_remove(struct kernels *kernels, struct kernel *kernel) {
+    kernels_stop(kernels, kernel);
+    if (!kernel->name)
+        return;
+    free(kernel->name);
+    free(kernel->cwd);
+    kernel_init(kernel, NULL);
 }
 
 static void note_exit(struct kernel *kernel, int status, const struct rusage *usage) {
@@ -106,5 +142,7 @@ void kernels_end_all(struct kernels *kernels) {
     processes_kill_all();
     for (size_t i = 0; i < kernels->count; i++)
         kernel_close(&kernels->items[i]);
+    while (kernels->count > kernels->first_named)
+        kernels_remove(kernels, &kernels->items[--kernels->count]);
     kernels->lost = false;
 }

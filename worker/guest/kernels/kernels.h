@@ -1,5 +1,5 @@
-/* The set of the sandbox's kernels: one for each language, and one slot for a command. On each turn of the loop it
- * moves their bytes, and closes the kernels that died between jobs. */
+/* The set of the sandbox's kernels: one for each language, one slot for a command, and the named interpreters. On each
+ * turn of the loop it moves their bytes, and closes the kernels that died between jobs. */
 #pragma once
 
 #include <sys/resource.h>
@@ -7,10 +7,12 @@
 #include "worker/guest/kernels/kernel.h"
 
 #define KERNELS_MAX_ORPHAN_PIPES 64
+#define KERNELS_MAX_NAMED 32
 
 struct kernels {
-    struct kernel items[LANGUAGES_MAX]; /* One for each language, and last the command's. */
-    size_t count;
+    /* One for each language, then the command's, and then the named ones. A free slot among those has no language. */
+    struct kernel items[LANGUAGES_MAX + KERNELS_MAX_NAMED];
+    size_t count, first_named;
     bool have_run_code; /* A job's code, or a checkpoint's, has been handed to one. A reset does not clear it. */
     bool lost;          /* One died with state in it, and no result has said so yet. */
     /* Pipes that a dead kernel's or a command's background processes still write to. Closing one would kill them. */
@@ -19,7 +21,13 @@ struct kernels {
 };
 
 void kernels_init(struct kernels *kernels);
-struct kernel *kernels_find(struct kernels *kernels, const char *language); /* NULL if there is no such language. */
+/* By its name, which for a language's own kernel is the language's. NULL if there is none. */
+struct kernel *kernels_find(struct kernels *kernels, const char *name);
+const char *kernel_name(const struct kernel *kernel);
+/* Adds a named one, which is down. The name must be free. cwd is absolute, or NULL. NULL if there are too many. */
+struct kernel *kernels_add(struct kernels *kernels, const char *name, const struct language *language, const char *cwd);
+void kernels_stop(struct kernels *kernels, struct kernel *kernel);   /* Kills its process group. That is no loss. */
+void kernels_remove(struct kernels *kernels, struct kernel *kernel); /* Stops it, and if it is named, frees its slot. */
 struct kernel *kernels_command(struct kernels *kernels);
 
 void kernels_watch(const struct kernels *kernels, struct watches *watches, int64_t now_ms);
@@ -28,4 +36,4 @@ void kernels_take_exit(struct kernels *kernels, pid_t child, int status, const s
 /* Moves bytes. The messages and the exit of `busy`, which may be NULL, are left to its job. */
 void kernels_pump(struct kernels *kernels, const struct kernel *busy, const struct watches *watches, int64_t now_ms);
 void kernels_discard(struct kernels *kernels, struct kernel *kernel); /* Closes it, and sets `lost` if it was used. */
-void kernels_end_all(struct kernels *kernels);                        /* And every other process of the jobs. */
+void kernels_end_all(struct kernels *kernels); /* And every other process of the jobs. Names go too. */

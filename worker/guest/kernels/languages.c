@@ -29,6 +29,13 @@ const struct language languages[] = {
 };
 _Static_assert(COUNT_OF(languages) <= LANGUAGES_MAX, "raise LANGUAGES_MAX");
 
+const struct language *language_find(const char *name) {
+    const struct language *language = languages;
+    while (language->name && strcmp(language->name, name) != 0)
+        language++;
+    return language->name ? language : NULL;
+}
+
 /* An intact file is left alone, so that a kernel can start again on a full disk. */
 static int write_file(const char *folder, const struct driver_file *file, struct error *err) {
     size_t len = (size_t)(file->end - file->start);

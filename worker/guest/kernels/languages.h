@@ -30,6 +30,7 @@ struct driver_file {
 extern const struct language languages[];       /* Python first. Ends with one that has no name. */
 extern const struct driver_file driver_files[]; /* Likewise. */
 
+const struct language *language_find(const char *name); /* NULL if there is none. */
 /* The interpreter's path, which the caller frees, or NULL with ERROR_GONE. */
 char *language_find_program(const struct language *language, struct error *err);
 int language_write_driver(const struct language *language, const struct sandbox *sandbox, struct error *err);

@@ -80,7 +80,8 @@ void environment_set_up(struct sandbox *sandbox) {
     setenv("PWD", sandbox->workdir.path, true);
     setenv("PATH", "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin", false);
     if (sandbox->writable) {
-        setenv("HOME", sandbox->config->home ? sandbox->config->home : sandbox->user.home, true);
+        bool has_images_home = sandbox->config->home && !value_get(sandbox->options, "run_as");
+        setenv("HOME", has_images_home ? sandbox->config->home : sandbox->user.home, true);
         take_sessions_variables(sandbox);
         const char *home = getenv("HOME");
         sandbox->home = text_copy(home && *home == '/' ? home : "/");

@@ -11,6 +11,7 @@
 #include "worker/guest/files/disk.h"
 #include "worker/guest/files/image.h"
 #include "worker/guest/io.h"
+#include "worker/guest/process/account.h"
 #include "worker/guest/process/environment.h"
 #include "worker/guest/process/headroom.h"
 #include "worker/guest/process/oom_killer.h"
@@ -148,11 +149,16 @@ int sandbox_open(struct sandbox *sandbox, const struct config *config, struct er
     return 0;
 }
 
+int sandbox_find_named_user(const struct sandbox *sandbox, const char *name, const char *field, struct user *user,
+                            struct failure *failure) {
+    if (!sandbox->writable)
+        return failure_set(failure, "rejected", "InvalidJob", "%s: needs sandbox.writable", field);
+    return find_user(sandbox, name, field, user, failure);
+}
+
 int sandbox_find_user(const struct sandbox *sandbox, const char *run_as, struct user *user, struct failure *failure) {
-    if (run_as && !sandbox->writable)
-        return failure_set(failure, "rejected", "InvalidJob", "run_as: needs sandbox.writable");
     if (run_as)
-        return find_user(sandbox, run_as, "run_as", user, failure);
+        return sandbox_find_named_user(sandbox, run_as, "run_as", user, failure);
     *user = sandbox->user;
     return 0;
 }
@@ -224,6 +230,24 @@ char *sandbox_folder(const struct sandbox *sandbox, const char *name) {
     return path;
 }
 
+/* It replaces the image's user, and so does its failure. */
+static void take_sessions_user(struct sandbox *sandbox, const char *name) {
+    struct error err;
+    struct user user;
+    sandbox->unusable = (struct failure){0};
+    sandbox_act_as(sandbox, &root_user);
+    if (account_add(name, (uid_t)sandbox->config->attach_uid, &err) < 0) {
+        failure_set(&sandbox->unusable, "rejected", "InvalidJob", "sandbox.run_as: %s", err.message);
+    } else if (find_user(sandbox, name, "sandbox.run_as", &user, &sandbox->unusable) == 0) {
+        sandbox->user = user;
+        make_users_folder(sandbox, user.home);
+        sandbox_act_as(sandbox, &root_user);
+        if (lchown(sandbox->config->state, user.uid, user.gid) < 0)
+            failure_from_errno(&sandbox->unusable, sandbox->config->state);
+    }
+    sandbox_act_as_own_user(sandbox);
+}
+
 void sandbox_take_options(struct sandbox *sandbox, const json_t *hello) {
     json_t *options = value_get(hello, "options");
     sandbox->options = json_is_object(options) ? json_incref(options) : must(json_object());
@@ -234,6 +258,8 @@ void sandbox_take_options(struct sandbox *sandbox, const json_t *hello) {
     sandbox->preload = json_incref(value_get(hello, "preload"));
     if (sandbox->config->bwrap) /* Before the session's PATH applies. */
         sandbox->bwrap = spawn_find("bwrap", NULL);
+    if (sandbox->writable && value_get_text(sandbox->options, "run_as"))
+        take_sessions_user(sandbox, value_get_text(sandbox->options, "run_as"));
     open_workdir(sandbox);
     environment_set_up(sandbox);
     if (sandbox->writable)

@@ -38,6 +38,9 @@ int sandbox_empty(struct sandbox *sandbox, struct failure *failure); /* Removes 
 
 /* The user that a job's `run_as` names, or the sandbox's own if that is NULL. An unknown one is `rejected`. */
 int sandbox_find_user(const struct sandbox *sandbox, const char *run_as, struct user *user, struct failure *failure);
+/* The same for the name in another field of a job. */
+int sandbox_find_named_user(const struct sandbox *sandbox, const char *name, const char *field, struct user *user,
+                            struct failure *failure);
 /* The guest touches files as this user until sandbox_act_as_own_user(), which must come before the loop goes on. A
  * zeroed user is root. Neither does anything in a sandbox that is not writable. */
 void sandbox_act_as(const struct sandbox *sandbox, const struct user *user);

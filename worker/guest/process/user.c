@@ -106,6 +106,18 @@ int user_find(struct user *user, const char *text, struct error *err) {
     return 0;
 }
 
+char *user_name_of(unsigned id, bool is_group) {
+    scoped_buffer struct buffer text = {0};
+    __attribute__((cleanup(close_file))) FILE *table = open_table(is_group ? "/etc/group" : "/etc/passwd", &text);
+    for (const struct group *entry; table && is_group && (entry = fgetgrent(table));)
+        if (entry->gr_gid == id)
+            return text_copy(entry->gr_name);
+    for (const struct passwd *entry; table && !is_group && (entry = fgetpwent(table));)
+        if (entry->pw_uid == id)
+            return text_copy(entry->pw_name);
+    return text_format("%u", id);
+}
+
 /* Leaving root's effective id empties the effective capabilities, where setfsuid() takes only those over files. */
 static void regain_capabilities_but_over_files(void) {
     struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <limits.h>
+#include <stdbool.h>
 #include <sys/types.h>
 
 #include "common/base/buffer.h"
@@ -23,6 +24,8 @@ struct user {
 int user_find(struct user *user, const char *text, struct error *err);
 /* Appends /etc/passwd or /etc/group. Fails with errno, which is EINVAL for what is not a regular file within bounds. */
 int user_read_table(const char *path, struct buffer *text);
+/* The name that /etc/passwd, or for a group /etc/group, gives the id, or else its digits. The caller frees it. */
+char *user_name_of(unsigned id, bool is_group);
 /* As setfsuid(), and keeps the guest's memory closed to code. Returns the id that was in use. */
 uid_t user_set_file_uid(uid_t uid);
 gid_t user_set_file_gid(gid_t gid); /* Likewise for the group. */

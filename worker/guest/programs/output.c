@@ -83,3 +83,17 @@ int64_t output_read(const struct output *output, int64_t offset, bool growing, s
         out->len = BINARY_READ_MAX_BYTES - utf8_unfinished_suffix(out->data, BINARY_READ_MAX_BYTES);
     return from;
 }
+
+int64_t output_read_lines(const struct output *output, int64_t offset, struct buffer *out) {
+    int64_t from = output_read(output, offset, false, out);
+    const char *first_end = from > offset && out->len ? memchr(out->data, '\n', out->len) : NULL;
+    if (first_end) { /* What was dropped may have held this line's beginning. */
+        from += first_end + 1 - out->data;
+        out->len = 0;
+        output_read(output, from, false, out);
+    }
+    const char *last_end = out->len ? memrchr(out->data, '\n', out->len) : NULL;
+    if (last_end)
+        out->len = (size_t)(last_end + 1 - out->data);
+    return from;
+}

@@ -27,3 +27,5 @@ void output_free(struct output *output);
  * some were dropped. They end between characters and fit a result's text even once repaired. While `growing`, the
  * first bytes of a last, unfinished character are left for a later read. */
 int64_t output_read(const struct output *output, int64_t offset, bool growing, struct buffer *out);
+/* The same for a stream of lines, of which it returns only whole ones. */
+int64_t output_read_lines(const struct output *output, int64_t offset, struct buffer *out);

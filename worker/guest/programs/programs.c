@@ -64,6 +64,8 @@ static void free_program(struct program *program) {
         close_fd(&program->output_fds[stream]);
         output_free(&program->outputs[stream]);
     }
+    folder_watch_close(program->watch);
+    json_decref(program->watched);
     json_decref(program->name);
     json_decref(program->argv);
     free(program);
@@ -85,7 +87,7 @@ static bool has_writers(const struct program *program) {
 
 bool programs_may_have_processes(const struct programs *programs) {
     const struct program *program = programs->list;
-    while (program && !program->running && !has_writers(program))
+    while (program && (!program->running || program->watched) && !has_writers(program))
         program = program->next;
     return program;
 }
@@ -146,6 +148,13 @@ static int64_t duration_ms(const json_t *fields, const char *name) {
     return seconds > 0 ? (int64_t)(MIN(seconds, INT32_MAX) * 1000) + 1 : 0;
 }
 
+static void add(struct programs *programs, struct program *program) {
+    struct program *displaced = find_displaced(programs, program->name);
+    if (displaced)
+        forget(programs, displaced);
+    DL_APPEND(programs->list, program);
+}
+
 int programs_start(struct programs *programs, json_t *name, struct spawn *spawn, const json_t *fields,
                    struct error *err) {
     const json_t *terminal = value_get(fields, "terminal");
@@ -179,11 +188,41 @@ int programs_start(struct programs *programs, json_t *name, struct spawn *spawn,
         input_add(&program->input, 0, NULL, true, 0, &(struct failure){0});
         input_flush(&program->input);
     }
-    struct program *displaced = find_displaced(programs, name);
-    if (displaced)
-        forget(programs, displaced);
-    DL_APPEND(programs->list, program);
+    add(programs, program);
     return 0;
+}
+
+int programs_start_watch(struct programs *programs, json_t *name, const json_t *fields, struct failure *failure) {
+    size_t count = 0;
+    for (const struct program *each = programs->list; each; each = each->next)
+        count += each->watch != NULL;
+    if (count >= PROGRAMS_MAX_WATCHES)
+        return failure_set(failure, "rejected", "TooManyProcesses",
+                           "%d watches are running, which is the limit: end one first", PROGRAMS_MAX_WATCHES);
+    struct folder_watch *watch = folder_watch_open(programs->sandbox, fields, failure);
+    if (!watch)
+        return -1;
+    struct program *program = memory_zeroed(sizeof *program);
+    program->output_fds[0] = program->output_fds[1] = program->terminal_fd = -1;
+    input_open(&program->input, -1, false);
+    input_close(&program->input);
+    program->name = json_incref(name);
+    program->argv = must(json_array());
+    program->watched = folder_watch_path(watch);
+    program->watch = watch;
+    program->running = true;
+    add(programs, program);
+    return 0;
+}
+
+static void end_watch(struct program *program) {
+    folder_watch_close(program->watch);
+    program->watch = NULL;
+    program->running = false;
+}
+
+bool program_is_starting(const struct program *program) {
+    return program->running && !program->group && !program->watched;
 }
 
 json_t *programs_running_names(const struct programs *programs) {
@@ -218,7 +257,9 @@ void program_resize(const struct program *program, const json_t *terminal) {
 }
 
 /* A signal that has a key goes where the key would send it, so that it stops a shell's command and not the shell. */
-void program_signal(const struct program *program, int number) {
+void program_signal(struct program *program, int number) {
+    if (program->watch)
+        end_watch(program);
     if (!program->running)
         return; /* Its number may be another's by now. */
     bool has_key = number == SIGINT || number == SIGQUIT || number == SIGTSTP;
@@ -247,6 +288,20 @@ static void trim_output(struct programs *programs, int64_t added) {
     }
 }
 
+static void keep_output(struct programs *programs, struct output *output, const char *bytes, size_t len) {
+    int64_t before = output_block_count(output);
+    output_append(output, bytes, len);
+    if (output_block_count(output) > before)
+        trim_output(programs, output_block_count(output) - before);
+}
+
+static void read_events(struct programs *programs, struct program *program) {
+    scoped_buffer struct buffer lines = {0};
+    if (!folder_watch_read(program->watch, &lines))
+        end_watch(program);
+    keep_output(programs, &program->outputs[0], lines.data, lines.len);
+}
+
 static bool read_output(struct programs *programs, struct program *program, size_t stream) {
     static char chunk[IO_CHUNK_BYTES];
     if (program->output_fds[stream] < 0)
@@ -256,11 +311,7 @@ static bool read_output(struct programs *programs, struct program *program, size
         close_fd(&program->output_fds[stream]);
     if (len <= 0)
         return false;
-    struct output *output = &program->outputs[stream];
-    int64_t before = output_block_count(output);
-    output_append(output, chunk, (size_t)len);
-    if (output_block_count(output) > before)
-        trim_output(programs, output_block_count(output) - before);
+    keep_output(programs, &program->outputs[stream], chunk, (size_t)len);
     return true;
 }
 
@@ -289,7 +340,9 @@ void programs_watch(const struct programs *programs, struct watches *watches, in
             watches_wake_at(watches, program->kill_at_ms);
         if (input_is_due(&program->input))
             watches_add(watches, program->input.fd, POLLOUT);
-        if (program->running && !program->group)
+        if (program->watch)
+            watches_add(watches, folder_watch_fd(program->watch), POLLIN);
+        if (program_is_starting(program))
             watches_wake_at(watches, now_ms + GROUP_CHECK_MS);
     }
 }
@@ -301,7 +354,9 @@ void programs_pump(struct programs *programs, const struct watches *watches, int
                 read_output(programs, program, stream);
         if (input_is_due(&program->input) && watches_writable(watches, program->input.fd))
             input_flush(&program->input);
-        if (program->running && !program->group)
+        if (program->watch && watches_readable(watches, folder_watch_fd(program->watch)))
+            read_events(programs, program);
+        if (program_is_starting(program))
             find_group(program, now_ms);
         if (is_limited(program) && now_ms >= program->kill_at_ms) {
             program->timed_out = true;

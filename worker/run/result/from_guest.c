@@ -114,6 +114,8 @@ static int read_outcome(struct reading *reading, const struct draft_order *order
 
 static void read_measures(struct reading *reading) {
     copy_number(reading->result, reading->frame, "execution_time");
+    if (json_is_integer(value_get(reading->frame, "cell_number")))
+        copy_number(reading->result, reading->frame, "cell_number");
     json_object_set_new(reading->result, "interpreter_lost",
                         json_boolean(value_get_flag(reading->frame, "interpreter_lost")));
     json_t *metrics = must(json_object());

@@ -102,13 +102,14 @@ static int set_cell(json_t *job, const struct run_flags *flags, const struct tex
         json_object_set_new(job, "op", json_string(op_name(OP_INVOKE)));
     if (set_code(job, flags, file, err) < 0 ||
         flag_set_text(job, "language", flags->language ? flags->language : language_of(file, job), err) < 0 ||
+        flag_set_text(job, "interpreter", flags->interpreter, err) < 0 ||
         flag_set_text(job, "handler", flags->handler, err) < 0)
         return -1;
     return flags->event ? set_event(job, flags->event, err) : 0;
 }
 
 static int set_program(json_t *job, const struct run_flags *flags, const struct text_list *argv, struct error *err) {
-    if (!argv->count || flags->code || flags->language || flags->event || flags->handler)
+    if (!argv->count || flags->code || flags->language || flags->interpreter || flags->event || flags->handler)
         return error_set(err, ERROR_INVALID, "--exec takes a program after --, and no code, language or handler");
     json_object_set_new(job, "op", json_string(op_name(OP_COMMAND)));
     return flag_set_list(job, "argv", argv, err);

@@ -6,7 +6,7 @@
 
 struct run_flags {
     struct session_flags place;
-    char *code, *language, *event, *handler, *stdin_file, *stdin_path;
+    char *code, *language, *interpreter, *event, *handler, *stdin_file, *stdin_path;
     struct text_list collect;
     int64_t timeout_ms, cpu_timeout_ms, wait_ms;
     bool json, stream, exec;

@@ -19,6 +19,8 @@ static const struct setting own_flags[] = {
     {"code", SETTING_TEXT, AT(code), .help = "The code to run", .letter = 'c', .operand = "CODE"},
     {"language", SETTING_TEXT, AT(language), .letter = 'l', .operand = "NAME",
      .help = "python, bash, r or javascript. By default python, or what the file's name says"},
+    {"interpreter", SETTING_TEXT, AT(interpreter), .operand = "NAME",
+     .help = "Run the code in this named interpreter of the session"},
     {"timeout", SETTING_DURATION, AT(timeout_ms), .help = "The running time allowed. By default, the worker's (60s)",
      .least = 1},
     {"event", SETTING_TEXT, AT(event), .operand = "JSON|@FILE",

@@ -6,6 +6,9 @@
 -- From prelude.lua: allow_when_full, args, key, LEVEL
 -- From state.lua: has_sandbox
 -- From records.lua: failure
+-- From sessions.lua: merged_labels
+
+local LABELS_MAX_COUNT, LABELS_MAX_BYTES = 64, 16384
 
 local function same_option(a, b)
     if type(a) ~= 'table' or type(b) ~= 'table' then
@@ -31,10 +34,10 @@ local function find_old_worker()
     end
 end
 
--- A worker of release 0.1 would misunderstand a session with such options. So there must be none, and from then on the
--- namespace has a format in which none can join. Returns a refusal, or nil.
+-- A worker of release 0.1 would misunderstand a session with such options, or with what the job leaves in it. So there
+-- must be none, and from then on the namespace has a format in which none can join. Returns a refusal, or nil.
 local function exclude_old_workers(options)
-    if (options.writable or options.workdir or options.env or options.hosts)
+    if (args.outlasts_job or options.writable or options.workdir or options.env or options.hosts)
         and tonumber(redis.call('HGET', key('fleet'), 'format')) < LEVEL then
         local refusal = find_old_worker()
         if refusal then
@@ -43,6 +46,14 @@ local function exclude_old_workers(options)
         allow_when_full()
         redis.call('HSET', key('fleet'), 'format', LEVEL)
     end
+end
+
+local function has_too_many_labels(session)
+    local count, bytes = 0, 0
+    for label, value in pairs(merged_labels(session, args.changes.labels)) do
+        count, bytes = count + 1, bytes + #label + #value
+    end
+    return count > LABELS_MAX_COUNT or bytes > LABELS_MAX_BYTES
 end
 
 -- Returns a refusal, or nil.
@@ -64,13 +75,18 @@ local function find_conflict(session)
     end
     if not args.level then
         return nil
-    elseif args.run_as and not options.writable then
-        return failure('rejected', 'InvalidJob', 'run_as: needs sandbox.writable')
+    elseif args.fails_if_suspended and session.suspended_by then
+        return failure('rejected', 'SessionSuspended', 'if_suspended: the session is suspended')
+    elseif args.changes and args.changes.labels and has_too_many_labels(session) then
+        local message = 'labels: a session may have at most %d, with %d bytes of names and values'
+        return failure('rejected', 'InvalidJob', message:format(LABELS_MAX_COUNT, LABELS_MAX_BYTES))
+    elseif args.needs_writable and not options.writable then
+        return failure('rejected', 'InvalidJob', args.needs_writable .. ': needs sandbox.writable')
     elseif args.outside_default_roots and not options.writable and not options.workdir then
         return failure('rejected', 'InvalidJob', args.outside_default_roots)
     elseif has_sandbox(session) and tonumber(session.level or 1) < args.level then
         return failure('rejected', 'NotAllowed', 'the job needs a later release than the one that created the ' ..
             "session's sandbox; fork the session, or use a new one")
     end
-    return find_old_worker()
+    return find_old_worker() or args.outlasts_job and exclude_old_workers(options) or nil
 end

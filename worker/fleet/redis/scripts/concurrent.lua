@@ -2,7 +2,7 @@
 -- workers may run it at once: the guest gives it its effect once, and here the first result wins. Safe to repeat.
 --
 -- Without args.sandbox, it is an offer. Its verdicts are those of offer.lua, and:
---   ordinary  nothing runs that a file op could overtake. Offer it with offer.lua, which restores and saves the session
+--   ordinary  nothing runs that the job could overtake. Offer it with offer.lua, which restores and saves the session
 --
 -- With args.sandbox, the job has been sent there, and the arguments are those of finish.lua. args.count is the one
 -- that the offer gave.
@@ -11,7 +11,7 @@
 -- From state.lua: has_sandbox, state_of
 -- From records.lua: conclude, earlier_use, failure, FIRST, note_refusal, outcome, pin, pin_name, remember, settle
 -- From records.lua: has_expired, signal
--- From sessions.lua: CAUSES, lose, note_activity, note_live
+-- From sessions.lua: CAUSES, change_session, is_overdue, lose, note_activity, note_live
 -- From admission.lua: find_conflict
 -- From eras.lua: current_era, has_answered
 
@@ -47,6 +47,10 @@ local function finish()
         end
         return reply({ verdict = 'lost' })
     end
+    if args.changes and not is_same_sandbox then
+        return reply({ verdict = 'lost' })
+    end
+    change_session(name, session, args.changes)
     local result = ARGV[2] or cmsgpack.pack(args.refusal)
     if args.uses_id then
         remember(args.id, args.hash, ARGV[3] or result)
@@ -72,7 +76,7 @@ local function grant()
         'concurrent_in', session.sandbox)
     redis.call('PEXPIRE', job_key, LOST_TTL_MS)
     local grants = redis.call('HINCRBY', job_key, 'grants', 1)
-    if args.has_effect and args.is_file_op then
+    if args.has_effect and args.is_optional then
         redis.call('HSET', key(name), 'written_during', session.job or '')
     end
     note_activity(name, session, args.wait_ms)
@@ -109,6 +113,10 @@ local function answer_without_sandbox()
         or (state == 'absent' and (args.continues or job.concurrent_in)) then
         local cause = session.lost or 'SessionUnknown'
         return refuse(failure('session_lost', cause, CAUSES[cause] or 'the session was lost'))
+    elseif args.op == 'update' then
+        allow_when_full()
+        change_session(name, session, args.changes)
+        return conclude({ status = 'ok' })
     elseif args.op == 'list_processes' then
         return conclude({ status = 'ok', value = {} })
     end
@@ -128,7 +136,9 @@ local function offer()
             return refuse(refusal)
         elseif signal('cancel') then
             return conclude(failure('cancelled', 'Cancelled', 'the job was cancelled before it started'))
-        elseif args.is_file_op and state_of(session) ~= 'busy' and not args.early then
+        elseif is_overdue(session) then
+            return reply({ verdict = 'wait' }) -- Until reap.lua has closed or suspended it.
+        elseif args.is_optional and state_of(session) ~= 'busy' and not args.early then
             redis.call('HDEL', job_key, 'concurrent_in', 'grants')
             return reply({ verdict = 'ordinary' })
         end

@@ -5,12 +5,13 @@
 --   args.detach   the job goes on in the guest with no owner, so this worker's death will not count against it
 -- With a result, args.checkpoint is the state that the job left, and args.into names the forks to make of it. Without
 -- one, the session's checkpoint is out of date, unless args.unchanged. args.history is `add`, `clear` or absent.
--- args.live lists the spawned programs that were running when the job ended.
+-- args.live lists the spawned programs that were running when the job ended, and args.changes is for change_session().
 -- The verdict `later` means: call again. Any other but `result` means: offer the job again.
 --
 -- From prelude.lua: allow_when_full, args, is_caller_alive, is_sessionless, key, now, read, reply
 -- From records.lua: failure, FIRST, note_refusal, pin, pin_name, remember, REPEAT
--- From sessions.lua: add_to_history, keep_until, lose, note_live, release_job, remove_session, retire_later, suspend
+-- From sessions.lua: add_to_history, keep_until, lose, note_live, make_fork, release_job, remove_session, retire_later
+-- From sessions.lua: change_session, suspend_until_used
 -- From eras.lua: current_era, has_answered
 
 if not is_caller_alive() then
@@ -41,7 +42,7 @@ local function fork()
         end
     end
     for _, copy in ipairs(args.into) do
-        suspend('session:' .. copy, session, args.checkpoint)
+        make_fork(copy, session, args.checkpoint)
     end
 end
 
@@ -83,6 +84,10 @@ else
         redis.call('HINCRBY', key(name), 'count', 1)
     end
     keep_until(name, math.max(now, session.awaited_until or 0) + session.idle_ms)
+    change_session(name, session, args.changes)
+    if args.op == 'suspend' and args.checkpoint then
+        suspend_until_used(name, session, args.checkpoint, 'request')
+    end
 end
 
 -- The caller's record is not the claim's if it repeats the id.

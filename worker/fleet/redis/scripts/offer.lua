@@ -16,6 +16,7 @@
 -- From records.lua: conclude, earlier_use, failure, has_expired, outcome, settle, signal
 -- From sessions.lua: CAUSES, keep_until, lose, mark_lost, MAX_ATTEMPTS, remove_session, rewrite
 -- From sessions.lua: end_forgotten_job, has_live_state, result_lost, with_unsaved
+-- From sessions.lua: is_overdue, suspend_until_used, with_lasting_fields
 -- From admission.lua: exclude_old_workers, find_conflict
 -- From caps.lua: cancel_reservations, end_reservations, reserve_permits
 -- From eras.lua: current_era, has_answered, is_checked, may_have_ended, note_in_survey
@@ -129,6 +130,7 @@ local function bind()
         return reply({ verdict = 'provision', options = options, checkpoint = checkpoint })
     end
     local expected = (state_of(session) == 'lost' or args.continues) and not is_sessionless(name)
+    local earlier = session
     session = {
         user = args.user or '',
         options = options,
@@ -144,6 +146,7 @@ local function bind()
         durable = decoded.durable and not is_sessionless(name) and 1 or nil,
         network = (decoded.network or decoded.hosts) and 1 or nil,
     }
+    with_lasting_fields(session, earlier).created = earlier.created or now
     redis.call('SADD', key('site', spare.site), name) -- First, as a full Redis must refuse this.
     rewrite(name, session)
     redis.call('PERSIST', key('history', name))
@@ -306,6 +309,12 @@ local function admit()
         allow_when_full()
         remove_session(name, session)
         return conclude({ status = 'ok', session_state = state == 'idle' and 'kept' or nil })
+    elseif is_overdue(session) then
+        return keep_alive({ verdict = 'wait' }) -- Until reap.lua has closed or suspended it.
+    elseif args.op == 'suspend' and state == 'suspended' then
+        allow_when_full()
+        suspend_until_used(name, session, session.checkpoint, session.suspended_by or 'request')
+        return conclude({ status = 'ok' })
     elseif args.empties and (state == 'idle' or state == 'suspended')
         and cjson.decode(session.options).writable then
         allow_when_full()
@@ -324,7 +333,7 @@ local function admit()
     end
     local cause = session.lost or (args.continues and not is_sessionless(name) and 'SessionUnknown')
     if cause and not args.restart then
-        if state == 'absent' then
+        if state == 'absent' and args.op ~= 'suspend' then
             mark_lost(name, { user = args.user or '' }, cause)
         end
         return refuse(failure('session_lost', cause, CAUSES[cause] or 'the session was lost'))

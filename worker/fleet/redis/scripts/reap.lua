@@ -3,12 +3,14 @@
 --   args.discarded  the caller's sandboxes that no session took, as {id, ref}
 --   args.limit      how many more orders it can take
 --   args.retired_ms how long a replaced checkpoint is kept
--- With `deferred` in the answer, the caller must report its discarded sandboxes again.
+-- With `deferred` in the answer, the caller must report its discarded sandboxes again. With `passed` or `to_save`,
+-- see deadlines.lua. Only with `looked` has that taken the caller's saves.
 --
 -- From prelude.lua: allow_when_full, args, DESTROY_CLAIM_MS, is_alive, is_steady, key, now, order_destruction, read
 -- From prelude.lua: is_sessionless, reply, retire, to_destroy
 -- From state.lua: state_of
 -- From sessions.lua: end_forgotten_job, keep_until, lose
+-- From deadlines.lua: pass_deadlines
 -- From eras.lua: current_era, has_answered, is_checked, listed_at, may_have_ended
 
 local MAX_RETIRED = 200
@@ -77,6 +79,11 @@ for _, name in ipairs(due) do
     end
 end
 
+local passed, to_save
+if may_reap then
+    passed, to_save = pass_deadlines()
+end
+
 for _, site in ipairs(args.sites) do
     local limit = math.max(args.limit - #to_destroy, 0)
     for _, ref in ipairs(redis.call('ZRANGEBYSCORE', key('doomed', site), '-inf', now, 'LIMIT', 0, limit)) do
@@ -96,4 +103,5 @@ for _, queue in ipairs({ key('retired'), key('retired', args.worker) }) do
     end
     more = more or #pairs_due == MAX_RETIRED
 end
-return reply({ verdict = 'reaped', reaped = reaped, more = more, deferred = surveying ~= nil })
+return reply({ verdict = 'reaped', reaped = reaped, more = more, deferred = surveying ~= nil, looked = may_reap or nil,
+    passed = passed, to_save = to_save })

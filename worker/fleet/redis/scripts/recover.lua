@@ -14,7 +14,7 @@
 -- From state.lua: has_sandbox, state_of
 -- From records.lua: FIRST, is_answered, pin, pin_name, remember
 -- From sessions.lua: add_to_history, drop_sandbox, keep_until, lose, release_job, remove_session, result_lost, rewrite
--- From sessions.lua: note_live, suspend, withdraw_job
+-- From sessions.lua: change_session, make_fork, note_live, with_lasting_fields, withdraw_job
 -- From eras.lua: ANSWERED, current_era, GONE
 
 if not is_alive(args.worker) then
@@ -82,9 +82,10 @@ local function restore_ending(job)
         add_to_history(name, ending.history, result_of(job))
         redis.call('HDEL', key(name), 'found', 'unrestored')
     end
+    change_session(name, session, ending.changes)
     for _, copy in ipairs(ending.into or {}) do
         if surveying and redis.call('EXISTS', key('session', copy)) == 0 then
-            suspend('session:' .. copy, session, ending.checkpoint)
+            make_fork(copy, session, ending.checkpoint)
         end
     end
 end
@@ -174,6 +175,7 @@ local function restore_binding()
         drop_sandbox(name, session)
     end
     local options = cjson.decode(description.options)
+    local earlier = description.found == 'new' and {} or session
     session = {
         user = description.user or '',
         options = description.options,
@@ -189,6 +191,7 @@ local function restore_binding()
         durable = options.durable and not is_sessionless(name) and 1 or nil,
         network = (options.network or options.hosts) and 1 or nil,
     }
+    with_lasting_fields(session, earlier).created = earlier.created or description.epoch
     exclude_old_workers(options)
     rewrite(name, session)
     redis.call('SADD', key('site', args.site), name)

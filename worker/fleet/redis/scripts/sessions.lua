@@ -16,6 +16,7 @@ local CAUSES = {
     StateMismatch = 'Redis and the sandbox disagree about which jobs have run',
     CheckpointUnusable = 'the checkpoint has expired, is damaged or could not be loaded',
     TooManyAttempts = 'three workers died while they held one job',
+    DeadlinePassed = "the session's deadline has passed",
 }
 
 -- The one cause that is the code's fault. A session records it as SandboxGone, which every release can explain.
@@ -100,7 +101,57 @@ local function add_to_history(name, change, result)
     end
 end
 
-local function rewrite(name, session)
+-- Copies into `to` what a session keeps whatever becomes of its sandbox, and returns it.
+local function with_lasting_fields(to, session)
+    to.labels, to.created, to.deadline = session.labels, session.created, session.deadline
+    to.on_deadline = session.on_deadline
+    return to
+end
+
+local function is_overdue(session)
+    return session.deadline and session.deadline - now <= 0
+end
+
+-- The session's labels with those of the JSON text `changes`, in which a null removes one.
+local function merged_labels(session, changes)
+    local labels = cjson.decode(session.labels or '{}')
+    for label, value in pairs(cjson.decode(changes)) do
+        labels[label] = value ~= cjson.null and value or nil
+    end
+    return labels
+end
+
+local function set_deadline(name, session, deadline)
+    session.deadline = deadline
+    redis.call('HDEL', key(name), 'deadline', 'deadline_saves')
+    if deadline then
+        redis.call('HSET', key(name), 'deadline', deadline)
+        redis.call('ZADD', key('deadlines'), deadline, name)
+    else
+        redis.call('ZREM', key('deadlines'), name)
+    end
+end
+
+-- `changes` comes from task/session_changes.c, and may be nil.
+local function change_session(name, session, changes)
+    if not changes then
+        return
+    elseif changes.labels then
+        session.labels = cjson.encode(merged_labels(session, changes.labels))
+        redis.call('HSET', key(name), 'labels', session.labels)
+    end
+    if changes.on_deadline then
+        session.on_deadline = changes.on_deadline
+        redis.call('HSET', key(name), 'on_deadline', changes.on_deadline)
+    end
+    local deadline = changes.deadline_ms and changes.deadline_ms > 0 and now + changes.deadline_ms or nil
+    local is_sooner = deadline and deadline < tonumber(session.deadline or 0)
+    if changes.deadline_ms and not (changes.extend_only and is_sooner) then
+        set_deadline(name, session, deadline)
+    end
+end
+
+local function write_anew(name, session)
     local flat = {}
     for field, value in pairs(session) do
         table.insert(flat, field)
@@ -108,6 +159,13 @@ local function rewrite(name, session)
     end
     redis.call('DEL', key(name))
     redis.call('HSET', key(name), unpack(flat))
+    if session.deadline then
+        redis.call('ZADD', key('deadlines'), session.deadline, name)
+    end
+end
+
+local function rewrite(name, session)
+    write_anew(name, session)
     if not is_sessionless(name) then
         redis.call('ZADD', key('sessions'), 0, name) -- In the order of their names, for listing.
     end
@@ -126,22 +184,29 @@ local function remove_session(name, session)
     redis.call('DEL', key(name), key('history', name))
     redis.call('ZREM', key('sessions'), name)
     redis.call('ZREM', key('idle'), name)
+    if session.deadline then
+        redis.call('ZREM', key('deadlines'), name)
+    end
 end
 
 local function mark_lost(name, session, cause)
     remove_session(name, session)
     if not is_sessionless(name) then
-        redis.call('HSET', key(name), 'lost', cause, 'user', session.user, 'options', session.options or '')
+        local kept = { lost = cause, user = session.user, options = session.options or '' }
+        write_anew(name, cause == 'DeadlinePassed' and kept or with_lasting_fields(kept, session))
         redis.call('PEXPIRE', key(name), LOST_TTL_MS)
     end
 end
 
--- Leaves a session that is only a checkpoint. Unless it is durable, it still falls idle.
-local function suspend(name, session, checkpoint)
+-- Leaves a session that is only a checkpoint. Unless it is durable, or is suspended `by` a request or its deadline, it
+-- still falls idle.
+local function suspend(name, session, checkpoint, by)
     local kept = { user = session.user, options = session.options, idle_ms = session.idle_ms }
+    with_lasting_fields(kept, session)
+    kept.suspended_by, kept.suspended_at = by, now
     kept.durable, kept.checkpoint, kept.unsaved = session.durable, checkpoint, with_unsaved(nil, session)
     rewrite(name, kept)
-    if session.durable then
+    if session.durable or by then
         redis.call('ZREM', key('idle'), name)
         redis.call('PEXPIRE', key(name), args.checkpoint_ttl_ms + LOST_TTL_MS)
         redis.call('PEXPIRE', key('history', name), args.checkpoint_ttl_ms)
@@ -154,6 +219,23 @@ local function suspend(name, session, checkpoint)
     else
         keep_until(name, now + session.idle_ms)
     end
+end
+
+-- For a `suspend` job, and for a deadline. The session may be suspended already.
+local function suspend_until_used(name, session, checkpoint, by)
+    drop_sandbox(name, session)
+    set_deadline(name, session, nil)
+    suspend(name, session, checkpoint, by)
+end
+
+-- A fork has its parent's labels, but not its deadline.
+local function make_fork(copy, session, checkpoint)
+    local fork = {}
+    for field, value in pairs(session) do
+        fork[field] = value
+    end
+    fork.created, fork.deadline = now, nil
+    suspend('session:' .. copy, fork, checkpoint)
 end
 
 -- Whether the checkpoint may stand in for the sandbox that is lost.
