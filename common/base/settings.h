@@ -68,7 +68,7 @@ struct settings {
     char *package_cache;
     int64_t package_cache_mb;
 
-    struct text_list api_keys;
+    struct text_list api_keys, e2b_templates;
     char *api_keys_file, *link_secret, *ports_origin, *tls_cert, *tls_key;
     int64_t max_requests, max_upload_mb, request_timeout_ms;
 

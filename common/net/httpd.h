@@ -64,11 +64,15 @@ bool exchange_check_room(struct exchange *exchange); /* Answers 429 and returns 
 typedef void body_fn(struct exchange *exchange, const char *bytes, size_t len, bool last);
 void exchange_read(struct exchange *exchange, int64_t max_bytes, size_t piece_bytes, body_fn *on_body);
 void exchange_read_more(struct exchange *exchange);
+void exchange_allow_pauses(struct exchange *exchange); /* Of up to HTTPD_IDLE_S, between the pieces of its body. */
 
 /* Each copies what it is given. The first answer counts, and later ones are ignored. */
 void exchange_add_header(struct exchange *exchange, const char *name, const char *value);
 void exchange_respond(struct exchange *exchange, int status, const char *media_type, const void *body, size_t len);
-/* {"error": {"name": ..., "message": ...}} */
+/* For an API with another form of errors. It then answers each failure, even one of a response that has begun. */
+typedef void error_writer_fn(struct exchange *exchange, int status, const char *name, const char *message);
+void exchange_set_error_writer(struct exchange *exchange, error_writer_fn *write_error);
+/* By default, {"error": {"name": ..., "message": ...}} */
 PRINTF(4) void exchange_fail(struct exchange *exchange, int status, const char *name, const char *format, ...);
 
 /* A response in pieces. `drained`, if not NULL, runs each time that all which was written has been taken. An idle

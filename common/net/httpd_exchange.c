@@ -154,12 +154,20 @@ static char *error_body(const char *name, const char *message) {
     return must(json_dumps(body, JSON_COMPACT));
 }
 
+void exchange_set_error_writer(struct exchange *exchange, error_writer_fn *write_error) {
+    exchange->write_error = write_error;
+}
+
 void exchange_fail(struct exchange *exchange, int status, const char *name, const char *format, ...) {
     char message[1024];
     va_list args;
     va_start(args, format);
     (void)vsnprintf(message, sizeof message, format, args);
     va_end(args);
+    if (exchange->write_error) {
+        exchange->write_error(exchange, status, name, message);
+        return;
+    }
     scoped_text char *body = error_body(name, message);
     exchange_respond(exchange, status, "application/json", body, strlen(body));
 }
@@ -323,6 +331,16 @@ void exchange_read(struct exchange *exchange, int64_t max_bytes, size_t piece_by
         refuse_size(exchange);
 }
 
+void exchange_allow_pauses(struct exchange *exchange) {
+    exchange->may_pause = true;
+}
+
+static int64_t latest_deadline_ms(const struct exchange *exchange) {
+    const struct httpd *httpd = exchange->peer->httpd;
+    return httpd_now_ms(httpd) +
+           (exchange->may_pause ? (int64_t)HTTPD_IDLE_S * 1000 : httpd->options.request_timeout_ms);
+}
+
 void exchange_read_more(struct exchange *exchange) {
     struct peer *peer = exchange->peer;
     if (!exchange->paused)
@@ -333,7 +351,7 @@ void exchange_read_more(struct exchange *exchange) {
         return;
     }
     if (!exchange->arrived && !peer->cut)
-        peer->deadline_ms = httpd_now_ms(peer->httpd) + peer->httpd->options.request_timeout_ms;
+        peer->deadline_ms = latest_deadline_ms(exchange);
     peer_resume(peer);
 }
 
@@ -351,7 +369,7 @@ static void receive(struct exchange *exchange, const char *bytes, size_t len) {
     struct peer *peer = exchange->peer;
     int64_t before = exchange->received_bytes, after = exchange->received_bytes += (int64_t)len;
     int64_t earned_ms = peer->deadline_ms + after / BYTES_PER_EARNED_MS - before / BYTES_PER_EARNED_MS;
-    int64_t latest_ms = httpd_now_ms(peer->httpd) + peer->httpd->options.request_timeout_ms;
+    int64_t latest_ms = latest_deadline_ms(exchange);
     peer->deadline_ms = earned_ms < latest_ms ? earned_ms : latest_ms;
     if (after > exchange->max_bytes) {
         refuse_size(exchange);

@@ -50,7 +50,8 @@ struct exchange {
     size_t piece_bytes;
     body_fn *on_body;
     struct buffer body;
-    bool dispatched, arrived, paused;
+    bool dispatched, arrived, paused, may_pause;
+    error_writer_fn *write_error;
 
     int status;            /* 0 until answered. */
     struct buffer headers; /* Names and values in turn, each with its NUL. */

@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "common/base/memory.h"
+#include "common/wire/connect.h"
 #include "worker/sandbox/e2b/wire.h"
 
 static void assert_urls(struct e2b_variables variables, const char *given_domain, const char *api, const char *envd) {
@@ -143,7 +144,7 @@ static void a_bad_frame_says_nothing_of_the_sandbox(void **state) {
 static void a_request_is_framed(void **state) {
     scoped_json json_t *message = value_pack("{sb}", "a", true);
     scoped_buffer struct buffer out = {0};
-    e2b_frame_encode(message, &out);
+    connect_frame_write(&out, message, false);
     assert_int_equal(out.len, 15);
     assert_memory_equal(out.data, "\0\0\0\0\x0a{\"a\":true}", 15);
 }

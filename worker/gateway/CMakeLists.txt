@@ -1,4 +1,4 @@
-sandfleet_library(gateway LINKS client view httpd net store PkgConfig::crypto)
+sandfleet_library(gateway LINKS client view httpd net store PkgConfig::crypto PkgConfig::zlib m)
 sandfleet_embed(gateway mcp_tools_json mcp/tools.json)
 sandfleet_embed(gateway openapi_json ${PROJECT_SOURCE_DIR}/schemas/openapi.json)
 sandfleet_embed(gateway job_schema_json ${PROJECT_SOURCE_DIR}/schemas/job.schema.json)

@@ -1,4 +1,5 @@
 #include <arpa/inet.h>
+#include <assert.h>
 #include <string.h>
 #include <sys/param.h>
 #include <sys/resource.h>
@@ -13,7 +14,7 @@
 #define FILES_FOR_PORT 3 /* The connection to a worker, and the pair that libcurl opens to dial it. */
 #define DRAIN_TICK_MS 20
 
-const struct route routes[] = {
+static const struct route routes[] = {
     {"POST", "/v1/jobs", route_submit, false},
     {"GET", "/v1/jobs/{id}", route_poll, false},
     {"POST", "/v1/jobs/{id}/cancel", route_cancel, false},
@@ -39,8 +40,7 @@ const struct route routes[] = {
     {"GET", "/metrics", route_metrics, true},
     {"GET", "/openapi.json", route_description, true},
 };
-const size_t route_count = COUNT_OF(routes);
-_Static_assert(COUNT_OF(routes) < ROUTES_MAX, "the counts need a place for each route, and one for none");
+static const struct route_table own_routes = {routes, COUNT_OF(routes)};
 
 struct span {
     const char *text;
@@ -67,11 +67,11 @@ static bool matches(const char *pattern, const char *path, struct span parts[2])
     return !*path;
 }
 
-static bool find_route(struct request *request, struct span parts[2]) {
+static bool find_route(struct request *request, const struct route_table *table, struct span parts[2]) {
     struct exchange *exchange = request->exchange;
     const char *method = strcmp(exchange_method(exchange), "HEAD") ? exchange_method(exchange) : "GET";
     scoped_buffer struct buffer allowed = {0};
-    for (const struct route *route = routes; route < routes + route_count; route++) {
+    for (const struct route *route = table->routes; route < table->routes + table->count; route++) {
         if (!matches(route->pattern, exchange_path(exchange), parts))
             continue;
         if (strcmp(route->method, method) == 0 || *route->method == '*') {
@@ -119,14 +119,16 @@ static bool authenticate(struct request *request) {
     if (request->route->public || !gateway->keys->count)
         return true;
     const char *bearer = exchange_header(request->exchange, "Authorization");
-    const char *key = bearer && strncasecmp(bearer, "Bearer ", 7) == 0
+    const char *key = bearer && strncasecmp(bearer, "Bearer ", 7) == 0 && !request->e2b
                           ? bearer + 7 + strspn(bearer + 7, " ")
                           : exchange_header(request->exchange, "X-API-Key");
     if ((request->identity = key ? keys_find(gateway->keys, key) : NULL))
         return true;
     exchange_add_header(request->exchange, "WWW-Authenticate", "Bearer");
     exchange_fail(request->exchange, 401, "Unauthorized", "%s",
-                  key ? "the API key is not known" : "send an API key, as Authorization: Bearer KEY");
+                  key            ? "the API key is not known"
+                  : request->e2b ? "send an API key, as X-API-Key"
+                                 : "send an API key, as Authorization: Bearer KEY");
     return false;
 }
 
@@ -173,7 +175,10 @@ static void on_request(void *arg, struct exchange *exchange) {
         return;
     }
     struct span parts[2];
-    if (!check_origin(request) || !find_route(request, parts) || !authenticate(request) || !take_parts(request, parts))
+    const struct route_table *e2b_routes = e2b_open(request);
+    bool has_token = e2b_is_for_sandbox(request); /* In place of a key. It may come under any host. */
+    if (!(has_token || check_origin(request)) || !find_route(request, e2b_routes ? e2b_routes : &own_routes, parts) ||
+        !(has_token ? e2b_authenticate(request) : authenticate(request)) || !take_parts(request, parts))
         return;
     if (request->route->public || admit(request))
         request->route->handle(request);
@@ -188,6 +193,17 @@ static void on_request_closed(uv_handle_t *timer) {
     free(request);
 }
 
+static struct route_counts *counts_of(struct gateway *gateway, const struct route *route) {
+    const char *method = route ? route->method : "", *pattern = route ? route->pattern : "";
+    struct route_counts *counts = gateway->counts;
+    while (counts->method && (strcmp(counts->pattern, pattern) != 0 || strcmp(counts->method, method) != 0))
+        counts++;
+    assert(counts < gateway->counts + ROUTES_MAX - 1);
+    counts->method = method;
+    counts->pattern = pattern;
+    return counts;
+}
+
 static void on_ended(void *arg, struct exchange *exchange, int status) {
     struct gateway *gateway = arg;
     struct request *request = exchange_data(exchange);
@@ -200,12 +216,13 @@ static void on_ended(void *arg, struct exchange *exchange, int status) {
     if (request->upload)
         store_upload_close(request->upload);
     proxy_close(request->proxy);
+    e2b_close(request->e2b);
     limits_give_back(&request->transfer);
     limits_give_back(&request->connection);
     gateway->requests--;
 
     double seconds = (double)(clock_steady_us() - request->began_us) / 1e6;
-    struct route_counts *counts = &gateway->counts[request->route ? (size_t)(request->route - routes) : route_count];
+    struct route_counts *counts = counts_of(gateway, request->route);
     counts->by_class[status / 100]++;
     histogram_observe(&counts->duration, seconds);
     log_debug("request", "{ss?ss?sssssisfss*}", "method", request->route ? request->route->method : NULL, "route",

@@ -1,6 +1,6 @@
 /* The HTTP gateway of `sandfleet serve`. It checks each request's origin and key, and passes it to a route in rest/,
- * mcp/ or ports/. It is a client of the queue and keeps nothing that another gateway would need, so any number can run
- * side by side. Loop thread only. */
+ * mcp/, ports/ or e2b/. It is a client of the queue and keeps nothing that another gateway would need, so any number
+ * can run side by side. Loop thread only. */
 #pragma once
 
 #include <uv.h>

@@ -7,6 +7,7 @@
 #include <string.h>
 
 #include "common/base/memory.h"
+#include "common/wire/digest.h"
 
 void keys_sign(unsigned char out[DIGEST_BYTES], const unsigned char secret[DIGEST_BYTES], const char *text,
                size_t len) {
@@ -47,6 +48,9 @@ int keys_add(struct keys *keys, const char *entry, struct error *err) {
     SHA256((const unsigned char *)secret, strlen(secret), key->digest);
     memcpy(key->identity.namespace, namespace, strlen(namespace) + 1);
     memcpy(key->identity.user, user, user_len);
+    char digest[65];
+    digest_sha256_hex(digest, entry, (size_t)(secret - entry));
+    memcpy(key->identity.tag, digest, TAG_DIGITS);
     return 0;
 }
 
@@ -84,6 +88,13 @@ const struct identity *keys_find(const struct keys *keys, const char *key) {
     for (size_t i = 0; i < keys->count; i++)
         found += (i + 1) * (CRYPTO_memcmp(digest, keys->items[i].digest, DIGEST_BYTES) == 0);
     return found ? &keys->items[found - 1].identity : NULL;
+}
+
+const struct identity *keys_find_tag(const struct keys *keys, const char *text) {
+    for (size_t i = 0; i < keys->count; i++)
+        if (strncmp(text, keys->items[i].identity.tag, TAG_DIGITS) == 0)
+            return &keys->items[i].identity;
+    return NULL;
 }
 
 void keys_free(struct keys *keys) {

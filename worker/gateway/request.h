@@ -13,10 +13,11 @@
 #define EVENT_STREAM_TYPE "text/event-stream"
 #define TICKET_DIGITS 28
 #define TICKETS_KEPT 4096
-#define ROUTES_MAX 32
+#define ROUTES_MAX 128
 
 struct route_counts {
-    uint64_t by_class[6]; /* The status's hundreds. 0 is a client that left. */
+    const char *method, *pattern; /* NULL in a place that is free, and empty for requests with no route. */
+    uint64_t by_class[6];         /* The status's hundreds. 0 is a client that left. */
     struct histogram duration;
 };
 
@@ -30,7 +31,7 @@ struct gateway {
     struct mcp mcp;
     char *url;
     struct buffer description;
-    size_t requests;
+    size_t requests, e2b_searches;
     uv_timer_t drain;
     int64_t drain_by_ms; /* 0 until it drains. */
     struct route_counts counts[ROUTES_MAX];
@@ -52,8 +53,10 @@ struct route {
     bool public;
 };
 
-extern const struct route routes[];
-extern const size_t route_count;
+struct route_table {
+    const struct route *routes;
+    size_t count;
+};
 
 /* Lives until its exchange ends, and then lets go of whatever it is waiting for. */
 struct request {
@@ -79,7 +82,8 @@ struct request {
     struct store_upload *upload;
     int port; /* Set before the route runs only at a port's own origin. */
     struct proxy *proxy;
-    json_t *kept; /* What a route keeps from one callback to the next. */
+    struct e2b_call *e2b; /* Set if the request is for E2B's API. */
+    json_t *kept;         /* What a route keeps from one callback to the next. */
     struct holding connection, transfer;
     bool downloading, in_mcp;
 };
@@ -114,11 +118,23 @@ void request_submit(struct request *request, json_t *job, result_fn *on_result);
 void polling_make_ticket(struct request *request, const char *hash);
 void polling_answer_later(struct request *request); /* 202, for the request's own job. */
 
+/* rest/files.c. Answers with an artifact of a result, as a download. */
+void files_send_artifact(struct request *request, const json_t *artifact);
+
+/* e2b/routes.c */
+const struct route_table *e2b_open(struct request *request); /* NULL unless the request is for E2B's API. */
+bool e2b_is_for_sandbox(const struct request *request);
+bool e2b_authenticate(struct request *request); /* Such a request, which has a token. False if it has answered. */
+void e2b_close(struct e2b_call *call);          /* Takes it, or NULL. */
+
 /* ports/proxy.c */
 void proxy_close(struct proxy *proxy); /* Takes it, or NULL. */
 
 /* ports/browser.c. The last two return false if they have answered the request. */
 int browser_check_settings(const struct settings *settings, struct error *err);
+/* The domain and port under which ports have their hosts, or NULL if there is none. The caller frees it. */
+char *browser_ports_authority(const struct request *request);
+bool browser_is_under_ports_origin(const struct request *request); /* Whether its host is under --ports-origin. */
 bool browser_is_at_port_origin(const struct request *request);
 bool browser_authenticate(struct request *request); /* At such an origin. Sets the identity, the name and the port. */
 bool browser_check_site(struct request *request);

@@ -39,14 +39,20 @@ static const char *scheme(const struct settings *settings) {
     return is_secure(settings) ? "https://" : "http://";
 }
 
+static bool is_under(const char *host, const char *wanted) {
+    const char *dot = host ? strchr(host, '.') : NULL;
+    size_t len = strcspn(wanted, ":");
+    return dot && strcspn(dot + 1, ":") == len && strncasecmp(dot + 1, wanted, len) == 0;
+}
+
+bool browser_is_under_ports_origin(const struct request *request) {
+    const char *origin = request->gateway->settings->ports_origin;
+    return origin && is_under(exchange_header(request->exchange, "Host"), stated_authority(origin));
+}
+
 bool browser_is_at_port_origin(const struct request *request) {
     const char *host = exchange_header(request->exchange, "Host"), *origin = request->gateway->settings->ports_origin;
-    size_t label_len = host ? grant_label_len(host) : 0;
-    if (!label_len)
-        return false;
-    const char *wanted = origin ? stated_authority(origin) : "localhost", *domain = host + label_len + 1;
-    size_t len = strcspn(wanted, ":");
-    return strcspn(domain, ":") == len && strncasecmp(domain, wanted, len) == 0;
+    return host && grant_label_len(host) && is_under(host, origin ? stated_authority(origin) : "localhost");
 }
 
 /* A browser sends a port's cookie with the requests of sibling origins too, and a gateway with no keys needs none. */
@@ -121,8 +127,8 @@ bool browser_authenticate(struct request *request) {
     return !entering;
 }
 
-/* NULL if there is none. Browsers resolve every name under `localhost` to loopback. */
-static char *link_authority(const struct request *request) {
+/* Browsers resolve every name under `localhost` to loopback. */
+char *browser_ports_authority(const struct request *request) {
     const char *origin = request->gateway->settings->ports_origin, *host = exchange_header(request->exchange, "Host");
     if (origin)
         return text_copy(stated_authority(origin));
@@ -136,7 +142,7 @@ static void make_link(struct request *request, json_t *body) {
     struct gateway *gateway = request->gateway;
     int64_t port = value_get_int(body, "port", 0);
     int64_t ttl_s = value_get(body, "ttl_s") ? value_get_int(body, "ttl_s", 0) : TTL_DEFAULT_S;
-    scoped_text char *authority = link_authority(request);
+    scoped_text char *authority = browser_ports_authority(request);
     if (port < 1 || port > UINT16_MAX || ttl_s < 1 || ttl_s > TTL_MAX_S ||
         json_object_size(body) != (json_object_get(body, "ttl_s") ? 2 : 1)) {
         exchange_fail(request->exchange, 400, "BadRequest",

@@ -8,8 +8,9 @@
 
 /* Each is a list of patterns, in any case. */
 /* The gateway states these itself, or they describe the way to the gateway. */
-static const char *const not_for_servers[] = {"Host",      "Forwarded",      "X-Forwarded-*",
-                                              "X-Real-IP", "HTTP2-Settings", NULL};
+static const char *const not_for_servers[] = {
+    "Host", "Forwarded", "X-Forwarded-*", "X-Real-IP", "HTTP2-Settings", "E2b-Sandbox-*", "E2B-Traffic-Access-Token",
+    NULL};
 /* At the gateway's own origin these are the gateway's, or those of a proxy in front of it. */
 static const char *const credentials[] = {"Authorization", "X-API-Key", "Cookie", NULL};
 static const char *const not_for_clients[] = {

@@ -118,10 +118,7 @@ void route_download_artifact(struct request *request) {
         exchange_fail(request->exchange, 400, "BadRequest", "uri: is required");
 }
 
-static void on_read(struct request *request, const struct client_reply *result) {
-    if (request_refuse_failure(request, result))
-        return;
-    const json_t *artifact = json_array_get(value_get(result->body, "artifacts"), 0);
+void files_send_artifact(struct request *request, const json_t *artifact) {
     size_t len;
     const char *data = value_bytes(value_get(artifact, "data"), &len);
     if (data) {
@@ -130,9 +127,16 @@ static void on_read(struct request *request, const struct client_reply *result) 
     } else if (value_get_text(artifact, "uri")) {
         download(request, value_get_text(artifact, "uri"));
     } else {
-        scoped_json json_t *body = value_pack("{sO?}", "error", value_get(artifact, "error"));
-        request_send(request, value_has_text(value_get(artifact, "error"), "name", "StoreFailed") ? 503 : 409, body);
+        const json_t *error = value_get(artifact, "error");
+        const char *name = value_get_text(error, "name"), *message = value_get_text(error, "message");
+        exchange_fail(request->exchange, value_has_text(error, "name", "StoreFailed") ? 503 : 409,
+                      name ? name : "ArtifactUnreadable", "%s", message ? message : "the file has no content");
     }
+}
+
+static void on_read(struct request *request, const struct client_reply *result) {
+    if (!request_refuse_failure(request, result))
+        files_send_artifact(request, json_array_get(value_get(result->body, "artifacts"), 0));
 }
 
 void route_download_file(struct request *request) {

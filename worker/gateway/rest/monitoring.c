@@ -23,9 +23,9 @@ void route_ready(struct request *request) {
 
 static void write_routes(const struct gateway *gateway, struct buffer *out, bool durations) {
     static const char *const classes[] = {"left", "1xx", "2xx", "3xx", "4xx", "5xx"};
-    for (size_t i = 0; i <= route_count; i++) {
+    for (size_t i = 0; i < ROUTES_MAX && gateway->counts[i].method; i++) {
         const struct route_counts *counts = &gateway->counts[i];
-        const char *method = i < route_count ? routes[i].method : "", *route = i < route_count ? routes[i].pattern : "";
+        const char *method = counts->method, *route = counts->pattern;
         if (durations && counts->duration.count)
             metrics_histogram(out, "sandfleet_gateway_request_seconds", LABELS("method", method, "route", route),
                               &counts->duration);

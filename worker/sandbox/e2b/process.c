@@ -1,6 +1,7 @@
 /* Runs a program in an E2B sandbox through envd, and reports its pid, output and exit. The backend starts the guest
  * and the relay this way. */
 #include "common/base/memory.h"
+#include "common/wire/connect.h"
 #include "worker/sandbox/e2b/e2b.h"
 
 #define MAX_STDERR_BYTES 4096
@@ -105,14 +106,14 @@ struct e2b_process *e2b_process_start(struct e2b_site *e2b, const struct e2b_env
     *process =
         (struct e2b_process){.e2b = e2b, .envd = *envd, .exit_code = E2B_EXIT_UNKNOWN, .hooks = hooks, .arg = arg};
     scoped_buffer struct buffer frame = {0};
-    e2b_frame_encode(start, &frame);
+    connect_frame_write(&frame, start, false);
     /* With no Connect-Timeout-Ms, which would kill the program. */
     struct e2b_request request = {
         .envd = envd,
         .method = "POST",
         .path = "/process.Process/Start",
         .raw = &frame,
-        .content_type = "application/connect+json",
+        .content_type = CONNECT_STREAM_TYPE,
         .data = on_data,
     };
     process->call = e2b_send(e2b, &request, on_answered, process);

@@ -5,11 +5,9 @@
 #include "common/base/base64.h"
 #include "common/base/memory.h"
 #include "common/net/http.h"
-#include "common/wire/codec.h"
+#include "common/wire/connect.h"
 
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_"
-#define FRAME_HEAD_BYTES 5
-#define FLAG_CLOSING 2
 
 /* The SDKs reach these domains' sandboxes through one host, so that connections serve them all. */
 static const char *const shared_host_domains[] = {"e2b.app", "e2b.dev", "e2b.pro"};
@@ -109,16 +107,6 @@ void e2b_metadata_query(struct buffer *out, const json_t *metadata) {
     http_escape(out, pairs.len ? pairs.data : "", NULL);
 }
 
-void e2b_frame_encode(const json_t *message, struct buffer *out) {
-    scoped_buffer struct buffer payload = {0};
-    codec_encode(ENCODING_JSON, message, &payload);
-    unsigned char head[FRAME_HEAD_BYTES] = {0};
-    for (size_t i = 1; i < sizeof head; i++)
-        head[i] = (unsigned char)(payload.len >> 8 * (sizeof head - 1 - i));
-    buffer_append(out, head, sizeof head);
-    buffer_append(out, payload.data, payload.len);
-}
-
 static void read_closing(const json_t *message, struct e2b_event *event) {
     const json_t *error = value_get(message, "error");
     const char *code = value_get_text(error, "code"), *text = value_get_text(error, "message");
@@ -156,23 +144,15 @@ static int read_event(const json_t *body, struct e2b_event *event, struct error 
 
 int e2b_event_decode(struct buffer *in, struct e2b_event *event, struct error *err) {
     *event = (struct e2b_event){0};
-    if (in->len < FRAME_HEAD_BYTES)
-        return 0;
-    const unsigned char *head = (const unsigned char *)in->data;
-    size_t len = (size_t)head[1] << 24 | (size_t)head[2] << 16 | (size_t)head[3] << 8 | head[4];
-    if (head[0] != 0 && head[0] != FLAG_CLOSING)
-        return error_set(err, ERROR_TRANSIENT, "a frame has the unknown flags 0x%02x", head[0]);
-    if (len > E2B_MAX_FRAME_BYTES)
-        return error_set(err, ERROR_TRANSIENT, "a frame of %zu bytes is above the limit of %zu", len,
-                         E2B_MAX_FRAME_BYTES);
-    if (in->len - FRAME_HEAD_BYTES < len)
-        return 0;
-    bool closing = head[0] == FLAG_CLOSING;
-    scoped_json json_t *message = codec_decode(ENCODING_JSON, in->data + FRAME_HEAD_BYTES, len, err);
-    buffer_consume(in, FRAME_HEAD_BYTES + len);
-    if (!json_is_object(message))
-        return error_set(err, ERROR_TRANSIENT, "a frame is not a JSON object");
-    if (closing)
+    struct connect_frame frame;
+    int found = connect_frame_read(&frame, in->data, in->len, E2B_MAX_FRAME_BYTES, err);
+    if (found < 0)
+        err->kind = ERROR_TRANSIENT;
+    if (found <= 0)
+        return found;
+    scoped_json json_t *message = frame.message;
+    buffer_consume(in, frame.len);
+    if (frame.closing)
         read_closing(message, event);
     else if (read_event(value_get(message, "event"), event, err) < 0)
         return -1;

@@ -44,6 +44,5 @@ struct e2b_event {
     struct buffer bytes; /* The output. CLOSE: what went wrong, or nothing. The caller frees it. */
 };
 
-void e2b_frame_encode(const json_t *message, struct buffer *out);
 /* Takes the first frame off the front of `in`: 1 with *event set, 0 if it has not all come yet, or -1. */
 int e2b_event_decode(struct buffer *in, struct e2b_event *event, struct error *err);

@@ -1,0 +1,67 @@
+/* One request to E2B's API, and what all of its routes use: E2B's form of errors, Connect's calls and streams, and
+ * jobs for the sandbox's session. A sandbox is a writable session, and the gateway keeps nothing about it.
+ *
+ * exchange_fail() answers in the form that the request expects, also in the middle of a Connect stream. */
+#pragma once
+
+#include "worker/gateway/e2b/names.h"
+#include "worker/gateway/request.h"
+
+#define E2B_DEFAULT_USER "user"
+#define E2B_MESSAGE_MAX_BYTES (8 * MIB)
+/* A session's labels are the sandbox's metadata, and these. */
+#define E2B_LABEL_PREFIX "sandfleet.e2b."
+#define E2B_LABEL_TEMPLATE E2B_LABEL_PREFIX "template"
+#define E2B_LABEL_AUTO_RESUME E2B_LABEL_PREFIX "auto_resume_s" /* How long it runs once a request has resumed it. */
+
+typedef void e2b_json_fn(struct request *request, json_t *value); /* The value is lent. */
+typedef void e2b_bytes_fn(struct request *request, const char *bytes, size_t len);
+
+struct e2b_call {
+    int port;             /* Of the sandbox that the request is for. 0 for the control plane. */
+    char id[E2B_ID_SIZE]; /* Empty until it is known. */
+    char *user;           /* The account that the request names, or NULL. */
+    enum { E2B_PLAIN, E2B_UNARY, E2B_STREAM } protocol;
+
+    /* For the route. */
+    void *state;
+    void (*free_state)(void *state);
+    result_fn *on_event;   /* Gets a job's events. May be NULL. */
+    request_fn *on_paused; /* Answers if a job finds the sandbox paused. NULL is as if it were gone. */
+    int64_t patience_ms;   /* For how long a job is sent again, on request->timer, while the fleet is unavailable. */
+
+    struct e2b_search *search; /* For the sandbox of a signed URL. */
+    json_t *job, *tag;
+    int64_t failing_since_ms;
+    bool has_had_job; /* Only a request's first job may resume the sandbox. */
+    e2b_json_fn *on_session, *on_value, *on_selected;
+    e2b_bytes_fn *on_bytes;
+};
+
+void e2b_search_close(struct e2b_search *search); /* Takes it, or NULL. */
+
+error_writer_fn e2b_write_error;
+void e2b_fail_missing(struct request *request); /* The sandbox does not exist, or for a request to it, does not run. */
+bool e2b_refuse_failure(struct request *request, const struct client_reply *result); /* Answers unless it is `ok`. */
+bool e2b_has_error(const struct client_reply *result, const char *name);
+
+/* Reads the one message of a unary call or of a server's stream, and keeps it in request->kept. */
+void e2b_read(struct request *request, e2b_json_fn *on_message);
+void e2b_answer(struct request *request, json_t *message); /* Takes it. Answers a unary call, or any other with 200. */
+/* Takes the message, and begins the stream if need be. `drained` is exchange_begin()'s. */
+void e2b_stream_send(struct request *request, json_t *message, void (*drained)(struct exchange *exchange));
+void e2b_stream_end(struct request *request);
+bool e2b_needs_stream(struct request *request); /* Answers and returns false if the request is not a stream. */
+
+/* Takes the job, and runs it in the sandbox, which must exist and be running, or else be one that resumes by itself.
+ * on_result gets any other result, and may run before this returns. Every other outcome is answered. */
+void e2b_submit(struct request *request, json_t *job, result_fn *on_result);
+/* Looks the sandbox up in Redis, and answers if there is none. The session is in the form of view_session(). */
+void e2b_find(struct request *request, e2b_json_fn *on_session);
+bool e2b_is_owned(const struct identity *identity, const json_t *session); /* And not lost. */
+bool e2b_is_paused(const json_t *session);
+
+/* The bytes of an artifact, from the reply or the store, or a result's `value`, likewise. Failures are answered. Each
+ * may call back before it returns. */
+void e2b_load(struct request *request, const json_t *artifact, e2b_bytes_fn *on_bytes);
+void e2b_load_value(struct request *request, const struct client_reply *result, e2b_json_fn *on_value);
