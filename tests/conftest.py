@@ -9,7 +9,7 @@ pytest.register_assert_rewrite("harness")
 
 from harness.certificates import Certificates  # noqa: E402
 from harness.fleet import Fleet  # noqa: E402
-from harness.gateway import Gateway  # noqa: E402
+from harness.gateway import E2BGateway, Gateway  # noqa: E402
 from harness.services import Services  # noqa: E402
 
 BACKENDS = os.environ.get("SFTEST_BACKENDS", "docker,bwrap").split(",")
@@ -138,3 +138,25 @@ def served(request, gateway_fleet):
     _watch(request, gateway_fleet)
     yield gateway_fleet
     gateway_fleet.check()
+
+
+@pytest.fixture(scope="session")
+def shared_e2b_gateway(gateway_fleet):
+    return E2BGateway(gateway_fleet, e2b_templates=f"standard={gateway_fleet.image}")
+
+
+@pytest.fixture
+def e2b_gateway(served, shared_e2b_gateway):
+    """A third gateway of that fleet, with keys for alice and bob that E2B's SDKs take."""
+    return shared_e2b_gateway
+
+
+@pytest.fixture
+def new_sandbox(e2b_gateway):
+    """new_sandbox(...) is Sandbox.create(...) of E2B's SDK for alice. The sandbox is killed after the test."""
+    from e2b import Sandbox
+
+    with contextlib.ExitStack() as stack:
+        yield lambda *arguments, **options: stack.enter_context(
+            Sandbox.create(*arguments, **e2b_gateway.options() | options)
+        )

@@ -11,6 +11,7 @@ endfunction()
 
 fuzz_target(docker_login sandbox)
 fuzz_target(docker_output sandbox)
+fuzz_target(e2b_api gateway)
 fuzz_target(e2b_events sandbox)
 fuzz_target(frame wire)
 fuzz_target(gateway gateway)

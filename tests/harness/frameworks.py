@@ -145,3 +145,7 @@ class NodeEnvironment:
         if not modules.exists():
             modules.symlink_to(self.directory / "node_modules")
         return _output(_run_offline([self.programs / "node", copy, *arguments], cwd, env, timeout))
+
+
+LANGCHAIN = PythonEnvironment("langchain", "langchain-e2b==0.0.6", "langchain-tests==1.1.9", "e2b==2.68.0")
+PYDANTIC_AI = PythonEnvironment("pydantic-ai", "pydantic-ai-harness[e2b]==0.81.0", "pytest==9.2.0", "e2b==2.68.0")

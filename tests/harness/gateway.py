@@ -23,9 +23,11 @@ def key_of(user):
 class Gateway:
     """Settings are flags. `users` get keys in the fleet's namespace, unless they are (namespace, user) pairs."""
 
+    key_of = staticmethod(key_of)
+
     def __init__(self, fleet, users=(), env=None, command="serve", prefix=(), **settings):
         pairs = [user if isinstance(user, tuple) else (fleet.namespace, user) for user in users]
-        keys = ",".join(f"{namespace}:{user}:{key_of(user)}" for namespace, user in pairs)
+        keys = ",".join(f"{namespace}:{user}:{self.key_of(user)}" for namespace, user in pairs)
         env = {"SANDFLEET_API_KEYS": keys or None} | (env or {})
         settings = {"listen": "127.0.0.1:0", "log_level": "info"} | settings
         self.process = fleet.spawn(command, *flags(settings), env=env, prefix=prefix)
@@ -33,7 +35,7 @@ class Gateway:
         self.port = urllib.parse.urlsplit(self.url).port
 
     def http(self, user=None, headers=None, **options):
-        headers = ({"Authorization": f"Bearer {key_of(user)}"} if user else {}) | (headers or {})
+        headers = ({"Authorization": f"Bearer {self.key_of(user)}"} if user else {}) | (headers or {})
         return httpx.Client(base_url=self.url, headers=headers, timeout=90, trust_env=False, **options)
 
     def metric(self, name):
@@ -55,6 +57,24 @@ class Gateway:
         return self.raw(
             f"POST /v1/jobs HTTP/1.1\r\nHost: localhost\r\n{headers}Content-Length: {len(body)}\r\n\r\n{body}".encode()
         )
+
+
+class E2BGateway(Gateway):
+    """For E2B's SDKs. Both URLs are always the gateway's, and the domain is on loopback, so nothing dials E2B."""
+
+    def __init__(self, fleet, users=("alice", "bob"), **settings):
+        super().__init__(fleet, users, **settings)
+
+    @staticmethod
+    def key_of(user):
+        return f"e2b_{user.encode().hex():0<40}"  # Older SDKs insist on this form.
+
+    def options(self, user="alice"):
+        """Keyword arguments for the Python SDK."""
+        return {"api_key": self.key_of(user), "api_url": self.url, "sandbox_url": self.url, "domain": "localhost"}
+
+    def env(self, user="alice"):
+        return {f"E2B_{name.upper()}": value for name, value in self.options(user).items()}
 
 
 def answer_on(connection):

@@ -101,6 +101,8 @@ bool e2b_refuse_failure(struct request *request, const struct client_reply *resu
         i++;
     if (value_has_text(result->body, "status", "session_lost") || e2b_has_error(result, "WrongUser"))
         e2b_fail_missing(request);
+    else if (message && request->e2b->user && (text_after(message, "run_as:") || text_after(message, "owner:")))
+        exchange_fail(request->exchange, 401, "Unauthorized", "%s", message);
     else
         exchange_fail(request->exchange, i < COUNT_OF(statuses) ? statuses[i].status : 500, "JobFailed", "%s",
                       message ? message : "the job failed");
