@@ -319,7 +319,8 @@ static const struct field job_fields[] = {
     {"wait_s", rule_real, ON_PROCESS, .most = WAIT_MAX_S},
 
     {"if_suspended", rule_choice, .choices = "restore, fail", LEVEL_2},
-    {"labels", rule_labels, .ops = SETS_SESSION, .most = LABELS_MAX_COUNT, .inner = &short_text, LEVEL_2},
+    {"labels", rule_labels, .ops = SETS_SESSION | OP_BIT(OP_SPAWN), .most = LABELS_MAX_COUNT, .inner = &short_text,
+     LEVEL_2},
     {"deadline_s", rule_real, .ops = SETS_SESSION, .most = NUMBER_MAX, LEVEL_2},
     {"extend_only", rule_flag, .ops = SETS_SESSION, LEVEL_2},
     {"on_deadline", rule_choice, .ops = SETS_SESSION, .choices = "close, suspend", LEVEL_2},

@@ -68,6 +68,7 @@ static void free_program(struct program *program) {
     json_decref(program->watched);
     json_decref(program->name);
     json_decref(program->argv);
+    json_decref(program->labels);
     free(program);
 }
 
@@ -177,6 +178,7 @@ int programs_start(struct programs *programs, json_t *name, struct spawn *spawn,
     }
     program->name = json_incref(name);
     program->argv = shorten_argv(spawn->argv);
+    program->labels = json_incref(value_get(fields, "labels"));
     program->group = programs->sandbox->config->bwrap ? 0 : program->child;
     program->started_ms = clock_steady_ms();
     program->running = true;

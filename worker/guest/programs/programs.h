@@ -16,6 +16,7 @@
 
 struct program {
     json_t *name, *argv; /* argv is shortened. */
+    json_t *labels;      /* Its spawn's, or NULL. */
     pid_t child;         /* What the guest started. */
     pid_t group;         /* The program's process group. 0 while it is still starting inside `child`, a bwrap. */
     int64_t started_ms;
