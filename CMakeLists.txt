@@ -71,7 +71,7 @@ function(sandfleet_embed target symbol path)
   target_sources(${target} PRIVATE ${source})
 endfunction()
 
-foreach(folder common/base common/wire common/net common/client common/view worker/guest worker/offload worker/store worker/packages worker/sandbox worker/run worker/checkpoint
+foreach(folder common/base common/wire common/net common/client common/view worker/guest worker/offload worker/store worker/packages worker/sandbox worker/egress worker/run worker/checkpoint
                worker/fleet worker/gateway worker/replay worker/cli)
   add_subdirectory(${folder})
 endforeach()

@@ -32,6 +32,12 @@ struct kubernetes_settings {
     bool allow_open_network;
 };
 
+struct egress_settings {
+    char *upstreams_file, *proxy;
+    bool proxy_resolves;
+    int64_t mb; /* 0 is no limit. */
+};
+
 /* Text that was not set and has no default is NULL. */
 struct settings {
     char *brokers, *redis, *store, *listen, *advertise;
@@ -55,6 +61,7 @@ struct settings {
     struct text_list preload;
     int64_t max_pulls, image_cache_mb;
     struct kubernetes_settings kubernetes;
+    struct egress_settings egress;
 
     int64_t concurrency, max_sandboxes, pool_size, pool_growth, backlog_mb;
     int64_t memory_headroom_mb, total_memory_mb, user_concurrency,

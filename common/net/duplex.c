@@ -14,11 +14,12 @@ struct duplex {
     struct multi *multi; /* Its own: libcurl may close any idle connection of a shared one. */
     CURL *transfer;
     struct transfer_detail detail;
+    struct curl_slist *addresses;
 
     uv_poll_t poll;
     uv_idle_t again;
     int open_handles, events;
-    bool polled, over, unwritable;
+    bool polled, over, unwritable, paused, ending;
     struct error err;
 
     /* TLS wants a write that must wait to be repeated from the same address, so `sending` never grows. */
@@ -50,6 +51,12 @@ static ssize_t receive_some(struct duplex *duplex, char *bytes, size_t len) {
 
 static void on_poll(uv_poll_t *poll, int status, int events);
 
+static void watch_events(struct duplex *duplex) {
+    int events = (duplex->paused ? 0 : UV_READABLE) | (duplex->sending.len ? UV_WRITABLE : 0);
+    if (events != duplex->events)
+        uv_poll_start(&duplex->poll, duplex->events = events, on_poll);
+}
+
 /* A failed write ends nothing: what the peer said before it left is still there to read. */
 static void flush(struct duplex *duplex) {
     if (!duplex->polled || duplex->over)
@@ -71,9 +78,11 @@ static void flush(struct duplex *duplex) {
             duplex->sent = 0;
         }
     }
-    int events = UV_READABLE | (duplex->sending.len ? UV_WRITABLE : 0);
-    if (events != duplex->events)
-        uv_poll_start(&duplex->poll, duplex->events = events, on_poll);
+    if (duplex->ending && !duplex->unwritable && !duplex->sending.len) {
+        shutdown(duplex->fd, SHUT_WR);
+        duplex->unwritable = true;
+    }
+    watch_events(duplex);
 }
 
 static void end(struct duplex *duplex) {
@@ -90,7 +99,7 @@ static void on_again(uv_idle_t *again);
 static void receive(struct duplex *duplex) {
     char bytes[READ_BYTES];
     uv_idle_stop(&duplex->again);
-    for (int reads = 0; !duplex->over; reads++) {
+    for (int reads = 0; !duplex->over && !duplex->paused; reads++) {
         if (reads == READS_PER_TURN) { /* TLS may hold bytes that the socket no longer shows. */
             uv_idle_start(&duplex->again, on_again);
             return;
@@ -115,6 +124,8 @@ static void on_poll(uv_poll_t *poll, int status, int events) {
         error_set(&duplex->err, ERROR_TRANSIENT, "the connection was reset");
     if (events & UV_WRITABLE)
         flush(duplex);
+    if (events & UV_WRITABLE && !duplex_unsent_bytes(duplex) && duplex->hooks->drained)
+        duplex->hooks->drained(duplex->arg);
     if (status < 0 || events & UV_READABLE)
         receive(duplex);
 }
@@ -157,17 +168,16 @@ static void on_dial_progress(void *arg) {
         code = curl_easy_getinfo(duplex->transfer, CURLINFO_ACTIVESOCKET, &duplex->fd);
     if (code == CURLE_OK) {
         watch(duplex);
+        if (duplex->polled && duplex->hooks->connected)
+            duplex->hooks->connected(duplex->arg);
     } else {
         transfer_error(code, &duplex->detail, &duplex->err);
         uv_idle_start(&duplex->again, on_again);
     }
 }
 
-struct duplex *duplex_dial(uv_loop_t *loop, const char *url, const struct http_route *route,
-                           const struct duplex_hooks *hooks, void *arg) {
-    struct duplex *duplex = duplex_new(loop, -1, hooks, arg);
-    duplex->multi = multi_open(loop, on_dial_progress, duplex);
-    duplex->transfer = transfer_new(url, route, &duplex->detail);
+static struct duplex *start_dial(struct duplex *duplex) {
+    duplex->multi = multi_open(duplex->again.loop, on_dial_progress, duplex);
     curl_easy_setopt(duplex->transfer, CURLOPT_CONNECT_ONLY, 1L);
     CURLMcode code = curl_multi_add_handle(multi_handle(duplex->multi), duplex->transfer);
     if (code != CURLM_OK) {
@@ -175,6 +185,46 @@ struct duplex *duplex_dial(uv_loop_t *loop, const char *url, const struct http_r
         uv_idle_start(&duplex->again, on_again);
     }
     return duplex;
+}
+
+struct duplex *duplex_dial(uv_loop_t *loop, const char *url, const struct http_route *route,
+                           const struct duplex_hooks *hooks, void *arg) {
+    struct duplex *duplex = duplex_new(loop, -1, hooks, arg);
+    duplex->transfer = transfer_new(url, route, &duplex->detail);
+    return start_dial(duplex);
+}
+
+/* libcurl tries all the addresses that are put in its cache, but tells a proxy only one that it is to connect to. */
+static void pin_addresses(struct duplex *duplex, const struct duplex_target *target) {
+    int first_len = (int)strcspn(target->addresses, ",");
+    bool single = target->proxy || !target->addresses[first_len];
+    scoped_text char *entry = single ? text_format("::%.*s:%d", first_len, target->addresses, target->port)
+                                     : text_format("*:%d:%s", target->port, target->addresses);
+    duplex->addresses = must(curl_slist_append(NULL, entry));
+    if (single)
+        curl_easy_setopt(duplex->transfer, CURLOPT_CONNECT_TO, duplex->addresses);
+    else
+        curl_easy_setopt(duplex->transfer, CURLOPT_RESOLVE, duplex->addresses);
+}
+
+struct duplex *duplex_dial_target(uv_loop_t *loop, const struct duplex_target *target, const struct duplex_hooks *hooks,
+                                  void *arg) {
+    struct duplex *duplex = duplex_new(loop, -1, hooks, arg);
+    CURL *easy = duplex->transfer =
+        transfer_new(target->url, &(struct http_route){.ca_file = target->ca_file}, &duplex->detail);
+    curl_easy_setopt(easy, CURLOPT_PROXY, target->proxy ? target->proxy : "");
+    curl_easy_setopt(easy, CURLOPT_HTTPPROXYTUNNEL, 1L);
+    if (target->ignores_no_proxy)
+        curl_easy_setopt(easy, CURLOPT_NOPROXY, "");
+    if (target->addresses)
+        pin_addresses(duplex, target);
+    /* The system's folder of authorities is read as needed, but its bundle whole, which would hold up the loop. */
+    char *folder = NULL;
+    if (!target->ca_file && curl_easy_getinfo(easy, CURLINFO_CAPATH, &folder) == CURLE_OK && folder) {
+        curl_easy_setopt(easy, CURLOPT_CAINFO, NULL);
+        curl_easy_setopt(easy, CURLOPT_PROXY_CAINFO, NULL);
+    }
+    return start_dial(duplex);
 }
 
 void duplex_write(struct duplex *duplex, const void *bytes, size_t len) {
@@ -187,6 +237,22 @@ void duplex_write(struct duplex *duplex, const void *bytes, size_t len) {
 
 size_t duplex_unsent_bytes(const struct duplex *duplex) {
     return duplex->sending.len - duplex->sent + duplex->queued.len;
+}
+
+void duplex_end(struct duplex *duplex) {
+    duplex->ending = true;
+    if (duplex->sending.len == 0)
+        flush(duplex);
+}
+
+/* It does not flush, so that only on_poll() finds the queue drained. */
+void duplex_pause(struct duplex *duplex, bool paused) {
+    if (duplex->paused == paused || duplex->over)
+        return;
+    duplex->paused = paused;
+    watch_events(duplex);
+    if (!paused) /* TLS may hold bytes that the socket no longer shows. */
+        uv_idle_start(&duplex->again, on_again);
 }
 
 static void on_closed(uv_handle_t *handle) {
@@ -209,6 +275,7 @@ void duplex_close(struct duplex *duplex) {
         curl_multi_remove_handle(multi_handle(duplex->multi), duplex->transfer);
         curl_easy_cleanup(duplex->transfer);
         multi_close(duplex->multi);
+        curl_slist_free_all(duplex->addresses);
     } else {
         close_fd(&duplex->fd);
     }

@@ -5,10 +5,24 @@
 
 struct duplex;
 
-/* Neither runs inside a call to this module, nor after duplex_close(), which either may call. */
+/* None runs inside a call to this module, nor after duplex_close(), which any may call. */
 struct duplex_hooks {
     void (*data)(void *arg, const char *bytes, size_t len);
     void (*ended)(void *arg, const struct error *err); /* Once, and never ERROR_GONE. */
+    /* These may be NULL. */
+    void (*connected)(void *arg); /* A dial has succeeded. */
+    void (*drained)(void *arg);   /* Bytes that had to wait have all been sent. */
+};
+
+/* A server that is not one of the fleet's own services. */
+struct duplex_target {
+    const char *url;
+    const char
+        *addresses;      /* If set, the only ones to dial, with commas, and IPv6 in brackets. A proxy gets the first. */
+    int port;            /* The URL's, if there are addresses. */
+    const char *ca_file; /* If set, the only authority to trust. */
+    const char *proxy;   /* To tunnel through, or NULL. */
+    bool ignores_no_proxy; /* The variable. */
 };
 
 /* Takes fd, a connected socket that does not block. Borrows hooks. */
@@ -16,6 +30,10 @@ struct duplex *duplex_adopt(uv_loop_t *loop, int fd, const struct duplex_hooks *
 /* Connects to the URL's server as http_send() would, and sends nothing of its own. */
 struct duplex *duplex_dial(uv_loop_t *loop, const char *url, const struct http_route *route,
                            const struct duplex_hooks *hooks, void *arg);
+struct duplex *duplex_dial_target(uv_loop_t *loop, const struct duplex_target *target, const struct duplex_hooks *hooks,
+                                  void *arg);
 void duplex_write(struct duplex *duplex, const void *bytes, size_t len); /* Copies. The caller bounds the queue. */
 size_t duplex_unsent_bytes(const struct duplex *duplex);
-void duplex_close(struct duplex *duplex); /* Takes duplex, or NULL. Unsent bytes are dropped. */
+void duplex_end(struct duplex *duplex); /* The peer sees the end of its input, after all that was written. */
+void duplex_pause(struct duplex *duplex, bool paused); /* Meanwhile, neither `data` nor `ended` runs. Once connected. */
+void duplex_close(struct duplex *duplex);              /* Takes duplex, or NULL. Unsent bytes are dropped. */

@@ -5,6 +5,8 @@
 
 #include <stddef.h>
 
-#define CHANNELS_MAX 128                              /* In one sandbox. */
+#define CHANNELS_MAX 128                              /* That workers have opened in one sandbox. */
+#define EGRESS_CHANNELS_MAX 64                        /* That its guest has opened, for connections to its proxy. */
+#define EGRESS_REPORTED_MAX 100                       /* Hosts in each of a result's two lists. */
 #define CHANNEL_DOWN_WINDOW_BYTES ((size_t)128 << 10) /* Towards the guest, which holds it in the sandbox's memory. */
 #define CHANNEL_UP_WINDOW_BYTES ((size_t)256 << 10)

@@ -14,4 +14,4 @@ foreach(script ${scripts} ${PROJECT_SOURCE_DIR}/common/view/state.lua)
 endforeach()
 
 sandfleet_library(fleet SOURCES ${io_sources}
-                  LINKS fleet_core checkpoint httpd net run sandbox store view redis_connection offload)
+                  LINKS fleet_core checkpoint egress httpd net run sandbox store view redis_connection offload)

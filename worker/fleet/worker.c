@@ -10,6 +10,7 @@
 #include "common/base/memory.h"
 #include "common/base/random.h"
 #include "common/net/topics.h"
+#include "worker/egress/egress.h"
 #include "worker/fleet/forward/address.h"
 #include "worker/fleet/forward/forwards.h"
 #include "worker/fleet/kafka/intake.h"
@@ -49,6 +50,7 @@ struct worker {
     struct fleet_io io;
     struct intake **intakes;
     struct fleet *fleet;
+    struct egress *egress;
 
     /* These are NULL without --listen. */
     struct monitor *monitor;
@@ -128,6 +130,8 @@ static void close_io(struct worker *worker) {
         checkpoints_close(io->checkpoints);
     if (io->sandboxes)
         sandboxes_close(io->sandboxes);
+    if (worker->egress)
+        egress_close(worker->egress);
     if (io->producer)
         producer_close(io->producer);
     if (io->audit)
@@ -185,6 +189,7 @@ static void write_metrics(void *arg, struct buffer *out) {
         exposition_write_own(worker->fleet, worker->settings, out);
     if (worker->forwards)
         forwards_write_metrics(worker->forwards, out);
+    egress_write_metrics(worker->egress, out);
 }
 
 static struct forwards *forwards_of(void *arg) {
@@ -309,6 +314,7 @@ static int open_io(struct worker *worker, uv_loop_t *loop, struct error *err) {
         return error_set(err, ERROR_INVALID, "a worker needs %s", settings->brokers ? "--redis" : "--brokers");
     if (!(io->redis = redis_open(loop, settings, &worker->channels, &hooks, worker, err)) ||
         !(io->sandboxes = sandboxes_open(loop, settings, err)) || !(io->store = store_open(loop, settings, err)) ||
+        !(worker->egress = egress_open(loop, settings, io->sandboxes, err)) ||
         !(io->runner = runner_open(loop, settings, io->store, err)) ||
         !(io->producer = producer_open(loop, settings, err)) ||
         (!settings->embedded && !(io->audit = producer_open_batching(loop, settings, err))))

@@ -18,7 +18,8 @@ struct backend_context {
     struct http *http;
     bool closing;
     struct backend_wait *waits;
-    struct evicted *evicted; /* See evicted.h. */
+    struct evicted *evicted;           /* See evicted.h. */
+    struct link_service *link_service; /* See link.h. May be NULL. */
 };
 
 /* One engine, run directory or account. The first member of the backend's own struct. */

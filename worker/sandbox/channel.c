@@ -16,8 +16,7 @@ struct channel {
     void *arg;
 };
 
-/* Takes fields, or NULL. */
-static void send_frame(const struct channel *channel, const char *type, json_t *fields) {
+void channel_tell(const struct channel *channel, const char *type, json_t *fields) {
     scoped_json json_t *frame = value_pack("{sssI}", "type", type, "route", (json_int_t)channel->route);
     if (fields)
         json_object_update_new(frame, fields);
@@ -69,16 +68,29 @@ static void on_frame(void *arg, json_t *frame) {
     }
 }
 
-struct channel *channel_open(struct link *link, int port, const struct channel_hooks *hooks, void *arg) {
+static struct channel *channel_new(struct link *link, const struct channel_hooks *hooks, void *arg) {
     struct channel *channel = memory_zeroed(sizeof *channel);
     *channel = (struct channel){.link = link,
-                                .route = link_add_route(link, on_frame, channel),
-                                .port = port,
                                 .own_credit = CHANNEL_DOWN_WINDOW_BYTES,
                                 .guest_credit = CHANNEL_UP_WINDOW_BYTES,
                                 .hooks = hooks,
                                 .arg = arg};
-    send_frame(channel, "channel_open", value_pack("{si}", "port", port));
+    return channel;
+}
+
+struct channel *channel_open(struct link *link, int port, const struct channel_hooks *hooks, void *arg) {
+    struct channel *channel = channel_new(link, hooks, arg);
+    channel->route = link_add_route(link, on_frame, channel);
+    channel->port = port;
+    channel_tell(channel, "channel_open", value_pack("{si}", "port", port));
+    return channel;
+}
+
+struct channel *channel_accept(struct link *link, int64_t route, const struct channel_hooks *hooks, void *arg) {
+    struct channel *channel = channel_new(link, hooks, arg);
+    channel->route = route;
+    channel->state = CHANNEL_OPEN;
+    link_accept_route(link, route, on_frame, channel);
     return channel;
 }
 
@@ -86,7 +98,7 @@ bool channel_write(struct channel *channel, const void *bytes, size_t len) {
     if (channel->state != CHANNEL_OPEN || len > channel->own_credit)
         return false;
     channel->own_credit -= len;
-    send_frame(channel, "channel_data", value_pack("{so}", "data", value_binary(bytes, len)));
+    channel_tell(channel, "channel_data", value_pack("{so}", "data", value_binary(bytes, len)));
     return true;
 }
 
@@ -94,18 +106,18 @@ bool channel_grant(struct channel *channel, size_t len) {
     if (channel->state != CHANNEL_OPEN || len > CHANNEL_UP_WINDOW_BYTES - channel->guest_credit)
         return false;
     channel->guest_credit += len;
-    send_frame(channel, "channel_credit", value_pack("{sI}", "bytes", (json_int_t)len));
+    channel_tell(channel, "channel_credit", value_pack("{sI}", "bytes", (json_int_t)len));
     return true;
 }
 
 void channel_end(struct channel *channel) {
-    send_frame(channel, "channel_end", NULL);
+    channel_tell(channel, "channel_end", NULL);
 }
 
 void channel_close(struct channel *channel) {
     if (!channel)
         return;
-    send_frame(channel, "channel_close", NULL);
+    channel_tell(channel, "channel_close", NULL);
     link_remove_route(channel->link, channel->route);
     free(channel);
 }

@@ -1,5 +1,5 @@
-/* The worker's end of a channel: a byte stream on a link, to a TCP port on the sandbox's loopback. It holds the guest
- * to the windows of common/wire/channel.h, and keeps no bytes itself. Loop thread only. */
+/* The worker's end of a channel: a byte stream on a link, to or from a TCP socket on the sandbox's loopback. It holds
+ * the guest to the windows of common/wire/channel.h, and keeps no bytes itself. Loop thread only. */
 #pragma once
 
 #include "worker/sandbox/link.h"
@@ -20,6 +20,9 @@ struct channel_hooks {
 
 /* On a ready observer link, which must outlive the channel. Borrows hooks. */
 struct channel *channel_open(struct link *link, int port, const struct channel_hooks *hooks, void *arg);
+/* One that the guest has opened, so `opened` never runs. */
+struct channel *channel_accept(struct link *link, int64_t route, const struct channel_hooks *hooks, void *arg);
+void channel_tell(const struct channel *channel, const char *type, json_t *fields); /* Takes fields, or NULL. */
 /* These two return false, and do nothing, if the channel is not open or len is more than its window allows. */
 bool channel_write(struct channel *channel, const void *bytes, size_t len);
 bool channel_grant(struct channel *channel, size_t len);

@@ -48,6 +48,8 @@ struct link {
     void *listener_arg;
     struct route *routes;
     int64_t last_route;
+    struct link_service *service;
+    void *served;       /* NULL unless the service takes this link's channels. */
     frame_fn *recalled; /* While a recall is under way. */
     void *recalled_arg;
     int64_t recalling_ms;
@@ -186,6 +188,8 @@ static void pass_on_frame(struct link *link, json_t *frame) {
         route->listener(route->arg, frame);
     else if (!number && link->listener)
         link->listener(link->listener_arg, frame);
+    else if (number < 0 && link->served && value_has_text(frame, "type", "channel_open"))
+        link->service->accept(link->served, number, frame);
 }
 
 static int take_frame(struct link *link, json_t *frame, struct error *err) {
@@ -229,6 +233,10 @@ static void on_data(void *arg, const char *bytes, size_t len) {
         buffer_free(&link->in);
 }
 
+void links_serve(struct sandboxes *all, struct link_service *service) {
+    sandboxes_context(all)->link_service = service;
+}
+
 struct link *link_open(struct sandboxes *all, const struct sandbox_ref *ref, const struct link_hello *hello,
                        const struct link_hooks *hooks, void *arg) {
     static const struct stream_hooks stream_hooks = {.data = on_data, .ended = on_ended};
@@ -261,6 +269,8 @@ struct link *link_open(struct sandboxes *all, const struct sandbox_ref *ref, con
         json_object_update_new(frame, value_pack("{sbsi}", "observer", true, "epoch", -1));
     if (hello->preload)
         json_object_set_new(frame, "preload", text_list_value(&settings->preload));
+    if ((link->service = context->link_service))
+        link->served = link->service->open(link->service, link, ref->id, frame);
     if (link_send(link, frame, &link->deferred_error) < 0)
         uv_timer_start(&link->timer, report_deferred_error, 0, 0);
     return link;
@@ -271,11 +281,15 @@ void link_listen(struct link *link, frame_fn *listener, void *arg) {
     link->listener_arg = arg;
 }
 
+void link_accept_route(struct link *link, int64_t route, frame_fn *listener, void *arg) {
+    struct route *added = memory_zeroed(sizeof *added);
+    *added = (struct route){.number = route, .listener = listener, .arg = arg};
+    LL_PREPEND(link->routes, added);
+}
+
 int64_t link_add_route(struct link *link, frame_fn *listener, void *arg) {
-    struct route *route = memory_zeroed(sizeof *route);
-    *route = (struct route){.number = ++link->last_route, .listener = listener, .arg = arg};
-    LL_PREPEND(link->routes, route);
-    return route->number;
+    link_accept_route(link, ++link->last_route, listener, arg);
+    return link->last_route;
 }
 
 void link_remove_route(struct link *link, int64_t route) {
@@ -315,6 +329,8 @@ static void close_last_timer(uv_handle_t *ack_timer) {
 void link_close(struct link *link) {
     send_acks(&link->ack_timer);
     stop(link);
+    if (link->served)
+        link->service->close(link->served);
     end_recall(link, NULL);
     uv_close((uv_handle_t *)&link->ack_timer, close_last_timer);
 }

@@ -26,6 +26,15 @@ struct link_hooks {
     void (*broken)(void *arg, const struct error *err);
 };
 
+/* Takes the channels that guests open. Its calls must not close the link. */
+struct link_service {
+    /* For each new link. Returns what the other two get, or NULL if the link needs none. It may add to the hello. */
+    void *(*open)(struct link_service *service, struct link *link, const char *sandbox_id, json_t *hello);
+    void (*accept)(void *served, int64_t route, const json_t *frame); /* The route is below 0, and not in use. */
+    void (*close)(void *served);                                      /* From inside link_close(). */
+};
+void links_serve(struct sandboxes *all, struct link_service *service); /* Borrows it while there are links. */
+
 /* Copies ref and hello; borrows hooks. */
 struct link *link_open(struct sandboxes *all, const struct sandbox_ref *ref, const struct link_hello *hello,
                        const struct link_hooks *hooks, void *arg);
@@ -36,6 +45,7 @@ void link_listen(struct link *link, frame_fn *listener, void *arg);
 /* Lets several users share a link. Returns a number above 0 that the link never gives again. The caller puts it in its
  * frames as `route`, the guest's answers repeat it, and those go to this listener, on the terms of link_listen(). */
 int64_t link_add_route(struct link *link, frame_fn *listener, void *arg);
+void link_accept_route(struct link *link, int64_t route, frame_fn *listener, void *arg); /* One of the guest's. */
 void link_remove_route(struct link *link, int64_t route); /* Before link_close(). Later frames for it are dropped. */
 /* Queues a frame on a link that has been ready. Fails only if it is too large; a broken link drops it. */
 int link_send(struct link *link, const json_t *frame, struct error *err);

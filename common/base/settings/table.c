@@ -223,6 +223,17 @@ const struct setting settings_table[] = {
     {"store-public-endpoint", SETTING_TEXT, AT(store_public_endpoint), NULL,
      "The S3 endpoint in signed URLs, if callers reach it by another address than workers do", ALL, .operand = "URL"},
 
+    {"upstreams-file", SETTING_TEXT, AT(egress.upstreams_file), NULL,
+     "JSON that names servers, with secret headers, which code reaches at http://NAME.internal/", WORKING,
+     .operand = "FILE"},
+    {"egress-proxy", SETTING_TEXT, AT(egress.proxy), NULL,
+     "The proxy through which the worker reaches sandboxes' hosts, or none. By default, that of https_proxy", WORKING,
+     .operand = "URL", .secret = true},
+    {"egress-proxy-resolves", SETTING_FLAG, AT(egress.proxy_resolves), "false",
+     "Leaves names to that proxy, which must then refuse private addresses itself", WORKING},
+    {"egress-mb", SETTING_INTEGER, AT(egress.mb), "16384",
+     "What a sandbox may send to and receive from its hosts in all; 0 is no limit", WORKING, .most = 1e9},
+
     {"allowed-packages", SETTING_LIST, AT(allowed_packages), "pandas,numpy,matplotlib,seaborn,scikit-learn,scipy",
      "Python packages that a job may install, each with an optional version limit; * is any", WORKING,
      .operand = "NAME,..."},

@@ -82,6 +82,8 @@ class Result:
         self.error = _error(raw["error"])
         self.session_state: Literal["new", "kept", "restored", "restarted"] | None = raw["session_state"]
         self.lost: list[str] = raw.get("lost") or []
+        self.reached_hosts: list[str] = raw.get("reached_hosts") or []
+        self.refused_hosts: list[str] = raw.get("refused_hosts") or []
         self.checkpoint_error = _error(raw.get("checkpoint_error"))
         self.interpreter_lost: bool = raw["interpreter_lost"]
         self.artifacts_omitted: int = raw.get("artifacts_omitted", 0)

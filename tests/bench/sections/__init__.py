@@ -1,4 +1,5 @@
 """One module for each section, with a function run(bench)."""
 
 NAMES = ["cell", "load", "pool", "sessionless", "memory", "languages", "gateway", "failover", "fleet", "blocked"]
-NAMES += ["coding", "e2b", "ports", "scaling", "replay", "durable", "download", "backlog", "pods", "endurance"]
+NAMES += ["coding", "e2b", "ports", "egress", "scaling", "replay", "durable", "download", "backlog", "pods"]
+NAMES += ["endurance"]

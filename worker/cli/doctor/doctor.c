@@ -10,6 +10,7 @@
 #include "worker/cli/answer.h"
 #include "worker/cli/embedded.h"
 #include "worker/cli/terminal.h"
+#include "worker/egress/outbound.h"
 #include "worker/store/store.h"
 
 static struct doctor_flags { bool json, strict; } flags;
@@ -129,6 +130,29 @@ static void check_image(struct doctor *doctor) {
                       err.message);
 }
 
+/* It dials nothing. */
+static void check_egress(struct doctor *doctor) {
+    const struct settings *settings = doctor->settings;
+    struct upstreams upstreams;
+    struct error err;
+    bool valid =
+        upstreams_read(&upstreams, settings->egress.upstreams_file, &err) == 0 && outbound_check(settings, &err) == 0;
+    size_t covered = 0;
+    while (valid && covered < upstreams.count && hosts_cover(&settings->allowed_hosts, &upstreams.items[covered].host))
+        covered++;
+    if (!valid)
+        doctor_report(doctor, "egress", VERDICT_FAIL, "correct that setting, with which no worker starts", "%s",
+                      err.message);
+    else if (covered < upstreams.count)
+        doctor_report(doctor, "egress", VERDICT_WARN, "add it to --allowed-hosts", "no job may name the upstream %s",
+                      upstreams.items[covered].host.name);
+    else if (settings->allowed_hosts.count)
+        doctor_report(doctor, "egress", VERDICT_OK, NULL, "allowed hosts: %zu, upstreams: %zu, dialled %s",
+                      settings->allowed_hosts.count, upstreams.count,
+                      outbound_proxy(settings) ? "through a proxy" : "directly");
+    upstreams_clear(&upstreams);
+}
+
 static int examine(struct settings *settings, const struct text_list *arguments, uv_loop_t *loop, struct error *err) {
     struct doctor doctor = {.settings = settings, .loop = loop, .json = flags.json};
     if (settings->brokers) {
@@ -144,6 +168,7 @@ static int examine(struct settings *settings, const struct text_list *arguments,
     for (size_t i = 0; i < settings->allowed_backends.count; i++)
         if (strcmp(settings->allowed_backends.items[i], settings->backend) != 0)
             doctor_check_backend(&doctor, settings->allowed_backends.items[i]);
+    check_egress(&doctor);
     check_store(&doctor);
     uv_run(loop, UV_RUN_DEFAULT);
     const size_t *counts = doctor.counts;

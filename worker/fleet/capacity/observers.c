@@ -14,6 +14,7 @@ struct shared_link {
     char sandbox_id[sizeof((struct sandbox_ref){0}).id];
     struct link *link;
     bool ready;
+    bool has_hosts; /* Its programs reach them through this link if the owner is gone. */
     struct observer *observers;
     int64_t used_at_ms;
     UT_hash_handle hh;
@@ -85,6 +86,7 @@ bool observer_attach(struct observers *all, struct observer *observer, const str
         struct link_hello hello = {.options = options, .observer = true, .secret = all->tenant->secret};
         shared = memory_zeroed(sizeof *shared);
         shared->all = all;
+        shared->has_hosts = value_get(options, "hosts");
         memcpy(shared->sandbox_id, ref->id, sizeof shared->sandbox_id);
         shared->link = link_open(all->tenant->context->io.sandboxes, ref, &hello, &hooks, shared);
         HASH_ADD_STR(all->links, sandbox_id, shared);
@@ -112,7 +114,7 @@ void observer_detach(struct observer *observer) {
 void observers_tick(struct observers *all) {
     struct shared_link *shared, *next;
     HASH_ITER (hh, all->links, shared, next)
-        if (!shared->observers && clock_steady_ms() - shared->used_at_ms >= UNUSED_MAX_MS)
+        if (!shared->observers && !shared->has_hosts && clock_steady_ms() - shared->used_at_ms >= UNUSED_MAX_MS)
             disconnect(shared, NULL);
 }
 

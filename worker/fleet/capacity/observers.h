@@ -1,6 +1,7 @@
 /* Links to sessions' guests that leave their owners alone, for concurrent jobs and forwarded ports. Any worker that
  * reaches a sandbox may have one. All who observe a sandbox share one link, which is closed once it has long been
- * unused. It is apart from the owner's link, so that what travels on it delays no job. */
+ * unused, unless the sandbox has `hosts`. It is apart from the owner's link, so that what travels on it delays no job.
+ */
 #pragma once
 
 #include "worker/fleet/tenant.h"

@@ -27,6 +27,8 @@ static struct buffer encode_audit(struct task *task, const json_t *result) {
         "partition", task->record->place.partition, "offset", (json_int_t)task->record->place.offset, "worker",
         worker ? worker : task->tenant->context->worker_id, "backend", value_get(ran_on, "backend"), "image",
         value_get(ran_on, "image"), "sandbox", value_get(ran_on, "sandbox"));
+    json_object_update_new(audit, value_pack("{sO*sO*}", "hosts", value_get(result, "reached_hosts"), "refused_hosts",
+                                             value_get(result, "refused_hosts")));
     struct buffer encoded = {0};
     codec_encode(ENCODING_JSON, audit, &encoded);
     return encoded;

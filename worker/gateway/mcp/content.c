@@ -194,11 +194,16 @@ static void add_state(struct buffer *out, const json_t *result) {
         add_remark(out, "The interpreter was restarted: its variables are gone, and the files remain.");
     if (value_has_text(result, "session_state", "restarted"))
         add_remark(out, "The session had been lost, and is now empty.");
+    size_t i;
+    json_t *name;
+    json_array_foreach (value_get(result, "refused_hosts"), i, name) {
+        if (!i)
+            add_remark(out, "The sandbox was refused these hosts:");
+        buffer_printf(out, " %s", value_is_text(name) ? json_string_value(name) : "");
+    }
     if (!json_array_size(value_get(result, "lost")))
         return;
     add_remark(out, "The session was restored from a checkpoint without these variables and processes:");
-    size_t i;
-    json_t *name;
     json_array_foreach (value_get(result, "lost"), i, name)
         buffer_printf(out, " %s", value_is_text(name) ? json_string_value(name) : "");
 }

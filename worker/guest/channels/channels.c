@@ -11,14 +11,19 @@
 #include "common/base/clock.h"
 #include "common/base/memory.h"
 #include "common/wire/channel.h"
+#include "worker/guest/channels/egress.h"
 #include "worker/guest/io.h"
 
-#define CONNECT_MS 10000 /* On loopback, only a full backlog makes a connection wait. */
+#define CONNECT_MS 10000     /* On loopback, only a full backlog makes a connection wait. */
+#define WORKER_WAIT_MS 30000 /* For a connection to the proxy: long enough for another worker to adopt the job. */
+#define ACCEPT_PAUSE_MS 100
 #define SOCKET_BUFFER_BYTES (128 * 1024)
 
 struct loopback_channel {
-    struct connection *connection;
+    struct connection *connection; /* NULL while one for the proxy waits for a worker. */
     int64_t route;
+    bool proxied;
+    char *host; /* What a proxied one has reached, or NULL. */
     int fd, family;
     uint16_t port;
     int64_t connect_by_ms; /* 0 once it is open. */
@@ -37,9 +42,14 @@ static void send_frame(struct connection *connection, int64_t route, const char 
     connection_send(connection, frame);
 }
 
+/* A client of the proxy gets a reset if it has not had everything, or a download that is cut could look whole. */
 static void remove_channel(struct channels *channels, struct loopback_channel *channel) {
     DL_DELETE(channels->first, channel);
     channels->count--;
+    channels->proxied_count -= channel->proxied;
+    if (channel->proxied && channel->connection && (!channel->worker_ended || channel->unsent.len))
+        setsockopt(channel->fd, SOL_SOCKET, SO_LINGER, &(struct linger){.l_onoff = 1}, sizeof(struct linger));
+    free(channel->host);
     close_fd(&channel->fd);
     buffer_free(&channel->unsent);
     free(channel);
@@ -56,6 +66,13 @@ union address {
     struct sockaddr_in6 v6;
 };
 
+static void tune_socket(int fd) {
+    /* Linux would let each buffer grow to megabytes, which count as the sandbox's memory. */
+    setsockopt(fd, SOL_SOCKET, SO_SNDBUF, &(int){SOCKET_BUFFER_BYTES}, sizeof(int));
+    setsockopt(fd, SOL_SOCKET, SO_RCVBUF, &(int){SOCKET_BUFFER_BYTES}, sizeof(int));
+    setsockopt(fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+}
+
 /* Returns 0 if the connection is under way, and otherwise errno. */
 static int dial(struct loopback_channel *channel, int family) {
     union address to = {.v6 = {.sin6_family = AF_INET6, .sin6_port = htons(channel->port), .sin6_addr.s6_addr[15] = 1}};
@@ -67,10 +84,7 @@ static int dial(struct loopback_channel *channel, int family) {
     channel->fd = socket(family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
     if (channel->fd < 0)
         return errno;
-    /* Linux would let each buffer grow to megabytes, which count as the sandbox's memory. */
-    setsockopt(channel->fd, SOL_SOCKET, SO_SNDBUF, &(int){SOCKET_BUFFER_BYTES}, sizeof(int));
-    setsockopt(channel->fd, SOL_SOCKET, SO_RCVBUF, &(int){SOCKET_BUFFER_BYTES}, sizeof(int));
-    setsockopt(channel->fd, IPPROTO_TCP, TCP_NODELAY, &(int){1}, sizeof(int));
+    tune_socket(channel->fd);
     return connect(channel->fd, &to.any, sizeof to) == 0 || errno == EINPROGRESS ? 0 : errno;
 }
 
@@ -93,64 +107,123 @@ static bool is_connected(const struct loopback_channel *channel) {
     return ntohs(channel->family == AF_INET ? own.v4.sin_port : own.v6.sin6_port) != channel->port;
 }
 
-static void open_channel(struct channels *channels, struct connection *connection, int64_t route, int64_t port) {
-    if (port < 1 || port > UINT16_MAX || channels->count == CHANNELS_MAX) {
-        const char *reason = channels->count == CHANNELS_MAX ? "full" : "refused";
-        send_frame(connection, route, "channel_close", value_pack("{ss}", "reason", reason));
-        return;
-    }
+static struct loopback_channel *add_channel(struct channels *channels, int fd, int64_t wait_ms) {
     struct loopback_channel *channel = memory_zeroed(sizeof *channel);
-    *channel = (struct loopback_channel){.connection = connection,
-                                         .route = route,
-                                         .fd = -1,
-                                         .port = (uint16_t)port,
-                                         .connect_by_ms = clock_steady_ms() + CONNECT_MS,
-                                         .credit = CHANNEL_UP_WINDOW_BYTES,
-                                         .watch = -1};
+    *channel = (struct loopback_channel){
+        .fd = fd, .connect_by_ms = clock_steady_ms() + wait_ms, .credit = CHANNEL_UP_WINDOW_BYTES, .watch = -1};
     DL_APPEND(channels->first, channel);
     channels->count++;
+    return channel;
+}
+
+static void open_channel(struct channels *channels, struct connection *connection, int64_t route, int64_t port) {
+    bool full = channels->count - channels->proxied_count == CHANNELS_MAX;
+    if (port < 1 || port > UINT16_MAX || full) {
+        send_frame(connection, route, "channel_close", value_pack("{ss}", "reason", full ? "full" : "refused"));
+        return;
+    }
+    struct loopback_channel *channel = add_channel(channels, -1, CONNECT_MS);
+    channel->connection = connection;
+    channel->route = route;
+    channel->port = (uint16_t)port;
     dial_next(channels, channel);
 }
 
-/* What a server no longer takes is dropped, since its answer may still be there to read. */
-static void write_socket(struct loopback_channel *channel) {
+static void turn_away(int fd, int status, const char *reason) {
+    scoped_buffer struct buffer answer = {0};
+    buffer_printf(&answer,
+                  "HTTP/1.1 %d sandfleet: %s\r\nContent-Length: %zu\r\nConnection: close\r\n\r\nsandfleet: %s\n",
+                  status, reason, strlen(reason) + strlen("sandfleet: \n"), reason);
+    io_send(fd, &answer);
+    shutdown(fd, SHUT_WR);
+}
+
+static void accept_proxied(struct channels *channels, int64_t now_ms) {
+    scoped_fd int fd = accept4(channels->proxy_fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
+    if (fd < 0) {
+        if (errno != EAGAIN && errno != ECONNABORTED) /* It is short of descriptors or memory, and would spin. */
+            channels->accept_at_ms = now_ms + ACCEPT_PAUSE_MS;
+    } else if (channels->proxied_count == EGRESS_CHANNELS_MAX) {
+        scoped_text char *reason = text_format("a sandbox may have %d connections at once", EGRESS_CHANNELS_MAX);
+        turn_away(fd, 429, reason);
+    } else {
+        tune_socket(fd);
+        add_channel(channels, take_fd(&fd), WORKER_WAIT_MS)->proxied = true;
+        channels->proxied_count++;
+    }
+}
+
+static void offer_to_worker(struct channels *channels, struct loopback_channel *channel, int64_t now_ms) {
+    if (channels->proxy) {
+        channel->connection = channels->proxy;
+        channel->route = --channels->last_route;
+        channel->connect_by_ms = 0;
+        send_frame(channel->connection, channel->route, "channel_open",
+                   value_pack("{sI}", "spent", (json_int_t)channels->proxied_bytes));
+    } else if (now_ms >= channel->connect_by_ms) {
+        turn_away(channel->fd, 503, "no worker is connected to this sandbox");
+        remove_channel(channels, channel);
+    }
+}
+
+/* So a connection that outlasts a job is also in the record of the next that uses it. */
+static void note_traffic(struct channels *channels, const struct loopback_channel *channel, size_t len) {
+    channels->proxied_bytes += channel->proxied ? (int64_t)len : 0;
+    if (channel->host)
+        egress_note_reached(channel->host);
+}
+
+/* What a server no longer takes is dropped, since its answer may still be there to read. False if a client of the
+ * proxy has gone, whose download must not go on. */
+static bool write_socket(struct loopback_channel *channel) {
     size_t before = channel->unsent.len;
-    if (before && (io_send(channel->fd, &channel->unsent) < 0 || !channel->unsent.len))
+    bool broken = before && io_send(channel->fd, &channel->unsent) < 0;
+    if (broken && channel->proxied)
+        return false;
+    if (broken || !channel->unsent.len)
         buffer_free(&channel->unsent);
     if (channel->unsent.len < before)
         send_frame(channel->connection, channel->route, "channel_credit",
                    value_pack("{sI}", "bytes", (json_int_t)(before - channel->unsent.len)));
     if (channel->worker_ended && !channel->unsent.len)
         shutdown(channel->fd, SHUT_WR);
+    return true;
 }
 
-/* False if the worker broke the protocol. */
-static bool take_own_frame(struct loopback_channel *channel, const json_t *frame) {
+/* Returns why the channel must close, or NULL. */
+static const char *take_own_frame(struct channels *channels, struct loopback_channel *channel, const json_t *frame) {
     if (channel->connect_by_ms || value_has_text(frame, "type", "channel_open"))
-        return false;
+        return "protocol";
     if (value_has_text(frame, "type", "channel_data")) {
         size_t len;
         const char *bytes = value_bytes(value_get(frame, "data"), &len);
         if (channel->worker_ended || channel->unsent.len + len > CHANNEL_DOWN_WINDOW_BYTES)
-            return false;
+            return "protocol";
         buffer_append(&channel->unsent, bytes, len);
-        write_socket(channel);
+        note_traffic(channels, channel, len);
+        return write_socket(channel) ? NULL : "reset";
     } else if (value_has_text(frame, "type", "channel_credit")) {
         uint64_t bytes = (uint64_t)value_get_int(frame, "bytes", -1);
         if (bytes > CHANNEL_UP_WINDOW_BYTES - channel->credit)
-            return false;
+            return "protocol";
         channel->credit += bytes;
     } else if (value_has_text(frame, "type", "channel_end")) {
         channel->worker_ended = true;
-        write_socket(channel);
+        return write_socket(channel) ? NULL : "reset";
+    } else if (value_has_text(frame, "type", "channel_host")) {
+        text_replace(&channel->host, value_get_text(frame, "reached"));
+        note_traffic(channels, channel, 0);
+        if (value_get_text(frame, "refused"))
+            egress_note_refused(value_get_text(frame, "refused"));
     }
-    return true;
+    return NULL;
 }
 
 bool channels_take_frame(struct channels *channels, struct connection *connection, const json_t *frame) {
     if (strncmp(value_get_text(frame, "type"), "channel_", strlen("channel_")) != 0)
         return false;
     int64_t route = value_get_int(frame, "route", 0);
+    const char *reason;
     struct loopback_channel *channel = channels->first;
     while (channel && (channel->connection != connection || channel->route != route))
         channel = channel->next;
@@ -158,8 +231,8 @@ bool channels_take_frame(struct channels *channels, struct connection *connectio
         open_channel(channels, connection, route, value_get_int(frame, "port", 0));
     else if (channel && value_has_text(frame, "type", "channel_close"))
         remove_channel(channels, channel);
-    else if (channel && !take_own_frame(channel, frame))
-        fail(channels, channel, "protocol");
+    else if (channel && (reason = take_own_frame(channels, channel, frame)))
+        fail(channels, channel, reason);
     return true;
 }
 
@@ -167,9 +240,18 @@ static bool may_read(const struct loopback_channel *channel) {
     return channel->credit && !channel->socket_ended && !connection_is_congested(channel->connection);
 }
 
-void channels_watch(struct channels *channels, struct watches *watches) {
+void channels_watch(struct channels *channels, struct connection *proxy, struct watches *watches) {
     struct loopback_channel *channel;
+    channels->proxy = proxy;
+    if (channels->accept_at_ms)
+        watches_wake_at(watches, channels->accept_at_ms);
+    else
+        watches_add(watches, channels->proxy_fd, POLLIN);
     DL_FOREACH (channels->first, channel) {
+        if (!channel->connection) {
+            watches_wake_at(watches, proxy ? 0 : channel->connect_by_ms);
+            continue;
+        }
         int events =
             channel->connect_by_ms ? POLLOUT : (may_read(channel) ? POLLIN : 0) | (channel->unsent.len ? POLLOUT : 0);
         channel->watch = events ? (int)watches->count : -1;
@@ -185,6 +267,7 @@ static void read_socket(struct channels *channels, struct loopback_channel *chan
     ssize_t len = read(channel->fd, bytes, MIN(sizeof bytes, channel->credit));
     if (len > 0) {
         channel->credit -= (size_t)len;
+        note_traffic(channels, channel, (size_t)len);
         send_frame(channel->connection, channel->route, "channel_data",
                    value_pack("{so}", "data", value_binary(bytes, (size_t)len)));
         DL_DELETE(channels->first, channel);
@@ -198,10 +281,12 @@ static void read_socket(struct channels *channels, struct loopback_channel *chan
 }
 
 static void pump(struct channels *channels, struct loopback_channel *channel, int events, int64_t now_ms) {
-    if (!channel->connect_by_ms) {
-        if (events && channel->unsent.len)
-            write_socket(channel);
-        if (events & ~POLLOUT && may_read(channel))
+    if (!channel->connection) {
+        offer_to_worker(channels, channel, now_ms);
+    } else if (!channel->connect_by_ms) {
+        if (events && channel->unsent.len && !write_socket(channel))
+            fail(channels, channel, "reset");
+        else if (events & ~POLLOUT && may_read(channel))
             read_socket(channels, channel);
     } else if (events && is_connected(channel)) {
         channel->connect_by_ms = 0;
@@ -214,6 +299,10 @@ static void pump(struct channels *channels, struct loopback_channel *channel, in
 }
 
 void channels_pump(struct channels *channels, const struct watches *watches, int64_t now_ms) {
+    if (now_ms >= channels->accept_at_ms)
+        channels->accept_at_ms = 0;
+    if (channels->proxy_fd >= 0 && watches_readable(watches, channels->proxy_fd))
+        accept_proxied(channels, now_ms);
     struct loopback_channel *channel = channels->first;
     for (size_t left = channels->count; left; left--) { /* Counted, because one that sends moves to the end. */
         struct loopback_channel *next = channel->next;

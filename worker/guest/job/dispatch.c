@@ -4,6 +4,7 @@
 
 #include "common/base/clock.h"
 #include "common/base/memory.h"
+#include "worker/guest/channels/egress.h"
 #include "worker/guest/files/disk.h"
 #include "worker/guest/job/calls.h"
 #include "worker/guest/job/concurrent.h"
@@ -64,6 +65,7 @@ static void finish(struct job *job) {
     json_object_set(job->result.frame, "id", job->id);
     if (!job->concurrent)
         report_losses(job);
+    egress_report(job->result.frame, job->concurrent);
     json_t *live = programs_running_names(job->programs);
     if (live)
         json_object_set_new(job->result.frame, "live", live);
@@ -138,6 +140,7 @@ static void start_next(struct job *job, const json_t *run) {
     dispatch_forget(job);
     dispatch_start(job, run);
     headroom_begin_job();
+    egress_begin_job();
     job->headroom_enforcements = headroom_enforcements();
     job->count++;
     if (value_get(job->body, "session"))

@@ -19,11 +19,15 @@ static void write_stand_in(const struct sandbox *sandbox, const char *path) {
     const char *mark =
         must(memmem(file->start, (size_t)(file->end - file->start), SETTINGS_MARK, strlen(SETTINGS_MARK)));
     const char *rest = mark + strlen(SETTINGS_MARK);
-    bool online = value_get_flag(sandbox->options, "network");
-    scoped_text char *text =
-        text_format("%.*s%s %s%.*s", (int)(mark - file->start), file->start, sandbox->install_socket,
-                    online ? "online" : "offline", (int)(file->end - rest), rest);
-    if (io_write_all(fd, text, strlen(text)) < 0)
+    scoped_buffer struct buffer text = {0};
+    buffer_printf(&text, "%.*s%s %s", (int)(mark - file->start), file->start, sandbox->install_socket,
+                  value_get_flag(sandbox->options, "network") ? "online" : "offline");
+    size_t index;
+    const json_t *host;
+    json_array_foreach (value_get(sandbox->options, "hosts"), index, host) /* None has a space or a quote. */
+        buffer_printf(&text, " %s", value_is_text(host) ? json_string_value(host) : "");
+    buffer_append(&text, rest, (size_t)(file->end - rest));
+    if (io_write_all(fd, text.data, text.len) < 0)
         unlink(path);
 }
 

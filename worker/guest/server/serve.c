@@ -7,6 +7,7 @@
 #include "common/base/memory.h"
 #include "common/wire/frame.h"
 #include "worker/guest/channels/channels.h"
+#include "worker/guest/channels/egress.h"
 #include "worker/guest/checkpoint/transfer.h"
 #include "worker/guest/files/disk.h"
 #include "worker/guest/io.h"
@@ -43,6 +44,7 @@ struct server {
     int warming_fd; /* Gets the answer to `warm` once Python has started. */
     struct connection connections[MAX_CONNECTIONS], *owner;
     bool welcomed[MAX_CONNECTIONS]; /* As the owner, or as an observer. */
+    bool proxies[MAX_CONNECTIONS];  /* Its hello offered to take the connections to the proxy. */
     int64_t era, epoch, linger_ms, active_ms, orphaned_ms;
     bool ephemeral, stopping, dismissed;
 };
@@ -99,6 +101,7 @@ static void take_recall(struct server *server, struct connection *connection, co
 
 static void welcome(struct server *server, struct connection *connection, const json_t *hello) {
     server->welcomed[connection - server->connections] = true;
+    server->proxies[connection - server->connections] = value_get(hello, "egress");
     send_new(connection, value_pack("{sssisIsIsbso*}", "type", "welcome", "version", GUEST_PROTOCOL_VERSION, "epoch",
                                     (json_int_t)server->epoch, "count", (json_int_t)server->job.count, "running",
                                     server->job.state == JOB_RUNNING, "journal",
@@ -119,6 +122,7 @@ static void take_options(struct server *server, const json_t *frame) {
     if (server->sandbox.options)
         return;
     sandbox_take_options(&server->sandbox, frame);
+    server->channels.proxy_fd = egress_open(&server->sandbox, frame);
     installs_open(&server->sandbox);
     struct error ignored; /* The first job that needs Python reports it. */
     kernel_start(kernels_find(&server->kernels, "python"), &server->sandbox, &ignored);
@@ -323,6 +327,17 @@ static int64_t exit_ms(const struct server *server) {
     return server->dismissed ? 0 : idle_ms < orphan_ms ? idle_ms : orphan_ms;
 }
 
+/* The owner; or with none, an observer, so that spawned programs need not wait for the session's next job. */
+static struct connection *choose_proxy(struct server *server) {
+    struct connection *chosen = NULL;
+    for (size_t i = 0; i < MAX_CONNECTIONS; i++) {
+        struct connection *each = &server->connections[i];
+        if (server->welcomed[i] && server->proxies[i] && !each->ending && (!chosen || each == server->owner))
+            chosen = each;
+    }
+    return chosen;
+}
+
 static struct server the_server;
 
 /* A worker gives up a guest that is silent, and its pings wait until the turn is over. */
@@ -348,7 +363,7 @@ static void turn(struct server *server, int64_t now_ms) {
         connection_watch(&server->connections[i], &watches);
     kernels_watch(&server->kernels, &watches, now_ms);
     programs_watch(&server->programs, &watches, now_ms);
-    channels_watch(&server->channels, &watches);
+    channels_watch(&server->channels, choose_proxy(server), &watches);
     dispatch_watch(&server->job, &watches);
     installs_watch(&watches);
     concurrent_watch(&server->concurrent, &watches);
@@ -426,6 +441,7 @@ int serve(const struct config *given, struct error *err) {
     gvisor_shield_guest();
     kernels_init(&server->kernels);
     kernels_find(&server->kernels, "python")->forked_fd = (int)config->kernel_fd;
+    server->channels.proxy_fd = -1;
     server->programs.sandbox = &server->sandbox;
     job_init(&server->job, &server->sandbox, &server->kernels, &server->programs);
     server->concurrent.current = &server->job;

@@ -2,8 +2,10 @@
  * and bounded, and no unknown field is copied. */
 #include <string.h>
 
+#include "common/base/host.h"
 #include "common/base/text.h"
 #include "common/base/utf8.h"
+#include "common/wire/channel.h"
 #include "worker/run/result/draft.h"
 #include "worker/run/result/media_type.h"
 
@@ -126,6 +128,20 @@ static void read_measures(struct reading *reading) {
         json_t *name = bounded_text(value_get(reading->frame, "interpreter"), LABEL_MAX_BYTES, "");
         json_object_set_new(reading->result, "ran_on", value_pack("{so}", "interpreter", name));
     }
+}
+
+static void read_hosts(struct reading *reading, const char *field) {
+    const json_t *given = value_get(reading->frame, field);
+    if (!json_is_array(given))
+        return;
+    json_t *hosts = must(json_array());
+    for (size_t i = 0; i < json_array_size(given) && i < EGRESS_REPORTED_MAX; i++) {
+        json_t *item = json_array_get(given, i);
+        struct host host;
+        if (value_is_text(item) && host_parse(&host, json_string_value(item), json_string_length(item)) && host.port)
+            json_array_append(hosts, item);
+    }
+    json_object_set_new(reading->result, field, hosts);
 }
 
 static int read_long_stream(struct reading *reading, enum draft_text text, const json_t *stream, struct error *err) {
@@ -256,6 +272,8 @@ int draft_read(struct draft *draft, json_t *frame, const struct draft_order *ord
     if (read_outcome(&reading, order, err) < 0)
         return -1;
     read_measures(&reading);
+    read_hosts(&reading, "reached_hosts");
+    read_hosts(&reading, "refused_hosts");
     read_artifacts(&reading); /* First, so that they have the first claim on `data`. */
     if (read_stream(&reading, TEXT_STDOUT, err) < 0 || read_stream(&reading, TEXT_STDERR, err) < 0)
         return -1;

@@ -164,6 +164,10 @@ static void show_state(struct run_output *output, const json_t *result) {
         remark(output, text_format("the session was restored from a checkpoint%s%s", lost.len ? ", without " : "",
                                    lost.len ? lost.data : ""));
     }
+    size_t index;
+    const json_t *host;
+    json_array_foreach (value_get(result, "refused_hosts"), index, host)
+        remark(output, text_format("the sandbox was refused %s", value_is_text(host) ? json_string_value(host) : ""));
     if (value_get(result, "session") && value_get_flag(result, "interpreter_lost"))
         remark(output, text_copy("the interpreter was lost: the session's variables are gone, and its files remain"));
 }

@@ -17,7 +17,8 @@ import sys
 from collections.abc import Sequence
 from typing import Any
 
-SOCKET, _, NETWORK = "@SETTINGS@".partition(" ")  # The guest fills this in.
+SETTINGS = "@SETTINGS@"  # The guest fills this in.
+SOCKET, NETWORK, *HOSTS = SETTINGS.split()
 FOLDER = os.path.dirname(os.path.realpath(__file__))
 STATE = os.path.dirname(FOLDER)
 DRIVER = f"{STATE}/drivers/python"
@@ -51,7 +52,7 @@ def load_real() -> Any:
 def main(arguments: Sequence[str]) -> None:
     if sys.path[0] in ("", os.getcwd()):  # As in pip, so that a stray random.py breaks nothing.
         del sys.path[0]
-    left = load_command().main([*arguments], SOCKET, f"{STATE}/packages", HAS_REAL, NETWORK == "online")
+    left = load_command().main([*arguments], SOCKET, f"{STATE}/packages", HAS_REAL, NETWORK == "online", HOSTS)
     # The image is read-only, so pip installs into the home folder, and can break nothing.
     for name in "PIP_BREAK_SYSTEM_PACKAGES", "PIP_DISABLE_PIP_VERSION_CHECK":
         os.environ.setdefault(name, "1")

@@ -6,6 +6,7 @@
 
 from __future__ import annotations
 
+import importlib
 import io
 import os
 import re
@@ -192,18 +193,34 @@ def shell(command: str, names: dict[str, Any], capture: bool = False) -> list[st
     return done.stdout.decode(errors="replace").splitlines() if capture else None
 
 
-def pip(line: str, names: dict[str, Any]) -> None:
-    from . import installs, packages, pip_command
+def _run_images_pip(words: list[str], failure: str) -> None:
+    from . import packages
 
-    line, _, following = line.partition("&&")
-    words = shlex.split(PIP_OUTPUT.sub("", _expand(PIP_INSTALL.sub("", line, count=1), names)), comments=True)
+    command = shlex.join([sys.executable, "-m", "pip", "install", *words])
+    shell(f"PIP_BREAK_SYSTEM_PACKAGES=1 {command}", {})
+    if job.namespace["_exit_code"]:
+        raise packages.InstallError(f"{failure}; see its output")
+
+
+def _install(words: list[str]) -> None:
+    from . import installs, packages, pip_command, pip_index
+
+    may_run_pip = not job.guarded() and job.options.get("subprocesses") is not False
+    if may_run_pip and pip_index.is_within(job.options.get("hosts") or [], words):
+        _run_images_pip(words, "pip could not install from its index")
+        importlib.invalidate_caches()
+        job.run_package_hooks()
+        return
     request = pip_command.Request(words, may_read_files=job.options.get("filesystem") is not False)
     if request.paths and job.guarded():
         raise packages.InstallError("paths are refused in a session with allowed_imports or filesystem: false")
     if options := pip_command.install(request, installs.fetch):
-        shell(shlex.join([sys.executable, "-m", "pip", "install", *words, *options]), {})
-        if job.namespace["_exit_code"]:
-            raise packages.InstallError("pip could not install from the files in the sandbox; see its output")
+        _run_images_pip(words + options, "pip could not install from the files in the sandbox")
+
+
+def pip(line: str, names: dict[str, Any]) -> None:
+    line, _, following = line.partition("&&")
+    _install(shlex.split(PIP_OUTPUT.sub("", _expand(PIP_INSTALL.sub("", line, count=1), names)), comments=True))
     if following.strip():
         command(following, names)
 

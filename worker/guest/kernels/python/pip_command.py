@@ -1,6 +1,7 @@
 """pip's command line, for `%pip install` in a cell and for the stand-in ../pip/pip.py in any other process.
 
-Packages that are asked for by name come from the fleet. What lies in the sandbox is left to the image's pip.
+Packages that are asked for by name come from the fleet. What lies in the sandbox is left to the image's pip, and so
+is an install whose index is among the sandbox's `hosts`.
 """
 
 from __future__ import annotations
@@ -17,7 +18,7 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from . import packages, wheels
+from . import packages, pip_index, wheels
 from .packages import InstallError
 
 FILES_MAX_COUNT = 100  # Of requirements, which may include one another.
@@ -185,7 +186,9 @@ def _answer_without_pip(command: str, arguments: list[str]) -> None:
         raise InstallError("this image has no pip, so there are only install by name, uninstall, list, freeze and show")
 
 
-def _run(arguments: list[str], socket_name: str, folder: str, has_pip: bool, online: bool) -> list[str]:
+def _run(
+    arguments: list[str], socket_name: str, folder: str, has_pip: bool, online: bool, hosts: list[str]
+) -> list[str]:
     at = 0
     while at < len(arguments) and arguments[at].startswith("-"):
         at += 2 if arguments[at] in WITH_VALUE else 1
@@ -201,6 +204,8 @@ def _run(arguments: list[str], socket_name: str, folder: str, has_pip: bool, onl
             return [command, *sorted(request.options & NO_VALUE), *others]
         for name in others:
             print(f"WARNING: Skipping {name} as this session did not install it.", file=sys.stderr)
+    elif pip_index.is_within(hosts, rest):
+        return arguments
     else:
         try:
             options = _install_from_process(Request(rest), socket_name, folder)
@@ -215,11 +220,13 @@ def _run(arguments: list[str], socket_name: str, folder: str, has_pip: bool, onl
     sys.exit()
 
 
-def main(arguments: list[str], socket_name: str, folder: str, has_pip: bool, online: bool) -> list[str]:
+def main(
+    arguments: list[str], socket_name: str, folder: str, has_pip: bool, online: bool, hosts: list[str]
+) -> list[str]:
     """Exits, or returns the arguments for the image's pip."""
     if sys.prefix != sys.base_prefix and os.access(sys.prefix, os.W_OK):
         folder = sysconfig.get_path("purelib")
     try:
-        return _run(arguments, socket_name, folder, has_pip, online)
+        return _run(arguments, socket_name, folder, has_pip, online, hosts)
     except (InstallError, OSError, zipfile.BadZipFile) as error:
         sys.exit(f"ERROR: {error}")

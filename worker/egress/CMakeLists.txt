@@ -1,0 +1,1 @@
+sandfleet_library(egress LINKS wire net offload sandbox)

@@ -1,0 +1,18 @@
+/* Dials for the proxy: a checked address or an upstream, directly or through the operator's own proxy. */
+#pragma once
+
+#include "common/base/address.h"
+#include "common/base/settings.h"
+#include "common/net/duplex.h"
+#include "worker/egress/heads.h"
+
+/* --egress-proxy, or else the usual variables, or NULL. It may hold a password. */
+const char *outbound_proxy(const struct settings *settings);
+int outbound_check(const struct settings *settings, struct error *err); /* ERROR_INVALID names a bad setting. */
+
+/* Whether the worker must resolve the host and check its addresses before outbound_dial(). */
+bool outbound_needs_addresses(const struct settings *settings, const struct destination *destination);
+/* If it is given addresses, it resolves nothing and dials no other. */
+struct duplex *outbound_dial(uv_loop_t *loop, const struct settings *settings, const struct destination *destination,
+                             const struct address *addresses, size_t count, const struct duplex_hooks *hooks,
+                             void *arg);
