@@ -114,7 +114,7 @@ class LateInstalls:
 
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> Any:
-        if path is not None or not run_package_hooks():
+        if path is not None or hasattr(sys.path, "is_temporary") or not run_package_hooks():
             return None
         specs = (finder.find_spec(name, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))
         return next(filter(None, specs), None)
@@ -145,6 +145,7 @@ def has_ipython() -> bool:
 def start_ipython() -> Any:
     """Returns the module ipython.py. Importing IPython, here or in a cell, is what starts its shell."""
     if not ipython:
+        run_package_hooks()  # Or LateInstalls would add to the path below, which is dropped.
         path = sys.path
         sys.path = [entry for entry in path if is_library(f"{entry}/")]  # It must not find a cell's own parso.py.
         try:

@@ -27,11 +27,17 @@ machinery = sys.modules["_frozen_importlib_external"]
 remembered: dict[str, bytes] = {}  # This folder's files, for a template's forks, which have another /tmp.
 
 
+class TemporaryPath(list[str]):
+    """Stands in for sys.path while the kernel imports for itself. What is added to it is lost."""
+
+    is_temporary = True
+
+
 def kernel_import(name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> ModuleType:
     if level or name in sys.modules:
         return plain_import(name, globals, locals, fromlist, level)
     path = sys.path
-    sys.path = [*STANDARD_LIBRARY, *path]
+    sys.path = TemporaryPath([*STANDARD_LIBRARY, *path])
     try:
         return plain_import(name, globals, locals, fromlist, level)
     finally:
