@@ -170,6 +170,7 @@ def test_bad_settings_stop_a_worker_and_the_doctor_says_why(new_fleet, tmp_path)
         (["--hosts", "a.test", "--allowed-hosts", "b.test"], "a.test is more than --allowed-hosts allows"),
         (["--hosts", "a.test", "--network"], "must not come with --network"),
         (["--egress-proxy", f"http://me:{SECRET}@[/"], "--egress-proxy: expected a URL"),
+        (["--egress-proxy", f"ftp://me:{SECRET}@site.test"], "--egress-proxy: expected a URL"),
         (["--egress-proxy", "none", "--egress-proxy-resolves"], "needs --egress-proxy"),
     ]:
         done = fleet.command("worker", *flags)

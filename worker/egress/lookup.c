@@ -12,13 +12,13 @@
 
 struct lookup {
     struct lookup_queue *queue; /* NULL once that has been cleared. */
-    looked_up_fn *done;         /* NULL once cancelled. A thread cannot be stopped, so it keeps its place. */
+    looked_up_fn *done;
     void *arg;
     bool running;
     struct lookup *prev, *next;
 
     /* The thread has these. */
-    const atomic_bool *stopping;
+    atomic_bool cancelled; /* A thread cannot be stopped, so one that is running keeps its place. */
     struct host host;
     struct address addresses[LOOKUP_MAX_ADDRESSES];
     size_t count;
@@ -33,7 +33,7 @@ static void resolve(void *arg) {
         *strchrnul(++name, ']') = '\0';
     hints.ai_flags |= lookup->host.is_address ? AI_NUMERICHOST : 0;
     (void)snprintf(port, sizeof port, "%d", lookup->host.port);
-    lookup->code = *lookup->stopping ? EAI_AGAIN : getaddrinfo(name, port, &hints, &found);
+    lookup->code = lookup->cancelled ? EAI_AGAIN : getaddrinfo(name, port, &hints, &found);
     for (const struct addrinfo *each = found; each && lookup->count < LOOKUP_MAX_ADDRESSES; each = each->ai_next) {
         if (each->ai_family != AF_INET && each->ai_family != AF_INET6)
             continue;
@@ -62,7 +62,7 @@ static void on_resolved(void *arg) {
         DL_DELETE(lookup->queue->lookups, lookup);
         start_due(lookup->queue);
     }
-    if (lookup->done)
+    if (!lookup->cancelled)
         lookup->done(lookup->arg, lookup->addresses, lookup->count,
                      gai_strerror(lookup->code ? lookup->code : EAI_NONAME));
     free(lookup);
@@ -70,8 +70,7 @@ static void on_resolved(void *arg) {
 
 struct lookup *lookup_start(struct lookup_queue *queue, const struct host *host, looked_up_fn *done, void *arg) {
     struct lookup *lookup = memory_zeroed(sizeof *lookup);
-    *lookup = (struct lookup){
-        .queue = queue, .done = done, .arg = arg, .stopping = threads_stopping(queue->threads), .host = *host};
+    *lookup = (struct lookup){.queue = queue, .done = done, .arg = arg, .host = *host};
     DL_APPEND(queue->lookups, lookup);
     start_due(queue);
     return lookup;
@@ -80,7 +79,7 @@ struct lookup *lookup_start(struct lookup_queue *queue, const struct host *host,
 void lookup_cancel(struct lookup *lookup) {
     if (!lookup)
         return;
-    lookup->done = NULL;
+    lookup->cancelled = true;
     if (lookup->running)
         return;
     DL_DELETE(lookup->queue->lookups, lookup);
@@ -90,7 +89,7 @@ void lookup_cancel(struct lookup *lookup) {
 void lookup_queue_clear(struct lookup_queue *queue) {
     struct lookup *lookup;
     DL_FOREACH (queue->lookups, lookup) {
-        assert(!lookup->done);
+        assert(lookup->cancelled);
         lookup->queue = NULL;
     }
     queue->lookups = NULL;

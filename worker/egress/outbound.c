@@ -18,16 +18,26 @@ const char *outbound_proxy(const struct settings *settings) {
     return proxy && strcmp(proxy, "none") != 0 ? proxy : NULL;
 }
 
+/* libcurl would otherwise quote the URL, with its password, in the error of each dial. */
+static bool is_proxy_url(const char *text) {
+    static const char *const schemes[] = {"http", "https", "socks5", "socks5h", NULL};
+    CURLU *url = must(curl_url());
+    char *scheme = NULL;
+    bool valid = curl_url_set(url, CURLUPART_URL, text, CURLU_NON_SUPPORT_SCHEME | CURLU_GUESS_SCHEME) == CURLUE_OK &&
+                 curl_url_get(url, CURLUPART_SCHEME, &scheme, 0) == CURLUE_OK && header_is_among(scheme, schemes);
+    curl_free(scheme);
+    curl_url_cleanup(url);
+    return valid;
+}
+
 int outbound_check(const struct settings *settings, struct error *err) {
     const char *proxy = outbound_proxy(settings);
     if (!proxy && settings->egress.proxy_resolves)
         return error_set(err, ERROR_INVALID, "--egress-proxy-resolves needs --egress-proxy");
-    if (!proxy || !settings->egress.proxy)
-        return 0;
-    CURLU *url = must(curl_url());
-    CURLUcode code = curl_url_set(url, CURLUPART_URL, proxy, CURLU_NON_SUPPORT_SCHEME);
-    curl_url_cleanup(url);
-    return code == CURLUE_OK ? 0 : error_set(err, ERROR_INVALID, "--egress-proxy: expected a URL, or none");
+    if (proxy && (settings->egress.proxy || settings->allowed_hosts.count) && !is_proxy_url(proxy))
+        return error_set(err, ERROR_INVALID, "%s: expected a URL of http, https, socks5 or socks5h",
+                         settings->egress.proxy ? "--egress-proxy" : "https_proxy, http_proxy or all_proxy");
+    return 0;
 }
 
 bool outbound_needs_addresses(const struct settings *settings, const struct destination *destination) {
