@@ -127,7 +127,7 @@ def session(new_session):
 def gateway_fleet(services):
     """A fleet of one worker with two gateways: `open` has no keys, and `keyed` has alice's and bob's."""
     with Fleet(services, "bwrap", allow_writable=True) as fleet:
-        fleet.start_worker()
+        fleet.start_worker(listen="127.0.0.1:0")
         fleet.open, fleet.keyed = Gateway(fleet), Gateway(fleet, ["alice", "bob"])
         yield fleet
 

@@ -263,8 +263,9 @@ static int take_headers(struct upload *upload, const struct exchange *exchange, 
                *coding = exchange_header(exchange, "Content-Encoding");
     if (coding && strcasecmp(coding, "identity") != 0 && strcasecmp(coding, "gzip") != 0)
         return error_set(err, ERROR_INVALID, "Content-Encoding: must be gzip or identity");
-    if (coding && strcasecmp(coding, "gzip") == 0)
-        upload->is_gzip = must(inflateInit2(&upload->gzip, GZIP_WINDOW_BITS) == Z_OK ? upload : NULL);
+    upload->is_gzip = coding && strcasecmp(coding, "gzip") == 0;
+    if (upload->is_gzip && inflateInit2(&upload->gzip, GZIP_WINDOW_BITS) != Z_OK)
+        abort(); /* Out of memory. */
     if (type && strncasecmp(type, "multipart/form-data", strlen("multipart/form-data")) == 0)
         return multipart_open(&upload->form, type, err) < 0 ? -1 : take_metadata(upload, exchange, err);
     if (!type || strncasecmp(type, "application/octet-stream", strlen("application/octet-stream")) != 0)
