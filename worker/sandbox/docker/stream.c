@@ -284,7 +284,10 @@ static void stream_close(struct stream *base) {
 struct stream *docker_connect(struct site *site, const struct sandbox_ref *ref, const struct stream_hooks *hooks,
                               void *arg) {
     struct docker_stream *stream = memory_zeroed(sizeof *stream);
-    *stream = (struct docker_stream){.stream = {stream_write, stream_unsent_bytes, stream_close, stream_begin_job},
+    *stream = (struct docker_stream){.stream = {.write = stream_write,
+                                                .unsent_bytes = stream_unsent_bytes,
+                                                .close = stream_close,
+                                                .begin_job = stream_begin_job},
                                      .docker = (struct docker_site *)site,
                                      .ref = *ref,
                                      .hooks = hooks,

@@ -190,7 +190,10 @@ static void stream_close(struct stream *base) {
 struct stream *inbox_stream_open(struct backend_context *context, const char *folder, const struct stream_hooks *hooks,
                                  void *arg) {
     struct inbox_stream *stream = memory_zeroed(sizeof *stream);
-    *stream = (struct inbox_stream){.stream = {stream_write, stream_unsent_bytes, stream_close, stream_begin_job},
+    *stream = (struct inbox_stream){.stream = {.write = stream_write,
+                                               .unsent_bytes = stream_unsent_bytes,
+                                               .close = stream_close,
+                                               .begin_job = stream_begin_job},
                                     .context = context,
                                     .folder = text_copy(folder),
                                     .hooks = hooks,

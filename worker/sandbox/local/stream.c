@@ -68,7 +68,10 @@ struct stream *local_stream_open(struct backend_context *context, const char *fo
                                  void *arg) {
     static const struct duplex_hooks duplex_hooks = {.data = on_data, .ended = on_ended};
     struct local_stream *stream = memory_zeroed(sizeof *stream);
-    *stream = (struct local_stream){.stream = {stream_write, stream_unsent_bytes, stream_close, stream_begin_job},
+    *stream = (struct local_stream){.stream = {.write = stream_write,
+                                               .unsent_bytes = stream_unsent_bytes,
+                                               .close = stream_close,
+                                               .begin_job = stream_begin_job},
                                     .context = context,
                                     .folder = text_copy(folder),
                                     .hooks = hooks,
