@@ -306,7 +306,7 @@ static const struct field job_fields[] = {
     {"concurrent", rule_flag, .ops = FILE_OPS | OP_BIT(OP_SPAWN) | OP_BIT(OP_LIST_INTERPRETERS), LEVEL_2},
     {"process", rule_name, .ops = STARTS_PROGRAM | OP_BIT(OP_PROCESS), NAME_SIZE},
     {"pid", rule_integer, ON_PROCESS, .least = 1, .most = NUMBER_MAX},
-    {"kill_after_s", rule_real, OPTIONAL(OP_SPAWN), .least = 0.001, .most = NUMBER_MAX},
+    {"kill_after_s", rule_real, .ops = STARTS_PROGRAM, .least = 0.001, .most = NUMBER_MAX},
     {"hold_output_s", rule_real, OPTIONAL(OP_SPAWN), .most = NUMBER_MAX},
     {"allow_setsid", rule_flag, OPTIONAL(OP_SPAWN)},
     {"terminal", rule_record, .ops = OP_BIT(OP_SPAWN) | OP_BIT(OP_PROCESS), .inner = terminal_fields},

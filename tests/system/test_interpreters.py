@@ -17,7 +17,10 @@ def start(session, name, **fields):
 
 
 def names(session, **fields):
-    return [each["interpreter"] for each in session.ok(op="list_interpreters", **fields)["value"]]
+    """Of the named ones, which follow the languages' own."""
+    listed = [each["interpreter"] for each in session.ok(op="list_interpreters", **fields)["value"]]
+    assert listed[:4] == ["python", "bash", "javascript", "r"]
+    return listed[4:]
 
 
 def error_of(session, **job):
@@ -58,13 +61,13 @@ def test_restart_stop_and_reset(session):
     session.ok(op="restart_interpreter", interpreter="python")
     assert error_of(session, code="x") == ("error", "NameError")
     gate = Gate(session)
-    assert names(session, concurrent=True) == ["python", "a"]
+    assert names(session, concurrent=True) == ["a"]
     gate.finish()
     session.ok(op="stop_interpreter", interpreter="a")
     assert error_of(session, code="1", interpreter="a") == ("rejected", "InterpreterNotFound")
     start(session, "a", language="bash")
     session.ok(op="reset", keep_files=True)
-    assert names(session) == ["python"]
+    assert names(session) == []
 
 
 def test_one_that_dies_starts_again_even_without_its_folder(session):
@@ -75,7 +78,7 @@ def test_one_that_dies_starts_again_even_without_its_folder(session):
     start(session, "unused", language="bash")
     session.ok(op="suspend")
     assert session.ok(op="open")["lost"] == ["a: rows"]
-    assert names(session) == ["python", "a", "unused"]
+    assert names(session) == ["a", "unused"]
 
 
 @pytest.mark.parametrize("backend", ["bwrap"])
@@ -83,6 +86,8 @@ def test_refusals_leave_no_interpreter(session, new_session):
     begin = {"op": "start_interpreter"}
     assert error_of(session, **begin, interpreter="bash") == ("rejected", "InterpreterExists")
     assert error_of(session, **begin, interpreter="a", cwd="absent") == ("rejected", "FileNotFound")
+    session.ok(op="make_folder", path="locked", mode="000")
+    assert error_of(session, **begin, interpreter="a", cwd="locked") == ("rejected", "InvalidPath")
     for op in "restart_interpreter", "stop_interpreter":
         assert error_of(session, op=op, interpreter="a") == ("rejected", "InterpreterNotFound")
     for number in range(32):

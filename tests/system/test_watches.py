@@ -105,3 +105,16 @@ def test_events_outlive_a_worker(new_fleet):
     fleet.start_worker()
     sh(session, "mkdir after")
     assert watch.until("create after") == ["create before", "create after"]
+
+
+@pytest.mark.parametrize("backend", ["bwrap"])
+def test_it_knows_how_far_it_was_read_and_can_have_a_time_limit(session):
+    watch = Watch(session)
+    sh(session, "mkdir a")
+    watch.read()
+    first = watch.offset
+    sh(session, "mkdir b")
+    watch.read()
+    assert session.ok(op="process", process="w", stdout_offset=10**15)["value"]["read_offset"] == first
+    brief = Watch(session, "brief", kill_after_s=0.01)
+    assert (brief.read(), brief.last["value"]["timed_out"]) == ([], True)

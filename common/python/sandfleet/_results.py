@@ -59,6 +59,7 @@ class Artifact:
     data: bytes | None = field(repr=False)
     cut_from: int | None = None  # The size of the whole, if this is only its start.
     executable: bool = False
+    is_value: bool = False
 
 
 class Result:
@@ -104,6 +105,7 @@ class Result:
             data=None if raw.get("data") is None else base64.b64decode(raw["data"]),
             cut_from=raw.get("cut_from"),
             executable=raw.get("executable", False),
+            is_value=raw.get("is_value", False),
         )
 
     def ref(self, name: str) -> Artifact | None:

@@ -1,5 +1,7 @@
 #include "worker/guest/job/interpreter_ops.h"
 
+#include <errno.h>
+#include <fcntl.h>
 #include <string.h>
 
 #include "common/base/memory.h"
@@ -31,6 +33,9 @@ static int add(struct job *job) {
                            name);
     if (command_find_cwd(job, &cwd) < 0)
         return -1;
+    if (cwd && faccessat(AT_FDCWD, cwd, X_OK, AT_EACCESS) < 0)
+        return failure_set(&job->failure, "rejected", "InvalidPath", "cwd: cannot enter '%.300s': %s", cwd,
+                           strerror(errno));
     if (!kernels_add(job->kernels, name, language, cwd))
         return failure_set(&job->failure, "rejected", "TooManyInterpreters",
                            "the session has %d named interpreters, which is the limit: stop one first",
@@ -78,11 +83,18 @@ enum progress interpreter_ops_stop(struct job *job) {
     return STEP_OVER;
 }
 
+static bool is_available(const struct kernel *kernel) {
+    if (kernel->name || kernel->state != KERNEL_DOWN)
+        return true;
+    scoped_text char *program = language_find_program(kernel->language, &(struct error){0});
+    return program;
+}
+
 enum progress interpreter_ops_list(struct job *job) {
     scoped_json json_t *list = must(json_array());
     for (const struct kernel *kernel = job->kernels->items; kernel < job->kernels->items + job->kernels->count;
          kernel++)
-        if (kernel->language && (kernel->name || kernel->state != KERNEL_DOWN))
+        if (kernel->language && is_available(kernel))
             json_array_append_new(list, describe(job, kernel));
     result_set_value(&job->result, list);
     return STEP_OVER;

@@ -34,6 +34,7 @@ static json_t *with_state(const struct program *program, json_t *map) {
     if (program->watched) {
         json_object_del(map, "pid");
         json_object_set(map, "watch", program->watched);
+        json_object_set_new(map, "read_offset", json_integer(program->asked[0]));
     }
     if (program->signal)
         json_object_set_new(map, "signal", json_integer(program->signal));

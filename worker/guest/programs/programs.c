@@ -212,12 +212,17 @@ int programs_start_watch(struct programs *programs, json_t *name, const json_t *
     program->argv = must(json_array());
     program->watched = folder_watch_path(watch);
     program->watch = watch;
+    if (duration_ms(fields, "kill_after_s"))
+        program->kill_at_ms = clock_steady_ms() + duration_ms(fields, "kill_after_s");
     program->running = true;
     add(programs, program);
     return 0;
 }
 
-static void end_watch(struct program *program) {
+/* signal is 0 if its folder has gone. */
+static void end_watch(struct program *program, int signal) {
+    program->signal = signal;
+    program->exit_code = signal ? 128 + signal : 0;
     folder_watch_close(program->watch);
     program->watch = NULL;
     program->running = false;
@@ -261,7 +266,7 @@ void program_resize(const struct program *program, const json_t *terminal) {
 /* A signal that has a key goes where the key would send it, so that it stops a shell's command and not the shell. */
 void program_signal(struct program *program, int number) {
     if (program->watch)
-        end_watch(program);
+        end_watch(program, number);
     if (!program->running)
         return; /* Its number may be another's by now. */
     bool has_key = number == SIGINT || number == SIGQUIT || number == SIGTSTP;
@@ -300,7 +305,7 @@ static void keep_output(struct programs *programs, struct output *output, const 
 static void read_events(struct programs *programs, struct program *program) {
     scoped_buffer struct buffer lines = {0};
     if (!folder_watch_read(program->watch, &lines))
-        end_watch(program);
+        end_watch(program, 0);
     keep_output(programs, &program->outputs[0], lines.data, lines.len);
 }
 
@@ -327,7 +332,7 @@ static void find_group(struct program *program, int64_t now_ms) {
 }
 
 static bool is_limited(const struct program *program) {
-    return program->running && program->group && program->kill_at_ms && !program->timed_out;
+    return program->running && !program_is_starting(program) && program->kill_at_ms && !program->timed_out;
 }
 
 void programs_watch(const struct programs *programs, struct watches *watches, int64_t now_ms) {

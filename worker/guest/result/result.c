@@ -165,6 +165,8 @@ static void take_display_part(struct result *result, struct blob blob) {
         media_type = "application/octet-stream";
     json_t *content = blobs_content(&result->blobs, blob);
     json_object_set_new(content, "media_type", json_string(media_type));
+    if (value_get_flag(result->part, "is_value"))
+        json_object_set_new(content, "is_value", json_true());
     json_object_set_new(
         content, "path",
         json_sprintf("display/%zu.%s", json_array_size(result->displays) + 1, extension_of(media_type)));

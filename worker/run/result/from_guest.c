@@ -243,6 +243,8 @@ static bool read_artifact(struct reading *reading, const json_t *entry, json_t *
     struct payload *payload = draft_add(reading->draft, path, media_type, content.data, content.size);
     if (value_get_flag(entry, "executable"))
         json_object_set_new(payload->artifact, "executable", json_true());
+    if (stated && value_get_flag(entry, "is_value"))
+        json_object_set_new(payload->artifact, "is_value", json_true());
     if (stated)
         count_against_parts(reading, payload, content.blob);
     else /* Sparse files and hard links can be larger than the disk that they are on. */

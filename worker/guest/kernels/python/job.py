@@ -53,11 +53,12 @@ class Job:
         if self.interrupted and get_ident() == MAIN_THREAD:
             raise KeyboardInterrupt
 
-    def send_part(self, name: str, media_type: str, data: bytes) -> None:
+    def send_part(self, name: str, media_type: str, data: bytes, **more: object) -> None:
         if self.running and not channel.in_forked_child():
             count = self.request["count"]
             channel.send(
-                channel.line_of(type="part", count=count, name=name, size=len(data), media_type=media_type), data
+                channel.line_of(type="part", count=count, name=name, size=len(data), media_type=media_type, **more),
+                data,
             )
 
     def set_value(self, encoded: bytes) -> None:

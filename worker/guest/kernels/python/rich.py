@@ -21,6 +21,7 @@ RICH_FORMS = (
 BINARY_FORMS = ("image/png", "image/jpeg", "image/gif", "image/webp", "application/pdf")
 
 _displayed: WeakKeyDictionary[Any, int] = WeakKeyDictionary()  # The hash of each figure's latest PNG.
+_is_value = False  # What is being sent is a form of the cell's last value.
 
 
 def send(media_type: str, data: object) -> bool:
@@ -36,7 +37,7 @@ def send(media_type: str, data: object) -> bool:
         return False
     if channel.in_forked_child():
         job.warn("What a child process displays is not returned. Save it to a file.")
-    job.current.send_part("display", media_type, data)
+    job.current.send_part("display", media_type, data, is_value=_is_value)
     return True
 
 
@@ -87,11 +88,16 @@ def publish_figures() -> None:
 
 def publish_last(value: Any) -> None:
     """A cell's last value."""
+    global _is_value
     if _is_figure(value) and "matplotlib.pyplot" in sys.modules:
         sys.modules["matplotlib.pyplot"].close(value)  # Or the end of the cell would draw it again.
     elif _displays_itself(value) and not job.ipython and job.has_ipython():
         job.start_ipython()
-    publish(value)
+    _is_value = True
+    try:
+        publish(value)
+    finally:
+        _is_value = False
 
 
 def publish(value: Any) -> None:
