@@ -207,6 +207,7 @@ static struct route_counts *counts_of(struct gateway *gateway, const struct rout
 static void on_ended(void *arg, struct exchange *exchange, int status) {
     struct gateway *gateway = arg;
     struct request *request = exchange_data(exchange);
+    e2b_note_end(request);
     submission_abandon(&request->submission);
     view_abandon(request->query);
     if (request->in_mcp)

@@ -125,6 +125,7 @@ void files_send_artifact(struct request *request, const json_t *artifact);
 const struct route_table *e2b_open(struct request *request); /* NULL unless the request is for E2B's API. */
 bool e2b_is_for_sandbox(const struct request *request);
 bool e2b_authenticate(struct request *request); /* Such a request, which has a token. False if it has answered. */
+void e2b_note_end(struct request *request);     /* Of any request, before it lets go of its job. */
 void e2b_close(struct e2b_call *call);          /* Takes it, or NULL. */
 
 /* ports/proxy.c */

@@ -55,6 +55,11 @@ bool e2b_needs_stream(struct request *request) {
     return request->e2b->protocol == E2B_STREAM;
 }
 
+int64_t e2b_header_number(const struct request *request, const char *name) {
+    const char *text = exchange_header(request->exchange, name);
+    return text && strlen(text) <= 9 && !text[strspn(text, "0123456789")] ? strtoll(text, NULL, 10) : 0;
+}
+
 void e2b_answer(struct request *request, json_t *message) {
     request_send(request, 200, message);
     json_decref(message);
@@ -88,10 +93,11 @@ bool e2b_refuse_failure(struct request *request, const struct client_reply *resu
     static const struct {
         const char *cause; /* An error's name or, failing that, a status. */
         int status;
-    } statuses[] = {{"FileNotFound", 404},     {"ProcessNotFound", 404},  {"CommandNotFound", 400},
-                    {"TooManyProcesses", 429}, {"UserSandboxLimit", 429}, {"StdinClosed", 412},
-                    {"DiskFull", 507},         {"InputTooLarge", 507},    {"rejected", 400},
-                    {"unavailable", 503},      {"interrupted", 503}};
+    } statuses[] = {{"FileNotFound", 404},        {"ProcessNotFound", 404}, {"InterpreterNotFound", 404},
+                    {"TooManyInterpreters", 429}, {"CommandNotFound", 400}, {"TooManyProcesses", 429},
+                    {"UserSandboxLimit", 429},    {"StdinClosed", 412},     {"DiskFull", 507},
+                    {"InputTooLarge", 507},       {"rejected", 400},        {"unavailable", 503},
+                    {"interrupted", 503}};
     if (value_has_text(result->body, "status", "ok"))
         return false;
     const char *message = value_get_text(value_get(result->body, "error"), "message");
@@ -250,6 +256,13 @@ void e2b_submit(struct request *request, json_t *job, result_fn *on_result) {
     send_job(request, job, on_update);
 }
 
+void e2b_send_and_forget(struct request *request, json_t *job) {
+    json_object_update_missing_new(job, value_pack("{ss}", "session", request->e2b->id));
+    dispatcher_submit(request->gateway->dispatcher, request->identity, request->trace, job, ENCODING_MSGPACK, NULL,
+                      NULL, NULL);
+    json_decref(job);
+}
+
 static void on_loaded(void *arg, const struct store_chunk *chunk, const struct error *err) {
     struct request *request = arg;
     scoped_text char *bytes = err ? NULL : memory_copy(chunk->bytes, chunk->len);
@@ -297,6 +310,11 @@ void e2b_load_value(struct request *request, const struct client_reply *result, 
         e2b_load(request, value_get(result->body, "value_ref"), on_value_bytes);
     else
         on_value(request, value_get(result->body, "value"));
+}
+
+void e2b_note_end(struct request *request) {
+    if (request->e2b && request->e2b->on_ended)
+        request->e2b->on_ended(request);
 }
 
 void e2b_close(struct e2b_call *call) {

@@ -28,6 +28,7 @@ struct e2b_call {
     void (*free_state)(void *state);
     result_fn *on_event;   /* Gets a job's events. May be NULL. */
     request_fn *on_paused; /* Answers if a job finds the sandbox paused. NULL is as if it were gone. */
+    request_fn *on_ended;  /* Runs when the exchange has ended, before its job is abandoned. May be NULL. */
     int64_t patience_ms;   /* For how long a job is sent again, on request->timer, while the fleet is unavailable. */
 
     struct e2b_search *search; /* For the sandbox of a signed URL. */
@@ -45,6 +46,8 @@ void e2b_fail_missing(struct request *request); /* The sandbox does not exist, o
 bool e2b_refuse_failure(struct request *request, const struct client_reply *result); /* Answers unless it is `ok`. */
 bool e2b_has_error(const struct client_reply *result, const char *name);
 
+/* 0 unless the header is a positive number of at most nine digits. */
+int64_t e2b_header_number(const struct request *request, const char *name);
 /* Reads the one message of a unary call or of a server's stream, and keeps it in request->kept. */
 void e2b_read(struct request *request, e2b_json_fn *on_message);
 void e2b_answer(struct request *request, json_t *message); /* Takes it. Answers a unary call, or any other with 200. */
@@ -56,6 +59,7 @@ bool e2b_needs_stream(struct request *request); /* Answers and returns false if 
 /* Takes the job, and runs it in the sandbox, which must exist and be running, or else be one that resumes by itself.
  * on_result gets any other result, and may run before this returns. Every other outcome is answered. */
 void e2b_submit(struct request *request, json_t *job, result_fn *on_result);
+void e2b_send_and_forget(struct request *request, json_t *job); /* Takes it. Nothing waits for its result. */
 /* Looks the sandbox up in Redis, and answers if there is none. The session is in the form of view_session(). */
 void e2b_find(struct request *request, e2b_json_fn *on_session);
 bool e2b_is_owned(const struct identity *identity, const json_t *session); /* And not lost. */

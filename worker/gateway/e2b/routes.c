@@ -45,11 +45,20 @@ static const struct route envd_routes[] = {
     {"POST", "/filesystem.Filesystem/MakeDir", e2b_route_make_folder, false},
     {"POST", "/filesystem.Filesystem/Move", e2b_route_move, false},
     {"POST", "/filesystem.Filesystem/Remove", e2b_route_remove, false},
+    {"POST", "/filesystem.Filesystem/WatchDir", e2b_route_watch, false},
+    {"POST", "/filesystem.Filesystem/CreateWatcher", e2b_route_create_watcher, false},
+    {"POST", "/filesystem.Filesystem/GetWatcherEvents", e2b_route_poll_watcher, false},
+    {"POST", "/filesystem.Filesystem/RemoveWatcher", e2b_route_remove_watcher, false},
     {"*", "/{path}", e2b_route_not_offered, false},
 };
 
 static const struct route interpreter_routes[] = {
     {"GET", "/health", e2b_route_health, false},
+    {"POST", "/execute", e2b_route_execute, false},
+    {"POST", "/contexts", e2b_route_create_context, false},
+    {"GET", "/contexts", e2b_route_list_contexts, false},
+    {"POST", "/contexts/{id}/restart", e2b_route_restart_context, false},
+    {"DELETE", "/contexts/{id}", e2b_route_remove_context, false},
     {"*", "/{path}", e2b_route_not_offered, false},
 };
 

@@ -27,6 +27,7 @@ request_fn e2b_route_health, e2b_route_start, e2b_route_follow, e2b_route_list_p
 request_fn e2b_route_resize, e2b_route_close_stdin, e2b_route_send_input, e2b_route_stream_input;
 request_fn e2b_route_stat, e2b_route_list_folder, e2b_route_make_folder, e2b_route_move, e2b_route_remove;
 request_fn e2b_route_download, e2b_route_upload;
+request_fn e2b_route_watch, e2b_route_create_watcher, e2b_route_poll_watcher, e2b_route_remove_watcher;
 
 /* Finds the program that a message's `process` selects, and lends the fields that name it in a job. */
 void e2b_select(struct request *request, const json_t *message, e2b_json_fn *on_selected);
@@ -39,10 +40,18 @@ json_t *e2b_terminal_of(const json_t *message);   /* Its `pty`, as a job's `term
 json_t *e2b_path(const struct request *request, const char *path);
 /* A file op as envd does it: with root's rights, for the request's user, and beside any cell. path may be NULL. */
 json_t *e2b_file_job(const struct request *request, const char *op, json_t *path); /* Takes the path. */
+/* The same for the path in that field of the call's message. NULL if it has answered. */
+json_t *e2b_file_job_for(struct request *request, const char *op, const char *field);
 /* Each takes an entry with details. */
 json_t *e2b_entry(const json_t *entry); /* As E2B's EntryInfo. */
 json_t *e2b_metadata_of(const json_t *entry);
 const char *e2b_name_of(const json_t *entry);
+
+/* interpreter/: the code interpreter. */
+request_fn e2b_route_execute, e2b_route_create_context, e2b_route_list_contexts, e2b_route_restart_context;
+request_fn e2b_route_remove_context;
+
+const char *e2b_language_of(struct request *request, const json_t *body); /* As a job's. NULL if it has answered. */
 
 /* signed.c. A request for /files may have a signature in place of a token. */
 bool e2b_is_signed(const struct request *request);

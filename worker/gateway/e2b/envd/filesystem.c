@@ -69,8 +69,7 @@ json_t *e2b_entry(const json_t *entry) {
         "isSymlink", value_has_text(entry, "type", "symlink") ? json_true() : NULL, "metadata", e2b_metadata_of(entry));
 }
 
-/* NULL if it has answered. */
-static json_t *job_for(struct request *request, const char *op, const char *field) {
+json_t *e2b_file_job_for(struct request *request, const char *op, const char *field) {
     const char *path = value_get_text(request->kept, field);
     if (path ? strlen(path) == json_string_length(value_get(request->kept, field)) : !value_get(request->kept, field))
         return e2b_file_job(request, op, e2b_path(request, path));
@@ -79,7 +78,7 @@ static json_t *job_for(struct request *request, const char *op, const char *fiel
 }
 
 static void submit_for_path(struct request *request, const char *op, result_fn *on_result) {
-    json_t *job = job_for(request, op, "path");
+    json_t *job = e2b_file_job_for(request, op, "path");
     if (job)
         e2b_submit(request, job, on_result);
 }
@@ -109,8 +108,8 @@ void e2b_route_make_folder(struct request *request) {
 }
 
 static void move(struct request *request, json_t *message) {
-    scoped_json json_t *destination = job_for(request, "move_file", "destination");
-    json_t *job = destination ? job_for(request, "move_file", "source") : NULL;
+    scoped_json json_t *destination = e2b_file_job_for(request, "move_file", "destination");
+    json_t *job = destination ? e2b_file_job_for(request, "move_file", "source") : NULL;
     if (!job)
         return;
     json_object_set(job, "to", value_get(destination, "path"));
@@ -149,7 +148,7 @@ static void on_listed(struct request *request, const struct client_reply *result
 
 static void list_folder(struct request *request, json_t *message) {
     int64_t depth = value_get_int(message, "depth", 0);
-    json_t *job = job_for(request, "list_files", "path");
+    json_t *job = e2b_file_job_for(request, "list_files", "path");
     if (!job)
         return;
     depth = depth == 0 ? 1 : depth < DEPTH_MAX ? depth : DEPTH_MAX;

@@ -131,15 +131,9 @@ static void on_output(struct request *request, const struct client_reply *result
     }
 }
 
-/* 0 unless the header is a positive number of at most nine digits. */
-static int64_t header_number(const struct request *request, const char *name) {
-    const char *text = exchange_header(request->exchange, name);
-    return text && strlen(text) <= 9 && !text[strspn(text, "0123456789")] ? strtoll(text, NULL, 10) : 0;
-}
-
 static bool open_follower(struct request *request, bool is_start) {
-    int64_t timeout_ms = header_number(request, "Connect-Timeout-Ms");
-    int64_t interval_s = header_number(request, "Keepalive-Ping-Interval");
+    int64_t timeout_ms = e2b_header_number(request, "Connect-Timeout-Ms");
+    int64_t interval_s = e2b_header_number(request, "Keepalive-Ping-Interval");
     struct follower *follower = request->e2b->state = memory_zeroed(sizeof *follower);
     request->e2b->free_state = free_follower;
     *follower = (struct follower){.wait_s = interval_s ? MIN(interval_s, WAIT_MAX_S) : WAIT_MAX_S,
@@ -184,7 +178,7 @@ static void start(struct request *request, json_t *message) {
     json_t *env = value_pack("{ss*ss*}", "USER", user, "LOGNAME", user);
     json_object_update(env, variables);
     json_t *terminal = e2b_terminal_of(message);
-    int64_t timeout_ms = header_number(request, "Connect-Timeout-Ms");
+    int64_t timeout_ms = e2b_header_number(request, "Connect-Timeout-Ms");
     json_t *job = value_pack("{sssb sososs*so* so*sbsb siso*so}", "op", "spawn", "concurrent", true, "argv", argv,
                              "env", env, "run_as", user, "cwd", cwd || user ? e2b_path(request, cwd) : NULL, "terminal",
                              terminal, "close_stdin", !terminal && json_is_false(value_get(message, "stdin")),
