@@ -77,6 +77,18 @@ def engine():
 
 
 @functools.cache
+def with_accounts():
+    """The minimal image with adduser and ps."""
+    return _debian("accounts", ["bash", "coreutils", "python3", "adduser", "procps"])
+
+
+@functools.cache
+def with_compilers():
+    """The minimal image with gcc, g++ and pytest."""
+    return _debian("compilers", ["bash", "coreutils", "python3", "g++", "python3-pytest"])
+
+
+@functools.cache
 def standard():
     """What deploy/images/sandbox.Dockerfile builds."""
     lines = (ROOT / "deploy/images/sandbox.packages").read_text().splitlines()

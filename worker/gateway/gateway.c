@@ -34,6 +34,7 @@ static const struct route routes[] = {
     {"GET", "/v1/artifacts", route_download_artifact, false},
     {"POST", "/v1/artifacts", route_upload_artifact, false},
     {"POST", "/workspace/se/execute_code/{session}", route_execute_code, false},
+    {"POST", "/run_code", route_run_code, false},
     {"POST", "/mcp", route_mcp, false},
     {"GET", "/health", route_health, true},
     {"GET", "/ready", route_ready, true},
@@ -208,6 +209,7 @@ static void on_ended(void *arg, struct exchange *exchange, int status) {
     struct gateway *gateway = arg;
     struct request *request = exchange_data(exchange);
     e2b_note_end(request);
+    code_run_close(request);
     submission_abandon(&request->submission);
     view_abandon(request->query);
     if (request->in_mcp)

@@ -82,6 +82,7 @@ struct request {
     struct store_upload *upload;
     int port; /* Set before the route runs only at a port's own origin. */
     struct proxy *proxy;
+    struct code_run *code_run;
     struct e2b_call *e2b; /* Set if the request is for E2B's API. */
     json_t *kept;         /* What a route keeps from one callback to the next. */
     struct holding connection, transfer;
@@ -127,6 +128,9 @@ bool e2b_is_for_sandbox(const struct request *request);
 bool e2b_authenticate(struct request *request); /* Such a request, which has a token. False if it has answered. */
 void e2b_note_end(struct request *request);     /* Of any request, before it lets go of its job. */
 void e2b_close(struct e2b_call *call);          /* Takes it, or NULL. */
+
+/* run_code/route.c */
+request_fn route_run_code, code_run_close;
 
 /* ports/proxy.c */
 void proxy_close(struct proxy *proxy); /* Takes it, or NULL. */
