@@ -29,6 +29,7 @@ NO_TELEMETRY = {
     "LANGSMITH_TRACING": "false",
     "LITELLM_LOCAL_MODEL_COST_MAP": "True",
     "LOGFIRE_SEND_TO_LOGFIRE": "false",
+    "MSWEA_SILENT_STARTUP": "1",
     "OPENAI_AGENTS_DISABLE_TRACING": "1",
     "OTEL_SDK_DISABLED": "true",
 }
@@ -90,13 +91,14 @@ class PythonEnvironment:
         return cached(f"framework-{self.name}", (PYTHON, RELEASED_BEFORE, self.requirements), build)
 
     def call(self, program, *arguments, cwd, env=None, timeout=600):
-        """Runs one of its programs, such as python, and returns the CompletedProcess."""
+        """Runs one of its programs, such as python, or any by its absolute path. Returns the CompletedProcess."""
         paths = {"PATH": f"{self.directory}/bin:{os.environ['PATH']}", "PYTHONPATH": ROOT / "common/python"}
         return _run_offline([self.directory / "bin" / program, *arguments], cwd, paths | (env or {}), timeout)
 
     def run(self, script, *arguments, cwd, env=None, timeout=600):
-        """Returns what the script printed. It must exit 0."""
-        return _output(self.call("python", script, *arguments, cwd=cwd, env=env, timeout=timeout))
+        """Returns what the script printed. It is Python unless its name ends in .sh, and must exit 0."""
+        interpreter = ["/bin/bash", "-euo", "pipefail"] if str(script).endswith(".sh") else ["python"]
+        return _output(self.call(*interpreter, script, *arguments, cwd=cwd, env=env, timeout=timeout))
 
     def pytest(self, *arguments, cwd, env=None, timeout=900):
         """Runs a suite without this project's pytest settings and fixtures. The requirements must include pytest."""
@@ -149,3 +151,7 @@ class NodeEnvironment:
 
 LANGCHAIN = PythonEnvironment("langchain", "langchain-e2b==0.0.6", "langchain-tests==1.1.9", "e2b==2.68.0")
 PYDANTIC_AI = PythonEnvironment("pydantic-ai", "pydantic-ai-harness[e2b]==0.81.0", "pytest==9.2.0", "e2b==2.68.0")
+INSPECT = PythonEnvironment("inspect", "inspect-ai==0.3.299", "pytest==9.2.0")
+HARBOR = PythonEnvironment("harbor", "harbor==0.26.0")
+MINI_SWE_AGENT = PythonEnvironment("mini-swe-agent", "mini-swe-agent==2.4.6")
+SANDBOX_FUSION = PythonEnvironment("sandbox-fusion", "sandbox-fusion==0.3.7")
