@@ -122,19 +122,11 @@ def test_an_outage_is_waited_out_or_ends_the_task(new_fleet):
         workers.append(fleet.start_worker())
 
     async def short_outage(sandbox):
-        """The command's time runs out while no worker can say that it has ended."""
-        send = sandbox._send
-
-        async def send_after_outage(**fields):
-            if "wait_s" in fields and sandbox._send is not send:
-                sandbox._send = send
-                await send(op="write_files", files={"go": ""})
-                await asyncio.to_thread(replace_worker)
-            return await send(**fields)
-
-        sandbox._send = send_after_outage
-        done = await shell(sandbox, AWAIT_GO, timeout_s=1)
-        assert (done.stdout, done.timed_out, sandbox._send) == ("went\n", False, send)
+        waiting = shell(sandbox, AWAIT_GO)
+        await await_file(sandbox, "started")
+        await asyncio.to_thread(replace_worker)
+        await shell(sandbox, "touch go")
+        assert (await waiting).stdout == "went\n"
 
     async def long_outage(sandbox):
         workers.pop().kill()

@@ -25,14 +25,14 @@ from pydantic import BaseModel, ConfigDict
 from .._asyncio import AsyncClient
 from .._encoding import new_name
 from .._errors import JobError, SandfleetError
-from .._process import END, PAUSE_S, WAIT_MAX_S
+from .._process import END, WAIT_MAX_S
 from .._results import Result
 
 T = TypeVar("T")
 
 OUTPUT_MAX = 4 << 20  # What a sandbox keeps of a stream.
 READ_LEAST_BYTES = 16 << 10  # Of one read, while there is more.
-INLINE_MAX_BYTES = 100_000  # Of a command's arguments, and of its input. More goes through a file.
+INLINE_MAX_BYTES = 100_000  # Of a command's arguments, and of its input. More is uploaded.
 INLINE_MAX_ARGUMENTS = 4000
 COMMANDS_MAX = 48  # A sandbox runs 64 programs and 64 concurrent jobs at once.
 CONNECTIONS_MAX = 1024  # Each running command holds one.
@@ -180,7 +180,7 @@ class TaskSandbox:
             opened = await self._send(op="open")
             if not opened.ok:
                 raise self._fail(f"the fleet refused the task's sandbox: {_cause(opened)}")
-            probe = await self._run_inline(["/bin/sh", "-c", "pwd"], b"", None, run_as=user)
+            probe = await self.run(["/bin/sh", "-c", "pwd"])
             if probe.exit_code:
                 raise self._fail(f"/bin/sh does not run in the task's sandbox: {probe.stderr}")
             self.workdir = probe.stdout.removesuffix("\n")
@@ -220,71 +220,61 @@ class TaskSandbox:
     ) -> Completed:
         """Past its time limit, or when the caller is cancelled, the command's process group is killed."""
         user = self._user(user)
+        files: list[dict[str, Any]] = []
         try:
             if len(argv) > INLINE_MAX_ARGUMENTS or sum(len(word.encode()) for word in argv) > INLINE_MAX_BYTES:
-                script = await self._stage(f'command -p rm -f "$0"; exec {shlex.join(argv)}\n'.encode(), user)
-                argv = ["/bin/sh", script]
-            if len(stdin) > INLINE_MAX_BYTES:
-                path, stdin = await self._stage(stdin, user), b""
+                script = f'command -p rm -f "$0"; exec {shlex.join(argv)}\n'
+                argv = ["/bin/sh", await self._stage(script.encode(), user, files)]
+            # The input is there before the command starts, so an outage cannot use up its time limit.
+            if stdin:
+                path = await self._stage(stdin, user, files)
                 argv = ["/bin/sh", "-c", 'exec <"$0"; command -p rm -f "$0"; exec "$@"', path, *argv]
         except JobError as error:
             return Completed(EXIT_CANNOT_RUN, "", _cause(error.result), started=False)
-        folder = self._absolute(cwd) if cwd else None
+        fields = {"argv": list(argv), "files": files or None, "cwd": self._absolute(cwd) if cwd else None}
         async with self._turns:
-            return await self._run_inline(argv, stdin, timeout_s, cwd=folder, env=env or None, run_as=user)
+            return await self._spawn(**fields, env=env or None, run_as=user, kill_after_s=timeout_s or None)
 
-    async def _stage(self, content: bytes, user: str | int | None) -> str:
+    async def _stage(self, content: bytes, user: str | int | None, files: list[dict[str, Any]]) -> str:
+        """The path of a temporary file with that content. A small one is added to the job's `files`."""
         path = f"/tmp/.sandfleet-{new_name()}"
+        if len(content) <= INLINE_MAX_BYTES:
+            files.append({"path": path, "data": content, "mode": "600"})
+            return path
         with tempfile.NamedTemporaryFile() as file:
             await asyncio.to_thread(Path(file.name).write_bytes, content)
             await self.upload(file.name, path, user)
         return path
 
-    async def _run_inline(self, argv: Sequence[str], stdin: bytes, timeout_s: float | None, **fields: Any) -> Completed:
+    async def _spawn(self, **fields: Any) -> Completed:
         name = self._free_names.pop() if self._free_names else new_name()
         try:
-            spawned = await self._send(op="spawn", argv=list(argv), process=name, **fields)
+            spawned = await self._send(op="spawn", process=name, close_stdin=True, allow_setsid=True, **fields)
             if not spawned.ok:
                 return Completed(spawned.exit_code or EXIT_CANNOT_RUN, "", _cause(spawned), started=False)
-            completed = await self._follow(name, stdin, timeout_s)
+            completed = await self._follow(name)
         except asyncio.CancelledError:
-            # `wait_s` covers a spawn that is still on its way.
+            # `wait_s` covers a spawn that is still on its way, and that its own cancel came too late for.
             past_all = {"stdout_offset": END, "stderr_offset": END}
             self._session.submit(op="process", process=name, signal="KILL", wait_s=WAIT_MAX_S, **past_all)
             raise
         self._free_names.append(name)
         return completed
 
-    async def _follow(self, name: str, stdin: bytes, timeout_s: float | None) -> Completed:
+    async def _follow(self, name: str) -> Completed:
         stdout, stderr = _Tail("stdout"), _Tail("stderr")
-
-        async def act(**fields: Any) -> Result:
+        reads_left = OUTPUT_MAX // READ_LEAST_BYTES  # After its end, for what it left in the background may write on.
+        while True:
             offsets = {"stdout_offset": stdout.offset, "stderr_offset": stderr.offset}
-            result = await self._send(op="process", process=name, **offsets, **fields)
-            if result.value is None:
+            result = await self._send(op="process", process=name, wait_s=WAIT_MAX_S, **offsets)
+            if not result.ok:
                 raise self._fail(_cause(result))
             stdout.add(result)
             stderr.add(result)
-            return result
-
-        while (result := await act(data=stdin or None, close_stdin=True)).error and result.error.name == "StdinFull":
-            await asyncio.sleep(PAUSE_S)
-        # The clock starts once the input is there, and only a read that was sent after the deadline can show that the
-        # command has missed it. So a slow or absent fleet never turns into a command's timeout.
-        deadline = time.monotonic() + (timeout_s or float("inf"))
-        timed_out = False
-        while result.value["running"]:
-            left_s = deadline - time.monotonic()
-            result = await act(wait_s=WAIT_MAX_S if timed_out else min(max(left_s, 0), WAIT_MAX_S))
-            if left_s <= 0 and result.value["running"] and not timed_out:
-                timed_out = True
-                result = await act(signal="KILL")
-        # Bounded, because what the command left in the background may go on writing.
-        for _ in range(OUTPUT_MAX // READ_LEAST_BYTES):
-            if not result.value["more"]:
-                break
-            result = await act()
-        return Completed(result.value["exit_code"], str(stdout), str(stderr), timed_out)
+            state = result.value
+            reads_left -= not state["running"]
+            if not state["running"] and not (state["more"] and reads_left):
+                return Completed(state["exit_code"], str(stdout), str(stderr), state.get("timed_out", False))
 
     async def read(self, path: str, max_bytes: int, user: str | int | None = None) -> bytes:
         """The start of a file. Like upload() and save(), it raises a JobError for a failure that is the task's."""
