@@ -9,17 +9,23 @@
 
 static const struct backend_row rows[] = {BACKEND_TABLE(AS_ROW)};
 
+static const struct backend_row *find(const char *name) {
+    for (size_t i = 0; i < COUNT_OF(rows); i++)
+        if (strcmp(rows[i].name, name) == 0)
+            return &rows[i];
+    return NULL;
+}
+
 const struct backend_row *backend_table_row(const char *name) {
-    size_t i = 0;
-    while (i < COUNT_OF(rows) && strcmp(rows[i].name, name) != 0)
-        i++;
-    assert(i < COUNT_OF(rows));
-    return &rows[i];
+    const struct backend_row *row = find(name);
+    assert(row);
+    return row;
 }
 
 bool backend_table_always_proves(const char *name) {
-    for (size_t i = 0; i < COUNT_OF(rows); i++)
-        if (strcmp(rows[i].name, name) == 0)
-            return rows[i].always_proof;
-    return false;
+    return find(name) && find(name)->always_proof;
+}
+
+bool backend_table_has_snapshots(const char *name) {
+    return find(name) && find(name)->snapshots;
 }

@@ -24,6 +24,7 @@ struct backend_row {
     /* Options that it can never enforce, so a job that states one is rejected. NULL ends the list. */
     const char *unenforceable[4];
     bool always_proof; /* Its guests listen on a network, so even a default one admits workers by proof. */
+    bool snapshots;    /* It can save and restore a whole sandbox. */
 };
 
 /* It is a macro so that the names can also be joined into text, and into symbols, at compile time. */
@@ -34,7 +35,7 @@ struct backend_row {
         .unenforceable = {"disk_mb", "max_processes"})                                                                 \
     ROW(kubernetes, .title = "Kubernetes", .images = IMAGE_REGISTRY, .default_image = DEFAULT_IMAGE,                   \
         .unenforceable = {"max_processes"}, .always_proof = true)                                                      \
-    ROW(gvisor, .title = "gVisor", .images = IMAGE_DIRECTORY, .default_image = HOST_IMAGE)
+    ROW(gvisor, .title = "gVisor", .images = IMAGE_DIRECTORY, .default_image = HOST_IMAGE, .snapshots = true)
 
 #define BACKEND_NAME_AFTER_BAR(name, ...) "|" #name
 #define BACKEND_NAME_AFTER_COMMA(name, ...) ", " #name
@@ -44,3 +45,4 @@ struct backend_row {
 /* The name must be in the table, as one from the settings or from a valid job is. */
 const struct backend_row *backend_table_row(const char *name);
 bool backend_table_always_proves(const char *name); /* Any name will do, as one that a later release stored. */
+bool backend_table_has_snapshots(const char *name); /* Likewise. */

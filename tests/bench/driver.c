@@ -4,6 +4,7 @@
  *   job         Its code or argv holds {n}, and must end its output with n + 1 on a line. Each job gets another n.
  *   echoed      The job is a `process` instead, which types a key and must read it back. The output's size so far.
  *   expect      Members that each result must have.
+ *   silent      The jobs print nothing, and need only succeed.
  *   sessions    Names, taken in turn. None means sessionless jobs.
  *   count       How many jobs.
  *   in_flight   At most so many at once. Each result sends the next job.
@@ -88,6 +89,8 @@ static bool is_right(const json_t *result, int64_t n) {
         if (!json_equal(expected, json_object_get(result, name)))
             return false;
     }
+    if (value_get_flag(order.body, "silent"))
+        return value_has_text(result, "status", "ok");
     scoped_text char *answer = text_format("%" PRId64 "\n", n + 1);
     const char *last = output && *output ? memrchr(output, '\n', strlen(output) - 1) : NULL;
     return value_has_text(result, "status", "ok") && output && strcmp(last ? last + 1 : output, answer) == 0;

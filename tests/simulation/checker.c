@@ -122,7 +122,9 @@ static void check_state(const struct entry *entry, struct belief *belief) {
     } else if (strcmp(found, "restarted") == 0 && job->session->durable && belief->state && !belief->unsaved) {
         sim_violation("j%d found its durable session empty", job->number);
     }
-    if (restored != (json_array_size(value_get(entry->reply, "lost")) > 0))
+    const char *sandbox = value_get_text(value_get(entry->reply, "ran_on"), "sandbox");
+    bool may_be_whole = restored && has(SNAPSHOTS) && guest_named(sandbox)->from_snapshot;
+    if (!may_be_whole && restored != (json_array_size(value_get(entry->reply, "lost")) > 0))
         sim_violation("j%d says %s, and its `lost` does not agree", job->number, found);
     bool saves = job->kind != KIND_HISTORY || !belief->state;
     bool failed = value_get(entry->reply, "checkpoint_error") || is_named(entry, "CheckpointFailed");

@@ -41,7 +41,12 @@ void node_start(void *sites) {
         .sites = sites, .images = sim_keep(json_array()), .generation = -1, .lacked_room_at_ms = sim.now_ms};
     (void)snprintf(node->id, sizeof node->id, "w%d", (int)sim.node_count++);
     void *port = node;
-    struct fleet_io io = {.settings = &sim.settings, .redis = port, .producer = port, .sandboxes = port, .store = port};
+    struct fleet_io io = {.settings = &sim.settings,
+                          .redis = port,
+                          .producer = port,
+                          .sandboxes = port,
+                          .checkpoints = port,
+                          .store = port};
     node->fleet = fleet_open(&io, node->id);
     backlog_set_intake(fleet_backlog(node->fleet, 0), port);
     sim_trace("%s starts on %s", node->id, json_string_value(json_array_get(sites, 0)));

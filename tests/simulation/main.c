@@ -22,7 +22,7 @@ static const char *const trait_names[TRAIT_COUNT] = {
     "short_idle",    "repeats",    "signals",    "poison",        "durable",        "scattered",    "unhealthy",
     "low_memory",    "caps",       "rollback",   "two_primaries", "slow_listing",   "lost_acks",    "old_guests",
     "short_journal", "forgery",    "skewed",     "flood",         "capped",         "nested",       "rare_images",
-    "silent",        "crowded",    "concurrent"};
+    "silent",        "crowded",    "concurrent", "snapshots"};
 
 static void drop(enum trait trait) {
     sim.traits &= ~((uint64_t)1 << trait);

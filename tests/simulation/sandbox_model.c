@@ -10,7 +10,8 @@ struct call {
     struct sandbox_ref ref;
     char fleet[40];
     struct guest *guest;
-    bool failed;
+    json_t *snapshot; /* The state that a new sandbox goes on from, or NULL. */
+    bool failed, unusable;
     created_fn *created;
     done_fn *done;
     listed_fn *listed;
@@ -77,12 +78,12 @@ struct guest *guest_create(int site, const char *id, const char *fleet) {
         sim.guest_count--;
     }
     struct guest *guest = &sim.guests[sim.guest_count++];
-    *guest = (struct guest){.ref = {.backend = "docker"},
-                            .site = site,
+    *guest = (struct guest){.site = site,
                             .alive = true,
                             .state = sim_keep(json_array()),
                             .journal = sim_keep(json_array()),
                             .unchecked = sim.on_old_primary};
+    (void)snprintf(guest->ref.backend, sizeof guest->ref.backend, "%s", has(SNAPSHOTS) ? "gvisor" : "docker");
     (void)snprintf(guest->ref.id, sizeof guest->ref.id, "%s", id);
     (void)snprintf(guest->ref.site, sizeof guest->ref.site, "site%d", site);
     (void)snprintf(guest->fleet, sizeof guest->fleet, "%s", fleet);
@@ -118,6 +119,8 @@ static struct call *call_open(struct sandboxes *all, void *arg) {
 static void end_call(void *arg) {
     struct call *call = arg;
     const struct error *err = call->failed || call->node->dead ? sim_error(ERROR_TRANSIENT) : NULL;
+    if (!err && call->unusable)
+        err = sim_error(ERROR_SYSTEM);
     if (call->created && call->guest)
         call->guest->handed_out = true;
     if (call->created)
@@ -134,9 +137,11 @@ static void create(void *arg) {
     struct call *call = arg;
     int site = site_of(call->node);
     call->failed = !site_answers_to(call->node, site);
-    if (!call->failed) {
+    if (!call->failed && !call->unusable) {
         call->guest = guest_create(site, call->ref.id, call->fleet);
         call->guest->creator = call->node;
+        call->guest->from_snapshot = call->snapshot;
+        call->guest->state = call->snapshot ? call->snapshot : call->guest->state;
     }
     sim_after(sim_between(5, 150), call->node, end_call, call);
 }
@@ -145,6 +150,8 @@ void sandboxes_create(struct sandboxes *all, const struct sandbox_spec *spec, cr
     struct call *call = call_open(all, arg);
     check_creation(call->node);
     call->created = created;
+    call->snapshot = (json_t *)spec->snapshot;
+    call->unusable = spec->snapshot && sim_chance(10);
     (void)snprintf(call->ref.id, sizeof call->ref.id, "%s", spec->id);
     (void)snprintf(call->fleet, sizeof call->fleet, "%s", spec->fleet);
     sim_after(sim_between(5, 50), NULL, create, call);

@@ -66,6 +66,7 @@ enum trait {
     SILENT,
     CROWDED,    /* No scenario, though no seed picks it: one user sends more slow jobs than a reader holds. */
     CONCURRENT, /* Likewise: sessions also get writes to a spawned program. */
+    SNAPSHOTS,  /* The backend has them, though some fail to be taken, fetched or restored. */
     TRAIT_COUNT,
 };
 
@@ -149,7 +150,7 @@ struct guest {
     char fleet[40];
     int site;
     struct node *creator;
-    bool alive, handed_out, acknowledged, running;
+    bool alive, handed_out, acknowledged, running, from_snapshot;
     bool unchecked, order_lost; /* Since Redis lost writes: its journal is unread; one of them ordered it destroyed. */
     int64_t era, epoch, count;
     json_t *journal, *session_note;

@@ -20,6 +20,13 @@ struct transfer {
     void *arg;
 };
 
+struct snapshot_fetch {
+    struct node *node;
+    json_t *checkpoint;
+    snapshot_fn *done; /* NULL once it is abandoned. */
+    void *arg;
+};
+
 static bool is_down(const struct node *node) {
     return node->dead || sim.now_ms < sim.store_down_until_ms;
 }
@@ -60,19 +67,21 @@ static void end_transfer(void *arg) {
     if (transfer->abandoned || !link_is_live(link)) /* The link's own hook tells of that. */
         return;
     const struct error *err = NULL;
+    bool snapshot = transfer->order.snapshot && has(SNAPSHOTS) && sim_chance(90);
     if (is_down(link->node) || guest->running || guest->count != transfer->order.count) {
         err = sim_error(ERROR_TRANSIENT);
     } else if (transfer->saving) {
         (void)snprintf(transfer->uri, sizeof transfer->uri, "checkpoint/%zu", json_object_size(sim.checkpoints));
-        json_object_set_new(sim.checkpoints, transfer->uri,
-                            value_pack("{sOsb}", "state", guest->state, "shared", transfer->order.shared));
+        json_object_set_new(
+            sim.checkpoints, transfer->uri,
+            value_pack("{sOsbsb}", "state", guest->state, "shared", transfer->order.shared, "snapshot", snapshot));
     } else {
         json_t *state = value_get(json_object_get(sim.checkpoints, transfer->uri), "state");
         if (!state)
             sim_violation("%s was deleted, and then Redis named it", transfer->uri);
         guest->state = sim_keep(state ? json_incref(state) : json_array());
     }
-    struct transfer_outcome outcome = {transfer->uri, sim_keep(value_pack("[s]", "socket"))};
+    struct transfer_outcome outcome = {transfer->uri, sim_keep(value_pack("[s]", "socket")), snapshot};
     transfer->done(transfer->arg, err ? NULL : &outcome, err);
 }
 
@@ -94,6 +103,31 @@ struct transfer *checkpoint_save(struct checkpoints *all, const struct transfer_
 
 void transfer_abandon(struct transfer *transfer) {
     transfer->abandoned = true;
+}
+
+/* The state itself stands for the snapshot's files. */
+static void end_fetch(void *arg) {
+    const struct snapshot_fetch *fetch = arg;
+    json_t *state = value_get(fetch->checkpoint, "state");
+    const struct error *err = is_down(fetch->node) ? sim_error(ERROR_TRANSIENT) : NULL;
+    if (!err && (!state || sim_chance(10)))
+        err = sim_error(ERROR_GONE);
+    if (fetch->done)
+        fetch->done(fetch->arg, err ? NULL : (struct snapshot *)sim_keep(json_incref(state)), err);
+}
+
+struct snapshot_fetch *checkpoint_fetch_snapshot(struct checkpoints *all, const char *namespace, const char *uri,
+                                                 snapshot_fn *done, void *arg) {
+    struct snapshot_fetch *fetch = sim_allocate(sizeof *fetch);
+    *fetch = (struct snapshot_fetch){(struct node *)all, json_object_get(sim.checkpoints, uri), done, arg};
+    if (!value_get_flag(fetch->checkpoint, "snapshot"))
+        sim_violation("Redis says that %s has a snapshot, and it has none", uri);
+    sim_after(sim_between(5, 100), fetch->node, end_fetch, fetch);
+    return fetch;
+}
+
+void snapshot_fetch_abandon(struct snapshot_fetch *fetch) {
+    fetch->done = NULL;
 }
 
 /* Nothing expires here. */

@@ -1,1 +1,1 @@
-sandfleet_library(checkpoint LINKS store sandbox wire)
+sandfleet_library(checkpoint LINKS offload store sandbox wire)

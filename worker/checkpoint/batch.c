@@ -30,6 +30,11 @@ void batch_add(struct batch *batch, const char *sha256) {
         buffer_append(&batch->names, sha256, NAME_BYTES);
 }
 
+void batch_add_snapshot(struct batch *batch, const struct stored_snapshot *snapshot) {
+    for (size_t i = 0; snapshot && i < snapshot->object_count; i++)
+        batch_add(batch, snapshot->objects[i]);
+}
+
 static void on_changed(void *arg, const struct error *err);
 
 static void batch_advance(struct batch *batch) {

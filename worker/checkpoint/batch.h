@@ -9,6 +9,7 @@ struct batch;
 typedef void store_change_fn(struct store *store, const char *namespace, const char *uri, done_fn *done, void *arg);
 struct batch *batch_new(struct checkpoints *all, const char *space, store_change_fn *change);
 void batch_add(struct batch *batch, const char *sha256);
+void batch_add_snapshot(struct batch *batch, const struct stored_snapshot *snapshot); /* Takes NULL too. */
 /* Takes batch, and stops at its first error. done may be NULL, and runs at once if there is nothing to do. */
 void batch_run(struct batch *batch, done_fn *done, void *arg);
 

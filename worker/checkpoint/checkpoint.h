@@ -1,7 +1,9 @@
 /* Moves a session's state between its guest and the store. Knows nothing of Kafka or Redis. Loop thread only.
  *
  * A checkpoint is named by a uri and never changes. It may share objects with its base, and no object's name is ever
- * used again once a successor has dropped it. So retiring is safe however late it comes. */
+ * used again once a successor has dropped it. So retiring is safe however late it comes.
+ *
+ * A checkpoint may also have a snapshot of the whole sandbox, which is of the same job count, and lasts as long. */
 #pragma once
 
 #include "worker/sandbox/link.h"
@@ -12,6 +14,7 @@
 
 struct checkpoints; /* What all transfers share. */
 struct transfer;
+struct snapshot_fetch;
 
 /* Borrows all three. */
 struct checkpoints *checkpoints_open(uv_loop_t *loop, const struct settings *settings, struct store *store);
@@ -23,12 +26,14 @@ struct transfer_order {
     int64_t count;     /* Jobs that the guest has had: 0 to restore. It refuses any other, or while one runs. */
     const char *base;  /* What to restore. For a save, the session's last checkpoint, or NULL. */
     bool shared;       /* The save will serve several sessions, so no retiring may remove any of it. */
+    bool snapshot;     /* The save adds one, if the backend can take it. If that fails, the save goes on without. */
     int64_t disk_mb, memory_mb; /* The session's, which bound its size. */
 };
 
 struct transfer_outcome {
     const char *uri; /* The base itself, if a save found no change. */
     json_t *lost;    /* After a restore: the names of the variables that did not come back. */
+    bool snapshot;   /* After a save: the checkpoint has one. */
 };
 
 /* Runs once, in bounded time, never before the transfer's start returns, and the transfer is then gone. All is lent.
@@ -44,6 +49,13 @@ struct transfer *checkpoint_restore(struct checkpoints *all, const struct transf
                                     void *arg);
 /* Takes transfer, whose callback then never runs. Needed before its link is closed. */
 void transfer_abandon(struct transfer *transfer);
+
+/* Fetches a checkpoint's snapshot, for sandbox_spec.snapshot. done runs once, in bounded time, never before this
+ * returns, and the fetch is then gone. ERROR_TRANSIENT means that the store did not answer. After any other error,
+ * checkpoint_restore() may still work. */
+struct snapshot_fetch *checkpoint_fetch_snapshot(struct checkpoints *all, const char *namespace, const char *uri,
+                                                 snapshot_fn *done, void *arg);
+void snapshot_fetch_abandon(struct snapshot_fetch *fetch); /* Takes fetch, whose callback then never runs. */
 
 /* Says that a job has used the session without saving it, so that its checkpoint lasts for the TTL from now. */
 void checkpoint_keep(struct checkpoints *all, const char *namespace, const char *uri);

@@ -37,6 +37,7 @@ void manifest_release(struct manifest *manifest) {
     }
     free((void *)manifest->order);
     free(manifest->image);
+    free(manifest->snapshot);
     free(manifest);
 }
 
@@ -90,6 +91,8 @@ void manifest_encode(const struct manifest *manifest, struct buffer *out) {
         value_pack("{sssiss*sssbsIsoso}", "format", FORMAT, "version", manifest->image ? IMAGE_VERSION : PLAIN_VERSION,
                    "image", manifest->image, "salt", salt, "shared", manifest->shared, "fresh_ms",
                    (json_int_t)manifest->fresh_ms, "pieces", pieces, "order", order);
+    if (manifest->snapshot)
+        json_object_set_new(map, "snapshot", stored_snapshot_encode(manifest->snapshot));
     codec_encode(ENCODING_MSGPACK, map, out);
 }
 
@@ -146,6 +149,7 @@ struct manifest *manifest_decode(const void *bytes, size_t len, struct error *er
     manifest->shared = value_get_flag(map, "shared");
     manifest->fresh_ms = value_get_int(map, "fresh_ms", -1);
     text_replace(&manifest->image, value_get_text(map, "image"));
+    manifest->snapshot = stored_snapshot_decode(value_get(map, "snapshot"));
     if (version == (manifest->image ? IMAGE_VERSION : PLAIN_VERSION) && manifest->fresh_ms >= 0 &&
         decode_pieces(manifest, value_get(map, "pieces"), value_get(map, "order")))
         return manifest;

@@ -8,6 +8,7 @@
 
 #include "common/base/buffer.h"
 #include "common/wire/frame.h"
+#include "worker/checkpoint/stored_snapshot.h"
 
 #define MANIFEST_MAX_PIECES 30000
 #define MANIFEST_MAX_BYTES ((size_t)4 << 20)
@@ -39,6 +40,7 @@ struct manifest {
     struct piece **order; /* The archive, in which one may recur. */
     size_t count, inline_bytes;
     int64_t total_bytes;
+    struct stored_snapshot *snapshot; /* Or NULL. No other manifest names its objects. */
 };
 
 struct manifest *manifest_new(void);

@@ -13,7 +13,8 @@ struct cached_manifest {
 };
 
 static size_t size_in_memory(const struct manifest *manifest) {
-    return 2 * KIB + manifest->inline_bytes + manifest->count * (sizeof(struct piece) + 32);
+    size_t snapshot_bytes = manifest->snapshot ? manifest->snapshot->object_count * 65 : 0;
+    return 2 * KIB + manifest->inline_bytes + manifest->count * (sizeof(struct piece) + 32) + snapshot_bytes;
 }
 
 void manifest_cache_remove(struct checkpoints *all, const char *uri) {

@@ -73,7 +73,7 @@ static void advance(struct restore *restore) {
     struct transfer *transfer = &restore->transfer;
     size_t count = restore->manifest->count;
     /* The store is far and the guest is near, so more pieces are fetched ahead than are sent ahead. */
-    size_t window = transfer_window(transfer);
+    size_t window = checkpoints_window(transfer->all);
     size_t ahead = MAX(window, MIN(FETCH_MAX_PIECES, FETCH_TOTAL_PIECES / transfer->all->transfers));
     while (restore->fetched < count && restore->fetched - restore->unpacked < ahead)
         fetch(restore);

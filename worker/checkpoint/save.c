@@ -1,13 +1,15 @@
 /* Saves a guest's state to the store. The guest names each piece by a key, and sends the data of those that the
  * session's last checkpoint lacks. The manifest is stored last, so a checkpoint either is whole or has no name. Keys
- * are not verified: a false one harms only its own session. */
+ * are not verified: a false one harms only its own session. A snapshot is taken once the guest has sent all. */
 #include <string.h>
 #include <utlist.h>
 
 #include "common/base/backoff.h"
 #include "common/base/clock.h"
+#include "common/base/log.h"
 #include "common/base/memory.h"
-#include "worker/checkpoint/transfer.h"
+#include "worker/checkpoint/snapshot_cache.h"
+#include "worker/checkpoint/snapshot_save.h"
 
 #define INLINE_PIECE_BYTES (32 * KIB)
 #define INLINE_TOTAL_BYTES (64 * KIB)
@@ -30,6 +32,8 @@ struct save {
     unsigned retries;
     int64_t failing_since_ms;
     char *uri;
+    struct snapshot_save *snapshot_save; /* While that is under way. */
+    struct snapshot *snapshot;
 };
 
 static void write_free(struct write *write) {
@@ -45,6 +49,9 @@ static void clean_up(struct transfer *transfer) {
         next = save->failed->next;
         write_free(save->failed);
     }
+    if (save->snapshot_save)
+        snapshot_save_abandon(save->snapshot_save);
+    snapshot_release_soon(transfer->all, save->snapshot);
     if (!save->delivered) {
         struct batch *batch = batch_new(transfer->all, transfer->space, store_delete);
         for (const struct piece *piece = save->made->pieces; piece; piece = piece->hh.next) {
@@ -52,6 +59,7 @@ static void clean_up(struct transfer *transfer) {
             if (!inherited || strcmp(inherited->sha256, piece->sha256) != 0)
                 batch_add(batch, piece->sha256);
         }
+        batch_add_snapshot(batch, save->made->snapshot);
         batch_add(batch, save->uri ? object_name_of(save->uri) : "");
         batch_run(batch, NULL, NULL);
     }
@@ -91,14 +99,20 @@ static void on_write_failed(struct save *save, const struct error *err) {
 }
 
 static void deliver(struct save *save, const char *uri) {
-    transfer_end(&save->transfer, &(struct transfer_outcome){.uri = uri}, NULL);
+    transfer_end(&save->transfer, &(struct transfer_outcome){.uri = uri, .snapshot = save->made->snapshot}, NULL);
+}
+
+/* Equal archives say nothing of memory, so a snapshot never stands for a later state. */
+static bool is_same_as_base(const struct save *save) {
+    const struct manifest *base = save->base;
+    return base && !save->renewed && (base->shared || !save->made->shared) && !base->snapshot &&
+           !save->made->snapshot && manifest_same_content(base, save->made);
 }
 
 static void conclude_if_ready(struct save *save) {
-    if (!save->listed || save->writes)
+    if (!save->listed || save->writes || save->snapshot_save)
         return;
-    const struct manifest *base = save->base;
-    if (base && !save->renewed && (base->shared || !save->made->shared) && manifest_same_content(base, save->made)) {
+    if (is_same_as_base(save)) {
         deliver(save, save->transfer.base);
         return;
     }
@@ -109,7 +123,7 @@ static void conclude_if_ready(struct save *save) {
 
 /* Tops the guest's credit up to the window, less what the store has yet to take. */
 static int64_t new_credit(struct save *save) {
-    size_t window = transfer_window(&save->transfer);
+    size_t window = checkpoints_window(save->transfer.all);
     int64_t wanted = window > save->writes ? (int64_t)((window - save->writes) * MIB) : 0;
     int64_t added = wanted > save->credit_bytes ? wanted - save->credit_bytes : 0;
     save->credit_bytes += added;
@@ -148,8 +162,23 @@ static void on_written(void *arg, const char *uri, const struct error *err) {
     } else {
         save->delivered = true;
         manifest_cache_put(save->transfer.all, uri, save->made);
+        if (save->snapshot && save->made->shared)
+            snapshot_cache_put(save->transfer.all, uri, save->snapshot);
         deliver(save, uri);
     }
+}
+
+static void on_snapshot_saved(void *arg, struct stored_snapshot *stored, struct snapshot *files,
+                              const struct error *err) {
+    struct save *save = arg;
+    save->snapshot_save = NULL;
+    save->made->snapshot = stored;
+    save->snapshot = snapshot_hold(files);
+    if (save->transfer.ended)
+        return;
+    if (err)
+        log_warn("snapshot_failed", "{ssss}", "namespace", save->transfer.namespace, "error", err->message);
+    conclude_if_ready(save);
 }
 
 /* NULL if the base has no object for it. */
@@ -213,6 +242,8 @@ static void take_frame(struct transfer *transfer, const json_t *frame) {
     } else if (value_has_text(frame, "type", "saved")) {
         text_replace(&save->made->image, value_get_text(frame, "image"));
         save->listed = true;
+        if (transfer->order.snapshot && link_can_snapshot(transfer->order.link))
+            save->snapshot_save = snapshot_save_start(transfer, on_snapshot_saved, save);
         conclude_if_ready(save);
     }
 }

@@ -11,8 +11,6 @@
 
 #define KERNELS_MS 360000 /* For each of the guest's kernels to use all the time that it gives them. */
 #define SLOWEST_MS_PER_MB 100
-#define MANY_TRANSFERS 8
-#define TRANSFER_MAX_WINDOW 4
 
 void *transfer_hold(struct transfer *transfer) {
     transfer->holds++;
@@ -102,10 +100,6 @@ static void on_timer(uv_timer_t *timer) {
 void transfer_wake_in(struct transfer *transfer, int64_t delay_ms) {
     int64_t left_ms = MAX(transfer->deadline_ms - clock_steady_ms(), 1);
     uv_timer_start(&transfer->timer, on_timer, (uint64_t)MIN(delay_ms, left_ms), 0);
-}
-
-size_t transfer_window(const struct transfer *transfer) {
-    return transfer->all->transfers > MANY_TRANSFERS ? 1 : TRANSFER_MAX_WINDOW;
 }
 
 struct transfer *transfer_start(struct transfer *transfer, const struct transfer_kind *kind, struct checkpoints *all,

@@ -33,8 +33,6 @@ void *transfer_hold(struct transfer *transfer);               /* For a call to t
 bool transfer_release(struct transfer *transfer);             /* False if it has ended, and so may be gone. */
 void transfer_send(struct transfer *transfer, json_t *frame); /* Takes frame. */
 void transfer_wake_in(struct transfer *transfer, int64_t delay_ms);
-/* How many of the largest pieces it may have on their way. Fewer when many run, which bounds the worker's memory. */
-size_t transfer_window(const struct transfer *transfer);
 
 /* Its memory lasts until the loop's next turn. */
 void transfer_end(struct transfer *transfer, const struct transfer_outcome *outcome, const struct error *err);

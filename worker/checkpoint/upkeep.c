@@ -72,6 +72,7 @@ static void on_successor(void *arg, struct manifest *successor, const struct err
         if (piece->place == PIECE_OWN && !(kept && strcmp(kept->sha256, piece->sha256) == 0))
             batch_add(batch, piece->sha256);
     }
+    batch_add_snapshot(batch, upkeep->manifest->snapshot);
     batch_add(batch, object_name_of(upkeep->uri));
     end_reading(upkeep);
     batch_run(batch, on_retired, upkeep);
@@ -124,6 +125,7 @@ static void on_current(void *arg, struct manifest *manifest, const struct error 
     upkeep->manifest = manifest_hold(manifest);
     struct batch *batch = batch_new_renewal(upkeep->all, upkeep->space, manifest);
     batch_add(batch, object_name_of(upkeep->uri));
+    batch_add_snapshot(batch, manifest->snapshot); /* Last, since a batch stops at a missing object. */
     batch_run(batch, on_renewed, upkeep);
 }
 

@@ -81,6 +81,10 @@ struct backend {
     /* NULL where destroy ends the guest at once. It has no callback, since nothing depends on it. */
     void (*dismiss)(struct site *site, const struct sandbox_ref *ref, const char *secret);
     void (*destroy)(struct site *site, const struct sandbox_ref *ref, done_fn *done, void *arg);
+    /* Takes a snapshot, unless the guest's job count is another or a job is running. The sandbox and its streams stand
+     * still meanwhile, and then go on. NULL unless the backend's row has `snapshots`. Such a backend's create fails
+     * with ERROR_TRANSIENT only if spec->snapshot may be of use later. This one never calls back before it returns. */
+    void (*snapshot)(struct site *site, const struct sandbox_ref *ref, int64_t count, snapshot_fn *done, void *arg);
     void (*list)(struct site *site, const char *fleet, const char *namespace, site_listed_fn *listed, void *arg);
     void (*close)(struct site *site); /* Takes site, which has no call or stream left. */
 

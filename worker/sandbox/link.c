@@ -28,6 +28,12 @@ struct route {
     struct route *next;
 };
 
+struct snapshot_call {
+    struct link *link; /* NULL once that is closed. */
+    snapshot_fn *done;
+    void *arg;
+};
+
 struct link {
     struct site *site;
     struct sandbox_ref ref;
@@ -53,6 +59,7 @@ struct link {
     frame_fn *recalled; /* While a recall is under way. */
     void *recalled_arg;
     int64_t recalling_ms;
+    struct snapshot_call *snapshot; /* While the guest stands still for one. */
 };
 
 static void end_recall(struct link *link, json_t *journal) {
@@ -150,6 +157,8 @@ static void on_tick(uv_timer_t *timer) {
     struct link *link = timer->data;
     struct error err;
     schedule_tick(link);
+    if (link->snapshot)
+        return;
     if (link->silent_ms >= (link->ready ? link->max_silence_ms : MAX(link->max_silence_ms, WELCOME_MIN_MS))) {
         error_set(&err, ERROR_TRANSIENT, "the sandbox has not answered for %lld s", (long long)link->silent_ms / 1000);
         on_ended(link, &err);
@@ -312,6 +321,26 @@ bool link_recall(struct link *link, int64_t era, int64_t after, frame_fn *done, 
     return true;
 }
 
+bool link_can_snapshot(const struct link *link) {
+    return link->site && link->site->backend->snapshot;
+}
+
+static void on_snapshot(void *arg, struct snapshot *snapshot, const struct error *err) {
+    struct snapshot_call call = *(struct snapshot_call *)arg;
+    free(arg);
+    if (call.link)
+        call.link->snapshot = NULL;
+    call.done(call.arg, snapshot, err);
+}
+
+void link_snapshot(struct link *link, int64_t count, snapshot_fn *done, void *arg) {
+    if (link->snapshot) /* Its caller has abandoned it. */
+        link->snapshot->link = NULL;
+    link->snapshot = memory_zeroed(sizeof *link->snapshot);
+    *link->snapshot = (struct snapshot_call){.link = link, .done = done, .arg = arg};
+    link->site->backend->snapshot(link->site, &link->ref, count, on_snapshot, link->snapshot);
+}
+
 static void free_link(uv_handle_t *timer) {
     struct link *link = timer->data;
     assert(!link->routes);
@@ -332,5 +361,7 @@ void link_close(struct link *link) {
     if (link->served)
         link->service->close(link->served);
     end_recall(link, NULL);
+    if (link->snapshot)
+        link->snapshot->link = NULL;
     uv_close((uv_handle_t *)&link->ack_timer, close_last_timer);
 }

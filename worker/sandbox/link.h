@@ -53,4 +53,8 @@ int link_send(struct link *link, const json_t *frame, struct error *err);
  * if the guest keeps no journal. Otherwise `done` runs once, in bounded time, with the guest's frame, or with NULL from
  * inside link_close(). One call at a time. */
 bool link_recall(struct link *link, int64_t era, int64_t after, frame_fn *done, void *arg);
+bool link_can_snapshot(const struct link *link);
+/* Takes a snapshot of the sandbox, which must have had `count` jobs and be running none. The link stays open. done runs
+ * once, in bounded time, even if the link is closed by then, and never before this returns. */
+void link_snapshot(struct link *link, int64_t count, snapshot_fn *done, void *arg);
 void link_close(struct link *link); /* Takes link. The guest lives on, unless it is the embedded stack's. */

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "common/base/value.h"
+#include "worker/sandbox/snapshot.h"
 
 /* All that another worker needs to find a sandbox. Stored in Redis, so it holds no secret. */
 struct sandbox_ref {
@@ -17,6 +18,9 @@ struct sandbox_spec {
     const json_t *options;              /* From policy_options(). */
     const json_t *stated;               /* The job's own `sandbox` map, or NULL. What it names must be enforced. */
     const char *secret;                 /* The namespace's. It must never enter a sandbox. */
+    /* Or NULL. The sandbox goes on from it, but with the keys of its own id, no owner, no journal and a job count of 0.
+     * Its options must be those of the sandbox that it was taken of. */
+    struct snapshot *snapshot;
 };
 
 typedef void created_fn(void *arg, const struct sandbox_ref *ref, const struct error *err);

@@ -134,6 +134,7 @@ static void survey(struct site_monitor *monitor) {
 
 static void creation_free(struct creation *creation) {
     json_decref(creation->spec_copy);
+    snapshot_release(creation->spec.snapshot);
     free(creation);
 }
 
@@ -240,7 +241,8 @@ void site_monitor_create(struct site_monitor *monitor, const struct sandbox_spec
                                            .namespace = value_get_text(copy, "namespace"),
                                            .secret = value_get_text(copy, "secret"),
                                            .options = spec->options,
-                                           .stated = spec->stated},
+                                           .stated = spec->stated,
+                                           .snapshot = snapshot_hold(spec->snapshot)},
                                   .began_ms = monitor->now_ms,
                                   .created = created,
                                   .arg = arg};

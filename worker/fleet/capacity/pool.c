@@ -26,6 +26,7 @@ struct held_sandbox {
     struct sandbox_request request;
     struct link *link;
     struct transfer *restore;
+    struct snapshot_fetch *fetch; /* A part of its creation. */
     char *lost; /* What the restore could not bring back, as JSON. NULL unless it has been restored. */
     struct borrower *borrower;
     bool bound;       /* Redis has given it to a session. */
@@ -149,6 +150,7 @@ static void lend(struct held_sandbox *sandbox, struct borrower *borrower) {
 
 static void lend_spare(struct held_sandbox *sandbox, struct borrower *borrower, const struct sandbox_request *request) {
     text_replace(&sandbox->request.checkpoint, request->checkpoint);
+    sandbox->request.snapshot = request->snapshot;
     sandbox->request.stated = json_incref(request->stated);
     lend(sandbox, borrower);
 }
@@ -181,6 +183,11 @@ static void sandbox_close(struct held_sandbox *sandbox) {
     HASH_DEL(sandbox->pool->sandboxes, sandbox);
     if (sandbox->restore)
         transfer_abandon(sandbox->restore);
+    if (sandbox->fetch) {
+        snapshot_fetch_abandon(sandbox->fetch);
+        sandbox->pool->creating--;
+        sandbox->stage = STAGE_LINKING;
+    }
     if (sandbox->link)
         link_close(sandbox->link);
     sandbox->closed = true;
@@ -261,6 +268,25 @@ static void start_link(struct held_sandbox *sandbox, int64_t epoch) {
     sandbox->link = link_open(sandbox->pool->tenant->context->io.sandboxes, &sandbox->ref, &hello, &hooks, sandbox);
 }
 
+static void give_up_snapshot(struct held_sandbox *sandbox, const struct error *err) {
+    log_warn("snapshot_unusable", "{ssssss}", "namespace", sandbox->pool->tenant->namespace, "session",
+             strchr(sandbox->borrower->session, ':') + 1, "error", err->message);
+    sandbox->request.snapshot = false;
+}
+
+static void start_creation(struct held_sandbox *sandbox);
+
+/* A failed creation may leave a sandbox behind, so the one for the ordinary checkpoint gets another id. */
+static void replace_for_checkpoint(struct held_sandbox *failed, const struct error *err) {
+    struct borrower *borrower = failed->borrower;
+    give_up_snapshot(failed, err);
+    end_loan(failed);
+    struct held_sandbox *sandbox = sandbox_open(failed->pool, NULL, failed->request.options);
+    lend_spare(sandbox, borrower, &failed->request);
+    sandbox_close(failed);
+    start_creation(sandbox);
+}
+
 static void end_creation(struct held_sandbox *sandbox, const struct error *err) {
     struct pool *pool = sandbox->pool;
     assert(sandbox->stage == STAGE_CREATING);
@@ -268,6 +294,8 @@ static void end_creation(struct held_sandbox *sandbox, const struct error *err) 
     sandbox->stage = STAGE_LINKING;
     if (sandbox->closed)
         sandbox_free(sandbox);
+    else if (err && sandbox->lost && err->kind != ERROR_TRANSIENT)
+        replace_for_checkpoint(sandbox, err);
     else if (err)
         sandbox_fail(sandbox, err);
     else
@@ -280,11 +308,40 @@ static void on_created(void *arg, const struct sandbox_ref *ref, const struct er
     struct context *context = sandbox->pool->tenant->context;
     if (!err) {
         sandbox->ref = *ref;
-    } else if (err->kind != ERROR_INVALID && !context->stopped) {
+    } else if (err->kind != ERROR_INVALID && !sandbox->lost && !context->stopped) {
         scoped_json json_t *options = stored_value(sandbox->request.options);
         fleet_log_outage(&context->backend_logged_at_ms, value_get_text(options, "backend"), err);
     }
     end_creation(sandbox, err);
+}
+
+static void create(struct held_sandbox *sandbox, struct snapshot *snapshot) {
+    const struct tenant *tenant = sandbox->pool->tenant;
+    scoped_json json_t *options = stored_value(sandbox->request.options);
+    struct sandbox_spec spec = {.id = sandbox->ref.id,
+                                .fleet = tenant->fleet_id,
+                                .namespace = tenant->namespace,
+                                .secret = tenant->secret,
+                                .options = options,
+                                .stated = sandbox->request.stated,
+                                .snapshot = snapshot};
+    text_replace(&sandbox->lost, snapshot ? "[]" : NULL);
+    sandboxes_create(tenant->context->io.sandboxes, &spec, on_created, sandbox);
+}
+
+/* A store that does not answer is no reason to lose what only the snapshot has. */
+static void on_fetched(void *arg, struct snapshot *snapshot, const struct error *err) {
+    struct held_sandbox *sandbox = arg;
+    sandbox->fetch = NULL;
+    if (err && err->kind == ERROR_TRANSIENT) {
+        sandbox->pool->creating--;
+        sandbox->stage = STAGE_RESTORING;
+        on_restored(sandbox, NULL, err);
+        return;
+    }
+    if (err)
+        give_up_snapshot(sandbox, err);
+    create(sandbox, snapshot);
 }
 
 static void on_registered(void *arg, const struct script_reply *reply, const struct error *err) {
@@ -296,14 +353,11 @@ static void on_registered(void *arg, const struct script_reply *reply, const str
         end_creation(sandbox, &why);
         return;
     }
-    scoped_json json_t *options = stored_value(sandbox->request.options);
-    struct sandbox_spec spec = {.id = sandbox->ref.id,
-                                .fleet = tenant->fleet_id,
-                                .namespace = tenant->namespace,
-                                .secret = tenant->secret,
-                                .options = options,
-                                .stated = sandbox->request.stated};
-    sandboxes_create(tenant->context->io.sandboxes, &spec, on_created, sandbox);
+    if (sandbox->request.snapshot)
+        sandbox->fetch = checkpoint_fetch_snapshot(tenant->context->io.checkpoints, tenant->namespace,
+                                                   sandbox->request.checkpoint, on_fetched, sandbox);
+    else
+        create(sandbox, NULL);
 }
 
 /* Redis hears of the sandbox first, so that the sweep never takes it for an orphan. */
@@ -324,7 +378,7 @@ static struct held_sandbox *find_spare(const struct pool *pool, enum stage least
 /* An option that the job states must be enforced, and only the backend's create can say that it is. */
 static bool fits_spares(const struct pool *pool, const struct sandbox_request *request) {
     return strcmp(request->options, pool->tenant->context->default_options_text) == 0 &&
-           !json_object_size(request->stated);
+           !json_object_size(request->stated) && !request->snapshot;
 }
 
 struct sandbox_kind pool_kind_of(const struct pool *pool, const struct sandbox_request *request, json_t **options) {
@@ -366,9 +420,10 @@ json_t *pool_describe_spare(const struct borrower *borrower) {
     scoped_json json_t *options = stored_value(sandbox->request.options);
     scoped_text char *ref = stored_ref_text(&sandbox->ref);
     json_int_t idle_ms = (json_int_t)(json_number_value(value_get(options, "idle_timeout_s")) * 1000);
-    return value_pack("{sssssssssIss*ss*}", "id", sandbox->ref.id, "ref", ref, "site", sandbox->ref.site, "options",
+    return value_pack("{sssssssssIss*ss*so*}", "id", sandbox->ref.id, "ref", ref, "site", sandbox->ref.site, "options",
                       sandbox->request.options, "idle_ms", idle_ms, "checkpoint",
-                      sandbox->lost ? sandbox->request.checkpoint : NULL, "lost", sandbox->lost);
+                      sandbox->lost ? sandbox->request.checkpoint : NULL, "lost", sandbox->lost, "snapshot",
+                      sandbox->request.snapshot ? json_true() : NULL);
 }
 
 const struct sandbox_ref *pool_find_ref(const struct pool *pool, const char *id) {

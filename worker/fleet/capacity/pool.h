@@ -29,6 +29,7 @@ struct borrower {
 struct sandbox_request {
     char *options;    /* As Redis stores them. */
     char *checkpoint; /* To restore, or NULL. */
+    bool snapshot;    /* That has a snapshot, which is to be tried first. */
     json_t *stated;   /* The job's own `sandbox` map, or NULL. */
 };
 

@@ -5,6 +5,7 @@
 #include <sys/resource.h>
 #include <utlist.h>
 
+#include "common/base/clock.h"
 #include "common/base/metrics.h"
 #include "common/base/text.h"
 #include "common/net/tunnel.h"
@@ -39,7 +40,8 @@ struct forward {
     struct channel *channel;
     uv_timer_t relink;
     uint64_t relink_until_ms; /* 0 once the link has been ready. */
-    bool admitted, traffic_noted;
+    int64_t traffic_at_ms;    /* The latest that has not been noted, or 0. */
+    bool admitted;
     struct forward *prev, *next;
 };
 
@@ -49,18 +51,17 @@ size_t forwards_capacity(void) {
     return MIN(FORWARDS_MAX, files.rlim_cur / 4);
 }
 
-static void note_use(struct forward *forward, bool traffic) {
-    if (!traffic || !forward->traffic_noted)
-        activity_add(&forward->all->reports[forward->tenant], value_get_text(forward->ticket, "session"),
-                     forward->ref.id, traffic);
-    forward->traffic_noted = traffic;
+static void note_use(struct forward *forward) {
+    activity_add(&forward->all->reports[forward->tenant], value_get_text(forward->ticket, "session"), forward->ref.id,
+                 forward->traffic_at_ms);
+    forward->traffic_at_ms = 0;
 }
 
 static void on_report_due(uv_timer_t *timer) {
     struct forwards *all = timer->data;
     struct forward *forward;
     DL_FOREACH (all->admitted, forward)
-        note_use(forward, false);
+        note_use(forward);
     for (size_t i = 0; i < all->settings->namespaces.count; i++)
         activity_send(&all->reports[i], fleet_tenant(all->fleet, i));
     if (!all->admitted)
@@ -73,6 +74,8 @@ static void leave_sandbox(struct forward *forward) {
     observer_detach(&forward->observer);
     uv_timer_stop(&forward->relink);
     if (forward->admitted) {
+        if (forward->traffic_at_ms)
+            note_use(forward);
         DL_DELETE(forward->all->admitted, forward);
         forward->all->limit.used--;
     }
@@ -98,7 +101,7 @@ static void on_opened(void *arg) {
 
 static void on_data(void *arg, const char *bytes, size_t len) {
     struct forward *forward = arg;
-    note_use(forward, true);
+    forward->traffic_at_ms = clock_steady_ms();
     tunnel_send(forward->tunnel, value_pack("{ssso}", "type", "data", "data", value_binary(bytes, len)));
 }
 
@@ -183,7 +186,7 @@ static void on_frame(void *arg, const json_t *frame) {
     if (!forward->channel) /* It has failed, which the gateway had not heard yet. */
         return;
     if (value_has_text(frame, "type", "data")) {
-        note_use(forward, true);
+        forward->traffic_at_ms = clock_steady_ms();
         valid = channel_write(forward->channel, bytes, len);
     } else if (value_has_text(frame, "type", "credit")) {
         valid = channel_grant(forward->channel, (size_t)value_get_int(frame, "bytes", -1));

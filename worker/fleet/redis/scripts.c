@@ -10,6 +10,7 @@ EMBEDDED(lua_batch);
 EMBEDDED(lua_state);
 EMBEDDED(lua_records);
 EMBEDDED(lua_sessions);
+EMBEDDED(lua_snapshots);
 EMBEDDED(lua_eras);
 EMBEDDED(lua_heartbeat);
 EMBEDDED(lua_offer);
@@ -47,8 +48,9 @@ static const struct {
 } shared[] = {
     {"\n-- From deadlines.lua:", lua_deadlines}, {"\n-- From admission.lua:", lua_admission},
     {"\n-- From eras.lua:", lua_eras},           {"\n-- From caps.lua:", lua_caps},
-    {"\n-- From sessions.lua:", lua_sessions},   {"\n-- From records.lua:", lua_records},
-    {"\n-- From state.lua:", lua_state},         {"\n-- From prelude.lua:", lua_prelude},
+    {"\n-- From sessions.lua:", lua_sessions},   {"\n-- From snapshots.lua:", lua_snapshots},
+    {"\n-- From records.lua:", lua_records},     {"\n-- From state.lua:", lua_state},
+    {"\n-- From prelude.lua:", lua_prelude},
 };
 
 char *script_source(enum script script) {

@@ -2,6 +2,7 @@
 
 #include <stdio.h>
 
+#include "common/base/backend_table.h"
 #include "common/base/memory.h"
 
 char *stored_text(const json_t *value) {
@@ -16,6 +17,8 @@ json_t *stored_value(const char *text) {
 char *stored_ref_text(const struct sandbox_ref *ref) {
     scoped_json json_t *value = value_pack("{ssssssssss}", "id", ref->id, "backend", ref->backend, "site", ref->site,
                                            "address", ref->address, "handle", ref->handle);
+    if (backend_table_has_snapshots(ref->backend)) /* For the scripts, which know no backend. */
+        json_object_set_new(value, "snapshots", json_true());
     return stored_text(value);
 }
 

@@ -20,7 +20,8 @@ struct input {
     const struct script_reply *reply;
     const struct error *err;
     json_t *result;
-    const char *checkpoint, *worker, *token;
+    const struct transfer_outcome *saved;
+    const char *worker, *token;
 };
 
 static void advance(struct task *task, enum task_event event, struct input input);
@@ -66,7 +67,7 @@ static void on_run_failed(void *task, const struct error *err) {
 }
 
 static void on_saved(void *task, const struct transfer_outcome *outcome, const struct error *err) {
-    advance(task, EVENT_DONE, (struct input){.checkpoint = err ? NULL : outcome->uri, .err = err});
+    advance(task, EVENT_DONE, (struct input){.saved = outcome, .err = err});
 }
 
 static void on_store_done(void *task) {
@@ -296,7 +297,7 @@ static enum task_event perform(struct task *task, enum task_action action, const
     case DO_SAVE:
         return claim_save(task, input->result, on_saved) ? EVENT_DONE : EVENT_NONE;
     case DO_STORE:
-        claim_conclude(task, input->checkpoint, input->err);
+        claim_conclude(task, input->saved, input->err);
         return result_store(task, on_store_done) ? EVENT_DONE : EVENT_NONE;
     case DO_FINISH:
         claim_finish(task, on_finish_verdict);

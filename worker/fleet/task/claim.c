@@ -199,6 +199,7 @@ bool claim_save(struct task *task, json_t *result, transfer_fn *saved) {
     order.count = claim->count;
     order.base = claim->checkpoint;
     order.shared = task_job(task)->op == OP_FORK;
+    order.snapshot = op_traits(task_job(task)->op)->saves;
     claim->save = checkpoint_save(checkpoints, &order, saved, task);
     return false;
 }
@@ -215,8 +216,9 @@ static void report_failed_save(struct task *task, const struct error *err) {
         json_object_set(task->claim->result, "checkpoint_error", json_object_get(failure, "error"));
 }
 
-void claim_conclude(struct task *task, const char *checkpoint, const struct error *err) {
+void claim_conclude(struct task *task, const struct transfer_outcome *saved, const struct error *err) {
     struct claim *claim = task->claim;
+    const char *checkpoint = saved ? saved->uri : NULL;
     const struct job *job = task_job(task);
     const struct op_traits *op = op_traits(job->op);
     assert(!claim->ending);
@@ -231,6 +233,8 @@ void claim_conclude(struct task *task, const char *checkpoint, const struct erro
     json_t *changes = value_has_text(claim->result, "status", "ok") ? session_changes_of(job) : NULL;
     if (changes)
         json_object_set_new(claim->ending, "changes", changes);
+    if (saved && saved->snapshot)
+        json_object_set_new(claim->ending, "snapshot", json_true());
 }
 
 void claim_detach(struct task *task) {

@@ -39,8 +39,8 @@ void claim_run(struct task *task, const struct run_hooks *hooks);
 void claim_stop_if_evicted(struct task *task); /* For a running job. Its result follows as usual. */
 /* Takes the guest's result. True if it needs no checkpoint; otherwise `saved` follows. */
 bool claim_save(struct task *task, json_t *result, transfer_fn *saved);
-/* Sets what the finish script is told. checkpoint is NULL if none was written, and err says why if one was due. */
-void claim_conclude(struct task *task, const char *checkpoint, const struct error *err);
+/* Sets what the finish script is told. saved is NULL if no checkpoint was written, and err says why if one was due. */
+void claim_conclude(struct task *task, const struct transfer_outcome *saved, const struct error *err);
 void claim_detach(struct task *task); /* Has the claim end with the job left running, for any worker to adopt. */
 void claim_finish(struct task *task, script_fn *done); /* done gets the task, retained. */
 enum task_event claim_read_finish(struct task *task, const struct script_reply *reply);

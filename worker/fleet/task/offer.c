@@ -208,6 +208,7 @@ static enum task_event wait_for_others(struct task *task, const json_t *answer) 
 static enum task_event want_sandbox(struct task *task, const json_t *answer) {
     text_replace(&task->wanted.options, value_get_text(answer, "options"));
     text_replace(&task->wanted.checkpoint, value_get_text(answer, "checkpoint"));
+    task->wanted.snapshot = task->wanted.checkpoint && value_get_flag(answer, "snapshot");
     if (!task->wanted.stated)
         task->wanted.stated = json_incref(task_job(task)->sandbox);
     return EVENT_WANTS_SANDBOX;

@@ -72,8 +72,9 @@ void drain_saves_tick(struct drain_saves *saves) {
     /* It waits two heartbeats and a half to hear from another worker, unless that leaves too little time to save. */
     bool may_wait =
         draining_ms < context->settings->lease_ms / 2 && draining_ms < context->settings->drain_timeout_ms / 4;
-    json_t *args = value_pack("{sOsIsIsb}", "saved", saves->rescues.saved, "limit", (json_int_t)(RESCUES_MAX - running),
-                              "draining_ms", (json_int_t)draining_ms, "may_wait", may_wait);
+    json_t *args = value_pack("{sOsIsIsbsb}", "saved", saves->rescues.saved, "limit",
+                              (json_int_t)(RESCUES_MAX - running), "draining_ms", (json_int_t)draining_ms, "may_wait",
+                              may_wait, "may_snapshot", rescues_may_snapshot(&saves->rescues));
     script_call(saves->tenant, SCRIPT_DRAIN, args, NULL, 0, on_answer, saves);
 }
 

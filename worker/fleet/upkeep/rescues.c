@@ -4,6 +4,7 @@
 #include <string.h>
 #include <utlist.h>
 
+#include "common/base/clock.h"
 #include "common/base/log.h"
 #include "worker/fleet/redis/stored.h"
 
@@ -20,6 +21,11 @@ struct rescues rescues_open(struct tenant *tenant, rescue_ended_fn *ended, void 
     return (struct rescues){.tenant = tenant, .saved = must(json_array()), .ended = ended, .arg = arg};
 }
 
+bool rescues_may_snapshot(const struct rescues *rescues) {
+    const struct context *context = rescues->tenant->context;
+    return !context->draining || clock_steady_ms() - context->drain_began_ms < context->settings->drain_timeout_ms / 2;
+}
+
 static void rescue_close(struct rescues *rescues, struct rescue *rescue) {
     if (rescue->transfer)
         transfer_abandon(rescue->transfer);
@@ -29,7 +35,7 @@ static void rescue_close(struct rescues *rescues, struct rescue *rescue) {
     free(rescue);
 }
 
-static void rescue_end(struct rescue *rescue, const char *uri, const struct error *err) {
+static void rescue_end(struct rescue *rescue, const struct transfer_outcome *outcome, const struct error *err) {
     struct rescues *rescues = rescue->rescues;
     struct sandbox_ref ref = rescue->ref;
     const char *namespace = rescues->tenant->namespace;
@@ -38,8 +44,10 @@ static void rescue_end(struct rescue *rescue, const char *uri, const struct erro
         log_warn("rescue_failed", "{ssssss}", "namespace", namespace, "session", shown, "error", err->message);
     } else {
         log_info("rescued", "{ssss}", "namespace", namespace, "session", shown);
-        json_array_append_new(rescues->saved, value_pack("{sssssOss}", "session", name, "sandbox", ref.id, "count",
-                                                         value_get(rescue->session, "count"), "checkpoint", uri));
+        json_array_append_new(rescues->saved, value_pack("{sssssOsO*sssb}", "session", name, "sandbox", ref.id, "count",
+                                                         value_get(rescue->session, "count"), "began",
+                                                         value_get(rescue->session, "began"), "checkpoint",
+                                                         outcome->uri, "snapshot", outcome->snapshot));
     }
     rescue_close(rescues, rescue);
     rescues->ended(rescues->arg, ref.id, err);
@@ -50,7 +58,7 @@ static void on_saved(void *arg, const struct transfer_outcome *outcome, const st
     struct error err = failure ? *failure : (struct error){0};
     err.kind = ERROR_SYSTEM; /* What the store lacks says nothing of the sandbox. */
     rescue->transfer = NULL;
-    rescue_end(rescue, failure ? NULL : outcome->uri, failure ? &err : NULL);
+    rescue_end(rescue, outcome, failure ? &err : NULL);
 }
 
 static void on_ready(void *arg) {
@@ -59,6 +67,7 @@ static void on_ready(void *arg) {
     scoped_json json_t *options = stored_value(value_get_text(rescue->session, "options"));
     struct transfer_order order = tenant_transfer_order(tenant, rescue->link, options);
     order.count = value_get_int(rescue->session, "count", 0);
+    order.snapshot = rescues_may_snapshot(rescue->rescues);
     rescue->transfer = checkpoint_save(tenant->context->io.checkpoints, &order, on_saved, rescue);
 }
 

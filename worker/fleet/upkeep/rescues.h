@@ -13,14 +13,17 @@ typedef void rescue_ended_fn(void *arg, const char *sandbox_id, const struct err
 struct rescues {
     struct tenant *tenant;
     struct rescue *running;
-    json_t
-        *saved; /* Each is {session, sandbox, count, checkpoint}. The owner removes those that Redis has been told. */
+    /* Each is {session, sandbox, count, began, checkpoint, snapshot}. The owner removes those that Redis has been told.
+     */
+    json_t *saved;
     rescue_ended_fn *ended;
     void *arg;
 };
 
 struct rescues rescues_open(struct tenant *tenant, rescue_ended_fn *ended, void *arg);
-void rescues_start(struct rescues *rescues, json_t *session); /* It is {session, ref, options, epoch, count}. */
+void rescues_start(struct rescues *rescues, json_t *session); /* From order_save() of sessions.lua. */
+/* Not in the second half of a drain, which is kept for the far quicker checkpoints that every session needs. */
+bool rescues_may_snapshot(const struct rescues *rescues);
 size_t rescues_count(const struct rescues *rescues);
 json_t *rescues_sandboxes(const struct rescues *rescues); /* A new array of the ids of those that are being saved. */
 json_t *rescues_sessions(const struct rescues *rescues);  /* Likewise of their names. */

@@ -26,6 +26,9 @@ static struct {
     /* On an overlay that cannot move the image's folders: its device, and when its upper layer was made. */
     dev_t overlay;
     int64_t overlay_began_ns;
+    /* On gVisor's, or 0: the device of the files that have not been copied up. Their times say nothing once the sandbox
+     * has been restored on a machine that unpacked the image after the sandbox's start. */
+    dev_t lower_layer;
     struct buffer folders; /* On any other file system: a sorted array of folder_key(). */
 } image;
 
@@ -159,6 +162,10 @@ void image_open(const char *top) {
     char guest[PATH_MAX] = "";
     if (readlink("/proc/self/exe", guest, sizeof guest - 1) > 0)
         set_role(top, guest, ROLE_APART);
+    struct stat own;
+    if (platform_is_gvisor() && image.overlay && stat(guest, &own) == 0 &&
+        file_time_ns(own.st_ctim) < image.overlay_began_ns)
+        image.lower_layer = own.st_dev;
     scoped_fd int fd = open(top, O_PATH | O_CLOEXEC);
     buffer_reserve(&image.folders, 0);
     workspace_walk_folders(&(struct workspace){top, fd}, "", list_folder, NULL);
@@ -177,7 +184,8 @@ bool image_is_open(void) {
 }
 
 bool image_has_file(const struct stat *info) {
-    return image.is_open && file_time_ns(info->st_ctim) < image.began_ns;
+    bool is_lower = image.lower_layer && info->st_dev == image.lower_layer && !S_ISDIR(info->st_mode);
+    return image.is_open && (is_lower || file_time_ns(info->st_ctim) < image.began_ns);
 }
 
 bool image_has_folder(const struct stat *info) {

@@ -47,6 +47,7 @@ struct server {
     bool proxies[MAX_CONNECTIONS];  /* Its hello offered to take the connections to the proxy. */
     int64_t era, epoch, linger_ms, active_ms, orphaned_ms;
     bool ephemeral, stopping, dismissed;
+    bool paused; /* The inbox has had nothing since `pause`, so its workers could not have been heard. */
 };
 
 static void send_new(struct connection *connection, json_t *frame) {
@@ -243,6 +244,7 @@ static const char *take_pause(struct server *server, const json_t *message) {
     if (server->transfer.state != TRANSFER_NONE || server->transfer.variables.kernel)
         return "a checkpoint is being written";
     server->active_ms = clock_steady_ms();
+    server->paused = true;
     for (size_t i = 0; i < MAX_CONNECTIONS; i++)
         if (server->connections[i].fd >= 0)
             connection_pause(&server->connections[i], server->active_ms);
@@ -281,6 +283,10 @@ static void end_warming(struct server *server) {
 static void read_inbox(struct server *server) {
     int fd;
     scoped_json json_t *message = inbox_next(server->listen_fd, &fd);
+    if (message && server->paused) {
+        server->paused = false;
+        server->active_ms = clock_steady_ms();
+    }
     if (value_has_text(message, "type", "connect")) {
         take_connect(server, message, fd);
     } else if (value_has_text(message, "type", "resume")) {
@@ -322,7 +328,8 @@ static void serve_connection(struct server *server, struct connection *connectio
 }
 
 static int64_t exit_ms(const struct server *server) {
-    int64_t idle_ms = server->job.state == JOB_RUNNING ? INT64_MAX : server->active_ms + server->linger_ms;
+    int64_t linger_ms = server->linger_ms + (server->paused ? PAUSED_MAX_MS : 0);
+    int64_t idle_ms = server->job.state == JOB_RUNNING ? INT64_MAX : server->active_ms + linger_ms;
     int64_t orphan_ms = server->ephemeral && !server->owner ? server->orphaned_ms + EPHEMERAL_MS : INT64_MAX;
     return server->dismissed ? 0 : idle_ms < orphan_ms ? idle_ms : orphan_ms;
 }

@@ -14,10 +14,8 @@
 #include "common/base/memory.h"
 #include "worker/sandbox/bwrap/root.h"
 #include "worker/sandbox/local/small_file.h"
+#include "worker/sandbox/local/template_table.h"
 
-#define MAX_TEMPLATES 8
-#define MAX_AGE_MS 600000 /* So that a changed image is noticed, and a template that failed is tried again. */
-#define START_TIMEOUT_MS 30000
 #define FORK_TIMEOUT_MS 10000
 #define ANSWER_MAX_BYTES 4096
 
@@ -26,30 +24,28 @@ struct template {
     int fd;               /* -1 if it does not run. */
     bool failed;
     int64_t started_ms;
-    /* Under the table's lock. */
-    char *key;
-    int64_t used_ms;
 };
 
 struct templates {
-    pthread_mutex_t lock;
+    struct template_table table;
     const struct text_list *preload;
-    struct template items[MAX_TEMPLATES];
+    struct template items[TEMPLATES_MAX];
 };
 
 struct templates *templates_open(const struct text_list *preload) {
     struct templates *all = memory_zeroed(sizeof *all);
-    *all = (struct templates){.lock = PTHREAD_MUTEX_INITIALIZER, .preload = preload};
-    for (size_t i = 0; i < MAX_TEMPLATES; i++)
+    *all = (struct templates){.table.lock = PTHREAD_MUTEX_INITIALIZER, .preload = preload};
+    for (size_t i = 0; i < TEMPLATES_MAX; i++)
         all->items[i] = (struct template){.lock = PTHREAD_MUTEX_INITIALIZER, .fd = -1};
     return all;
 }
 
 void templates_close(struct templates *all) {
-    for (size_t i = 0; all && i < MAX_TEMPLATES; i++) {
+    if (!all)
+        return;
+    for (size_t i = 0; i < TEMPLATES_MAX; i++)
         close_fd(&all->items[i].fd);
-        free(all->items[i].key);
-    }
+    template_table_free(&all->table);
     free(all);
 }
 
@@ -57,26 +53,11 @@ static long long whole_cpus(const struct quota *quota) {
     return (quota->cpu_quota_us + CPU_PERIOD_US - 1) / CPU_PERIOD_US;
 }
 
-/* The template for the plan, or NULL if every one is in use for other plans. One that has been idle for long is
- * reused: it is past MAX_AGE_MS, so it will be started again for its new key. */
 static struct template *find(struct templates *all, const struct local_plan *plan) {
     scoped_text char *key =
         text_format("%s %d %lld %s", plan->namespace, plan->quota.network, whole_cpus(&plan->quota), plan->image);
-    struct template *found = NULL, *unused = NULL;
-    pthread_mutex_lock(&all->lock);
-    int64_t now_ms = clock_steady_ms();
-    for (struct template *each = all->items; each < all->items + MAX_TEMPLATES; each++) {
-        if (each->key && strcmp(each->key, key) == 0)
-            found = each;
-        else if (!each->key || now_ms - each->used_ms > 2 * (int64_t)MAX_AGE_MS)
-            unused = each;
-    }
-    if (!found && (found = unused))
-        text_replace(&found->key, key);
-    if (found)
-        found->used_ms = now_ms;
-    pthread_mutex_unlock(&all->lock);
-    return found;
+    int index = template_table_find(&all->table, key);
+    return index < 0 ? NULL : &all->items[index];
 }
 
 /* Takes message. */
@@ -115,13 +96,12 @@ static json_t *setup_message(const struct templates *all, const struct local_mac
     for (size_t i = 0; i < machine->filter.len; i++)
         buffer_printf(&filter, "%02x", (unsigned char)machine->filter.data[i]);
     return value_pack("{sosssssbsisi}", "preload", text_list_value(all->preload), "filter", filter.data, "path",
-                      SYSTEM_PATH, "network", network, "clone", SYS_clone, "idle_s", MAX_AGE_MS / 1000);
+                      SYSTEM_PATH, "network", network, "clone", SYS_clone, "idle_s", TEMPLATE_MAX_AGE_MS / 1000);
 }
 
 static void give_up(struct template *template, const struct local_plan *plan, const char *reason) {
     if (!template->failed)
-        log_warn("template_failed", "{sssoso}", "namespace", plan->namespace, "image",
-                 value_text(plan->image, strlen(plan->image)), "error", value_text(reason, strlen(reason)));
+        template_log_failure(plan, reason);
     close_fd(&template->fd);
     template->failed = true;
 }
@@ -150,7 +130,7 @@ static void start(struct templates *all, struct template *template, const struct
     }
     char text[ANSWER_MAX_BYTES] = "";
     if (!send_message(template->fd, setup_message(all, machine, quota.network), NULL, 0) ||
-        !is_readable(template->fd, START_TIMEOUT_MS) || !read_answer(template->fd, text)) {
+        !is_readable(template->fd, TEMPLATE_START_TIMEOUT_MS) || !read_answer(template->fd, text)) {
         kill(-*child, SIGKILL);
         give_up(template, plan, pread(log_fd, text, sizeof text - 1, 0) > 0 ? text : "it did not start in time");
         return;
@@ -182,7 +162,7 @@ pid_t templates_fork(struct templates *all, const struct local_machine *machine,
     if (report_fd < 0)
         return -1;
     pthread_mutex_lock(&template->lock);
-    if (clock_steady_ms() - template->started_ms > MAX_AGE_MS) {
+    if (clock_steady_ms() - template->started_ms > TEMPLATE_MAX_AGE_MS) {
         close_fd(&template->fd);
         template->failed = false;
     }

@@ -83,6 +83,17 @@ static int read_to_end(int fd, int64_t deadline_ms, struct buffer *bytes, struct
     return 0;
 }
 
+int inbox_await(int fd, int64_t timeout_ms, struct error *err) {
+    scoped_buffer struct buffer bytes = {0};
+    scoped_json json_t *answer = NULL;
+    if (read_to_end(fd, clock_steady_ms() + timeout_ms, &bytes, err) < 0)
+        return -1;
+    if (frame_decode(&bytes, &answer, &(struct error){0}) <= 0)
+        return error_set(err, ERROR_SYSTEM, "the guest gave no answer");
+    const char *refusal = value_get_text(answer, "error");
+    return refusal ? error_set(err, ERROR_SYSTEM, "the guest says: %.200s", refusal) : 0;
+}
+
 int inbox_ask(const char *folder, const json_t *message, int64_t timeout_ms, struct error *err) {
     int64_t deadline_ms = clock_steady_ms() + timeout_ms;
     struct error why;
@@ -90,12 +101,8 @@ int inbox_ask(const char *folder, const json_t *message, int64_t timeout_ms, str
     while ((fd = inbox_send(folder, message, true, &why)) < 0 && why.kind == ERROR_FULL &&
            clock_steady_ms() < deadline_ms)
         usleep(RETRY_US);
-    scoped_buffer struct buffer bytes = {0};
-    scoped_json json_t *answer = NULL;
-    if (fd < 0 || read_to_end(fd, deadline_ms, &bytes, &why) < 0)
-        return error_set(err, why.kind, "%s", why.message);
-    if (frame_decode(&bytes, &answer, &why) <= 0)
-        return error_set(err, ERROR_SYSTEM, "the guest gave no answer");
-    const char *refusal = value_get_text(answer, "error");
-    return refusal ? error_set(err, ERROR_SYSTEM, "the guest says: %.200s", refusal) : 0;
+    if (fd >= 0)
+        return inbox_await(fd, deadline_ms - clock_steady_ms(), err);
+    *err = why;
+    return -1;
 }

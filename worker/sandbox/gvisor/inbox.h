@@ -15,11 +15,13 @@ int inbox_bind(const char *folder, struct error *err);
  * ERROR_FULL if the inbox is full or locked for now. `locked` says that the caller holds the lock. */
 int inbox_send(const char *folder, const json_t *message, bool locked, struct error *err);
 
-/* These three are for a thread. The first returns a descriptor for inbox_unlock(), or -1. */
+/* The rest but the last are for a thread. This one returns a descriptor for inbox_unlock(), or -1. */
 int inbox_lock(const char *folder, int64_t timeout_ms, struct error *err);
 void inbox_unlock(int *lock_fd); /* Takes -1 too. */
-/* Sends the message, with the lock held, and waits until the guest has answered and closed its end. An answer with an
+/* Borrows inbox_send()'s descriptor, and waits until the guest has answered and closed its end. An answer with an
  * `error` is a failure. */
+int inbox_await(int fd, int64_t timeout_ms, struct error *err);
+/* Sends the message, whoever has the lock, and awaits the answer. */
 int inbox_ask(const char *folder, const json_t *message, int64_t timeout_ms, struct error *err);
 
 /* For a backend's connect. Copies folder. Loop thread only. */

@@ -9,6 +9,7 @@
 #include "worker/sandbox/gvisor/bundle.h"
 #include "worker/sandbox/gvisor/inbox.h"
 #include "worker/sandbox/gvisor/runsc.h"
+#include "worker/sandbox/gvisor/snapshots.h"
 #include "worker/sandbox/gvisor_guest.h"
 #include "worker/sandbox/local/changes.h"
 #include "worker/sandbox/local/small_file.h"
@@ -58,11 +59,22 @@ static int record_pid(const struct local_plan *plan, struct error *err) {
     return run_folder_set_pid(plan->folder, (pid_t)pid, err);
 }
 
+/* The new identity is the first message in the inbox, so the guest never answers a worker under the old one. */
+static int restore(struct launch *launch, const struct local_plan *plan, struct error *err) {
+    scoped_json json_t *renewal = gvisor_snapshot_renewal(plan);
+    scoped_fd int answer_fd = inbox_send(plan->folder, renewal, true, err);
+    launch_add(launch, "restore", "--detach", "--image-path=" SNAPSHOT_FOLDER, "--pid-file=" PID_FILE, RUNSC_CONTAINER,
+               NULL);
+    if (answer_fd < 0 || runsc_run(launch, START_TIMEOUT_MS, err) < 0 || record_pid(plan, err) < 0)
+        return -1;
+    return inbox_await(answer_fd, START_TIMEOUT_MS, err);
+}
+
 static int start(const struct local_machine *machine, const struct local_plan *plan, bool trial, struct error *err) {
     scoped_text char *cgroups = cgroup_folders(&machine->cgroups, plan->id);
     scoped_fd int listener = run_folder_make(plan->folder, plan->fleet, plan->namespace, cgroups, err);
     scoped_fd int inbox = listener < 0 ? -1 : inbox_bind(plan->folder, err);
-    if (inbox < 0 || bundle_write(machine, plan, trial, err) < 0)
+    if (inbox < 0 || bundle_write(machine, plan, trial, err) < 0 || gvisor_snapshot_prepare(machine, plan, err) < 0)
         return -1;
     struct quota outer = gvisor_outer_quota(&plan->quota);
     __attribute__((cleanup(cgroup_close))) struct cgroup cgroup;
@@ -71,6 +83,8 @@ static int start(const struct local_machine *machine, const struct local_plan *p
     __attribute__((cleanup(launch_free))) struct launch launch = {.cgroup = &cgroup};
     if (begin(&launch, machine, plan, take_fd(&inbox), err) < 0)
         return -1;
+    if (plan->snapshot)
+        return restore(&launch, plan, err);
     launch_add(&launch, "run", trial ? "--detach=false" : "--detach", "--pid-file=" PID_FILE, RUNSC_CONTAINER, NULL);
     if (runsc_run(&launch, START_TIMEOUT_MS, err) < 0)
         return -1;

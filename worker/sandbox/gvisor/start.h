@@ -9,5 +9,5 @@
 int gvisor_machine_find(struct local_machine *machine, const char *run_dir, struct error *err);
 /* Starts a trial sandbox in the plan's run directory, of its image, and writable if the plan is. */
 int gvisor_try(const struct local_machine *machine, struct local_plan plan, struct error *err);
-/* A failure may leave the plan's folder. */
+/* From plan->snapshot, if there is one. A failure may leave the plan's folder. */
 int gvisor_start(const struct local_machine *machine, const struct local_plan *plan, struct error *err);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "worker/sandbox/quota.h"
+#include "worker/sandbox/snapshot.h"
 
 struct local_plan {
     char *id, *folder, *fleet, *namespace, *image;
@@ -10,5 +11,8 @@ struct local_plan {
     bool writable;
     bool has_own_environment; /* It has `workdir`, `env` or `hosts`, which an interpreter that has started lacks. */
     struct quota quota;
-    bool ephemeral; /* It need not outlive the worker. */
+    json_t *options;           /* All of them, as a copy that no other thread has. */
+    struct snapshot *snapshot; /* To go on from, or NULL. */
+    bool from_template;        /* That has run no job. */
+    bool ephemeral;            /* It need not outlive the worker. */
 };

@@ -5,6 +5,7 @@
 #include <string.h>
 #include <sys/stat.h>
 
+#include "common/base/backend_table.h"
 #include "common/base/memory.h"
 #include "common/wire/digest.h"
 #include "worker/offload/files.h"
@@ -73,10 +74,11 @@ void root_directory_identify(const char *image, char id[65]) {
         "etc", "usr/bin", "usr/lib", "usr/local/bin", "usr/local/lib", "var/lib/dpkg/status", "lib/apk/db/installed"};
     scoped_buffer struct buffer facts = {0};
     buffer_printf(&facts, "1\n");
-    for (size_t i = 0; i < COUNT_OF(telling); i++)
-        note_entry(&facts, image, telling[i]);
+    bool is_host = strcmp(image, HOST_IMAGE) == 0; /* A sandbox sees next to nothing of its /etc and its top. */
+    for (size_t i = is_host; i < COUNT_OF(telling); i++)
+        note_entry(&facts, is_host ? "" : image, telling[i]);
     struct dirent **entries = NULL;
-    int count = scandir(image, &entries, NULL, alphasort);
+    int count = is_host ? 0 : scandir(image, &entries, NULL, alphasort);
     for (int i = 0; i < count; i++) {
         if (!root_directory_is_replaced(entries[i]->d_name))
             note_entry(&facts, image, entries[i]->d_name);

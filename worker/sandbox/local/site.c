@@ -17,6 +17,7 @@
 
 #define THREAD_LIMIT 8
 #define OPERATION_TIMEOUT_MS 60000
+#define SNAPSHOT_TIMEOUT_MS 240000
 #define REAP_INTERVAL_MS 1000
 
 /* One call of struct backend, whose blocking part runs on a thread. */
@@ -28,7 +29,9 @@ struct operation {
     created_fn *created;
     site_listed_fn *listed;
     images_listed_fn *images_listed;
+    snapshot_fn *snapshot_taken;
     void *arg;
+    int64_t timeout_ms; /* Or 0 for the usual. */
 
     /* Only the thread may touch these, until it ends. */
     struct local_plan plan;
@@ -37,6 +40,8 @@ struct operation {
     char *identity;
     struct text_list ids, images, patterns;
     pid_t children[2];
+    int64_t count;
+    struct snapshot *snapshot;
 };
 
 static void reap(uv_timer_t *timer) {
@@ -56,6 +61,8 @@ static void fail(struct operation *operation, const struct error *err) {
         operation->created(operation->arg, NULL, err);
     else if (operation->listed)
         operation->listed(operation->arg, NULL, 0, err);
+    else if (operation->snapshot_taken)
+        operation->snapshot_taken(operation->arg, NULL, err);
     else if (operation->images_listed)
         operation->images_listed(operation->arg, NULL, err);
     else
@@ -65,7 +72,8 @@ static void fail(struct operation *operation, const struct error *err) {
 static void on_deadline(void *arg, const struct error *closing) {
     struct operation *operation = arg;
     struct error err;
-    error_set(&err, ERROR_TRANSIENT, "this machine did not get to it in %d s", OPERATION_TIMEOUT_MS / 1000);
+    error_set(&err, ERROR_TRANSIENT, "this machine did not get to it in %lld s",
+              (long long)operation->timeout_ms / 1000);
     operation->deadline = NULL;
     fail(operation, closing ? closing : &err);
 }
@@ -92,6 +100,9 @@ static void on_thread_ended(void *arg) {
                      plan->image, plan->proof,  operation->identity};
     for (size_t i = 0; i < COUNT_OF(texts); i++)
         free(texts[i]);
+    json_decref(plan->options);
+    snapshot_release(plan->snapshot);
+    snapshot_release(operation->snapshot);
     local_machine_free(&operation->machine);
     text_list_free(&operation->ids);
     text_list_free(&operation->images);
@@ -105,7 +116,8 @@ static void run_on_thread(struct site *site, task_fn *work, const struct operati
     operation->local = (struct local_site *)site;
     operation->plan.run_dir = operation->local->run_dir;
     operation->plan.changes_dir = operation->local->changes_dir;
-    operation->deadline = backend_after(site->context, OPERATION_TIMEOUT_MS, on_deadline, operation);
+    operation->timeout_ms = filled->timeout_ms ? filled->timeout_ms : OPERATION_TIMEOUT_MS;
+    operation->deadline = backend_after(site->context, operation->timeout_ms, on_deadline, operation);
     threads_run(operation->local->threads, work, on_thread_ended, operation);
 }
 
@@ -253,6 +265,8 @@ void local_site_create(struct site *site, const struct sandbox_spec *spec, creat
                               .has_own_environment = value_get(spec->options, "workdir") ||
                                                      value_get(spec->options, "env") ||
                                                      value_get(spec->options, "hosts"),
+                              .options = json_deep_copy(spec->options),
+                              .snapshot = snapshot_hold(spec->snapshot),
                               .ephemeral = site->context->settings->embedded};
     run_on_thread(site, create_work,
                   &(struct operation){.succeeded = create_succeeded, .created = created, .arg = arg, .plan = plan});
@@ -267,6 +281,28 @@ void local_site_destroy(struct site *site, const struct sandbox_ref *ref, done_f
     struct local_plan plan = {.id = text_copy(ref->id), .folder = local_site_folder(site, ref->id)};
     run_on_thread(site, destroy_work,
                   &(struct operation){.succeeded = report_success, .done = done, .arg = arg, .plan = plan});
+}
+
+static void snapshot_work(void *arg) {
+    struct operation *operation = arg;
+    const struct local_site *local = operation->local;
+    operation->snapshot =
+        local->steps->take_snapshot(&local->machine, &operation->plan, operation->count, &operation->err);
+}
+
+static void snapshot_succeeded(struct operation *operation) {
+    operation->snapshot_taken(operation->arg, operation->snapshot, NULL);
+}
+
+void local_site_snapshot(struct site *site, const struct sandbox_ref *ref, int64_t count, snapshot_fn *done,
+                         void *arg) {
+    run_on_thread(site, snapshot_work,
+                  &(struct operation){.succeeded = snapshot_succeeded,
+                                      .snapshot_taken = done,
+                                      .arg = arg,
+                                      .timeout_ms = SNAPSHOT_TIMEOUT_MS,
+                                      .count = count,
+                                      .plan = {.folder = local_site_folder(site, ref->id)}});
 }
 
 static void list_work(void *arg) {

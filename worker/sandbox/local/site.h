@@ -18,6 +18,9 @@ struct local_steps {
     /* Puts the pid of each child that is still to be reaped in `children`, also on failure. A failure may leave the
      * plan's folder and its changes. */
     int (*start)(const struct local_site *local, const struct local_plan *plan, pid_t children[2], struct error *err);
+    /* On a thread, for local_site_snapshot(). The plan has only the folders. NULL on failure. */
+    struct snapshot *(*take_snapshot)(const struct local_machine *machine, const struct local_plan *plan, int64_t count,
+                                      struct error *err);
     void (*close_templates)(void *templates); /* Once no thread is left. May be NULL. */
     const char *folder;          /* Of the run directory, that holds the backend's sandboxes; or NULL for the top. */
     const char *without_cgroups; /* What then limits memory and processes, for the `limits` log line. */
@@ -45,6 +48,7 @@ void local_site_prepare(struct site *site, done_fn *done, void *arg);
 void local_site_probe(struct site *site, done_fn *done, void *arg);
 void local_site_create(struct site *site, const struct sandbox_spec *spec, created_fn *created, void *arg);
 void local_site_destroy(struct site *site, const struct sandbox_ref *ref, done_fn *done, void *arg);
+void local_site_snapshot(struct site *site, const struct sandbox_ref *ref, int64_t count, snapshot_fn *done, void *arg);
 void local_site_list(struct site *site, const char *fleet, const char *namespace, site_listed_fn *listed, void *arg);
 void local_site_list_images(struct site *site, const struct text_list *sought, images_listed_fn *listed, void *arg);
 void local_site_close(struct site *site);

@@ -12,6 +12,7 @@
 -- From records.lua: conclude, earlier_use, failure, FIRST, note_refusal, outcome, pin, pin_name, remember, settle
 -- From records.lua: has_expired, signal
 -- From sessions.lua: CAUSES, change_session, is_overdue, lose, note_activity, note_live
+-- From snapshots.lua: has_snapshot, note_change
 -- From admission.lua: find_conflict
 -- From eras.lua: current_era, has_answered
 
@@ -79,6 +80,9 @@ local function grant()
     if args.has_effect and args.is_optional then
         redis.call('HSET', key(name), 'written_during', session.job or '')
     end
+    if args.has_effect then
+        note_change(name, session, now)
+    end
     note_activity(name, session, args.wait_ms)
     return reply({
         verdict = 'run',
@@ -124,6 +128,13 @@ local function answer_without_sandbox()
     return refuse(failure('rejected', 'ProcessNotFound', 'process: ' .. why))
 end
 
+-- A suspended session's programs may live on in its snapshot, which only offer.lua restores.
+local function is_ordinary()
+    local state = state_of(session)
+    return (args.is_optional and state ~= 'busy')
+        or (state == 'suspended' and has_snapshot(session) and args.op ~= 'update')
+end
+
 local function offer()
     if job.session then -- offer.lua has claimed it.
         return reply({ verdict = 'ordinary' })
@@ -138,7 +149,7 @@ local function offer()
             return conclude(failure('cancelled', 'Cancelled', 'the job was cancelled before it started'))
         elseif is_overdue(session) then
             return reply({ verdict = 'wait' }) -- Until reap.lua has closed or suspended it.
-        elseif args.is_optional and state_of(session) ~= 'busy' and not args.early then
+        elseif is_ordinary() and not args.early then
             redis.call('HDEL', job_key, 'concurrent_in', 'grants')
             return reply({ verdict = 'ordinary' })
         end

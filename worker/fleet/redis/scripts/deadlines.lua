@@ -1,12 +1,14 @@
 -- Closes or suspends the sessions whose deadlines have passed. It is a part of reap.lua. Until it has dealt with a
 -- session, that starts no job. A session's score in `deadlines` is when it should next be looked at.
+-- It also saves and suspends the idle sessions of suspend_after_snapshot(), which may start a job meanwhile.
 --   args.saving  the sessions that the caller is saving
---   args.saved   checkpoints that it has written, as {session, sandbox, count, checkpoint}
+--   args.saved   checkpoints that it has written, as in upkeep/rescues.h
 --   args.saves   how many more sessions it can save
 --
 -- From prelude.lua: args, contains, FORMAT, key, LOST_TTL_MS, now, read, workers_on
 -- From state.lua: has_sandbox, state_of
--- From sessions.lua: is_overdue, mark_lost, MAX_ATTEMPTS, retire_later, set_deadline, suspend_until_used
+-- From sessions.lua: is_overdue, lose, mark_lost, MAX_ATTEMPTS, order_save, set_deadline, suspend_until_used
+-- From sessions.lua: retire_later, take_save
 
 local MAX_OVERDUE = 100 -- In one call.
 local LOOK_AGAIN_MS = 250
@@ -24,13 +26,23 @@ local function cancel_current_job(session)
     end
 end
 
-local function can_be_saved(session)
-    return has_sandbox(session) and tonumber(session.deadline_saves or 0) < MAX_ATTEMPTS
-        and (workers_on(session.site)[1] or now - session.deadline < args.unreachable_ms)
+-- Since when the session has been due, or nil.
+local function due_since(session)
+    return tonumber(is_overdue(session) and session.deadline or state_of(session) == 'idle' and session.idle_since or nil)
 end
 
--- `passed` lists {session, action} for those that it is done with.
-local function end_session(name, session, passed)
+local function can_be_saved(session)
+    return has_sandbox(session) and tonumber(session.deadline_saves or 0) < MAX_ATTEMPTS
+        and (workers_on(session.site)[1] or now - due_since(session) < args.unreachable_ms)
+end
+
+-- `passed` lists {session, action} for the overdue ones that it is done with, and `reaped` names the idle ones.
+local function end_session(name, session, passed, reaped)
+    if not is_overdue(session) then
+        set_deadline(name, session, session.deadline)
+        lose(name, session, 'SessionIdle')
+        return table.insert(reaped, name)
+    end
     local suspends = session.on_deadline == 'suspend' and session.checkpoint
     if suspends then
         suspend_until_used(name, session, session.checkpoint, session.suspended_by or 'deadline')
@@ -40,47 +52,43 @@ local function end_session(name, session, passed)
     table.insert(passed, { session = name, action = suspends and 'suspend' or 'close' })
 end
 
--- A checkpoint that is not taken is left to expire, as in evict.lua.
-local function take_saves(passed)
+-- This call may be a repeat. So a checkpoint is deleted only while the session shows that it was never taken.
+local function take_saves(passed, reaped)
     for _, name in ipairs(args.saving or {}) do
-        if is_overdue(read(key(name))) then
+        if due_since(read(key(name))) then
             look_again(name, args.lease_ms)
         end
     end
     for _, save in ipairs(args.saved or {}) do
         local session = read(key(save.session))
-        if is_overdue(session) and state_of(session) == 'idle' and session.sandbox == save.sandbox
+        local since = due_since(session)
+        if since and save.began >= since and state_of(session) == 'idle' and session.sandbox == save.sandbox
             and tonumber(session.count) == save.count then
-            retire_later(session.checkpoint, save.checkpoint)
-            session.checkpoint, session.written_during = save.checkpoint, nil
-            end_session(save.session, session, passed)
+            take_save(save.session, session, save)
+            end_session(save.session, session, passed, reaped)
+        elseif tonumber(session.save_began) == save.began then
+            retire_later(save.checkpoint)
         end
     end
 end
 
 -- Returns `passed`, and the sessions that the caller is to save. Each is nil if it is empty.
-local function pass_deadlines()
+local function pass_deadlines(reaped)
     local passed, to_save = {}, {}
-    take_saves(passed)
+    take_saves(passed, reaped)
     for _, name in ipairs(redis.call('ZRANGEBYSCORE', key('deadlines'), '-inf', now, 'LIMIT', 0, MAX_OVERDUE)) do
         local session = read(key(name))
-        if not is_overdue(session) then -- Its key has expired, or Redis's clock has gone back.
+        if not due_since(session) then -- It has been used, its key has expired, or Redis's clock has gone back.
             set_deadline(name, session, session.deadline)
         elseif state_of(session) == 'busy' then
             cancel_current_job(session)
             look_again(name, LOOK_AGAIN_MS)
-        elseif session.on_deadline ~= 'suspend' or not can_be_saved(session) then
-            end_session(name, session, passed)
+        elseif (is_overdue(session) and session.on_deadline ~= 'suspend') or not can_be_saved(session) then
+            end_session(name, session, passed, reaped)
         elseif contains(args.sites, session.site) and #to_save < args.saves then
             redis.call('HINCRBY', key(name), 'deadline_saves', 1)
             look_again(name, args.lease_ms)
-            table.insert(to_save, {
-                session = name,
-                ref = session.ref,
-                options = session.options,
-                epoch = tonumber(session.epoch),
-                count = tonumber(session.count),
-            })
+            table.insert(to_save, order_save(name, session))
         else
             look_again(name, 0) -- Behind the others, for a worker that can save it.
         end

@@ -1,13 +1,15 @@
 -- Saves sessions from a drain. A save is no job and needs no claim: it counts only if no job has started since.
---   args.saved        checkpoints that the caller has written, as {session, sandbox, count, checkpoint}
+--   args.saved        checkpoints that the caller has written, as in upkeep/rescues.h
 --   args.limit        how many more sessions it can take. It gets each once, and only if nobody else could adopt it
 --   args.draining_ms  how long it has been draining
 --   args.may_wait     it can still wait to hear from another worker. If it should, the answer has `waiting`
+--   args.may_snapshot it still has time for snapshots
 --   args.last         the drain is over. The answer is `unsaved`, the number of idle sessions that it left
 --
 -- From prelude.lua: allow_when_full, args, contains, is_alive, key, now, read, reply, workers_on
 -- From state.lua: state_of
--- From sessions.lua: retire_later
+-- From sessions.lua: order_save, retire_later, take_save
+-- From snapshots.lua: can_snapshot
 -- From eras.lua: current_era, is_site_checked
 
 if not is_alive(args.worker) then
@@ -19,9 +21,8 @@ local _, surveying = current_era()
 for _, save in ipairs(args.saved) do
     local session = read(key(save.session))
     if session.sandbox == save.sandbox and tonumber(session.count) == save.count and state_of(session) == 'idle'
-        and not session.checkpoint then
-        redis.call('HSET', key(save.session), 'checkpoint', save.checkpoint)
-        redis.call('HDEL', key(save.session), 'written_during')
+        and (not session.checkpoint or (save.snapshot and tonumber(session.save_began) == save.began)) then
+        take_save(save.session, session, save)
     elseif session.checkpoint ~= save.checkpoint then
         retire_later(save.checkpoint)
     end
@@ -44,8 +45,10 @@ local function is_unsaved(session)
         and cjson.decode(session.ref).address == ''
 end
 
+-- Processes go on between jobs, so an earlier snapshot is not enough.
 local function needs_saving(session)
-    return is_unsaved(session) and not has_heard_from({ session.rescuer })
+    local wants_snapshot = args.may_snapshot and state_of(session) == 'idle' and can_snapshot(session) and not session.found
+    return (is_unsaved(session) or wants_snapshot) and not has_heard_from({ session.rescuer })
 end
 
 local function count_unsaved(site)
@@ -91,13 +94,7 @@ for _, site in ipairs(args.sites) do
                 return reply({ verdict = 'save', sessions = sessions, waiting = true })
             end
             redis.call('HSET', key(name), 'rescuer', args.worker)
-            table.insert(sessions, {
-                session = name,
-                ref = session.ref,
-                options = session.options,
-                epoch = tonumber(session.epoch),
-                count = tonumber(session.count),
-            })
+            table.insert(sessions, order_save(name, session))
         end
     end
 end

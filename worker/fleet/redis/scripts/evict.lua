@@ -1,13 +1,13 @@
 -- Moves sessions out of sandboxes that are about to end. Safe to repeat, and for any number of workers at once.
 --   args.evicted  the ids of such sandboxes, of any namespace. Their sessions start no job while workers keep saying so
 --   args.saving   those that the caller is saving, and args.gone those that it found gone
---   args.saved    checkpoints that the caller has written, as {session, sandbox, count, checkpoint}
+--   args.saved    checkpoints that the caller has written, as in upkeep/rescues.h
 --   args.limit    how many more sessions it can save
 -- The answer's `sessions` are for the caller to save, and `moved` lists {session, saved} for those that have left.
 --
 -- From prelude.lua: allow_when_full, args, contains, is_alive, key, now, read, reply
 -- From state.lua: state_of
--- From sessions.lua: has_live_state, lose, retire_later
+-- From sessions.lua: has_live_state, lose, order_save, take_save
 -- From eras.lua: current_era, is_checked
 
 if not is_alive(args.worker) then
@@ -31,8 +31,7 @@ end
 for _, save in ipairs(args.saved) do
     local session = read(key(save.session))
     if is_movable(session, save.sandbox) and tonumber(session.count) == save.count then
-        retire_later(session.checkpoint, save.checkpoint)
-        session.checkpoint, session.written_during = save.checkpoint, nil
+        take_save(save.session, session, save)
         move(save.session, session)
     end
 end
@@ -72,13 +71,7 @@ local function evict(sandbox)
         move(name, session)
     elseif #sessions < args.limit and tonumber(redis.call('HGET', eviction, 'saving_until') or 0) <= now then
         redis.call('HSET', eviction, 'saving_until', now + args.lease_ms)
-        table.insert(sessions, {
-            session = name,
-            ref = session.ref,
-            options = session.options,
-            epoch = tonumber(session.epoch),
-            count = tonumber(session.count),
-        })
+        table.insert(sessions, order_save(name, session))
     end
 end
 

@@ -6,12 +6,14 @@
 -- With a result, args.checkpoint is the state that the job left, and args.into names the forks to make of it. Without
 -- one, the session's checkpoint is out of date, unless args.unchanged. args.history is `add`, `clear` or absent.
 -- args.live lists the spawned programs that were running when the job ended, and args.changes is for change_session().
+-- args.snapshot says that the checkpoint has one.
 -- The verdict `later` means: call again. Any other but `result` means: offer the job again.
 --
 -- From prelude.lua: allow_when_full, args, is_caller_alive, is_sessionless, key, now, read, reply
 -- From records.lua: failure, FIRST, note_refusal, pin, pin_name, remember, REPEAT
 -- From sessions.lua: add_to_history, keep_until, lose, note_live, make_fork, release_job, remove_session, retire_later
 -- From sessions.lua: change_session, suspend_until_used
+-- From snapshots.lua: note_snapshot
 -- From eras.lua: current_era, has_answered
 
 if not is_caller_alive() then
@@ -62,6 +64,7 @@ if ARGV[2] then
     note_live(name, session, args.live, args.checkpoint)
     session.live = args.live
 end
+note_snapshot(name, session, args.snapshot and args.checkpoint, session.claimed_at or now)
 local conflict = args.into and fork()
 local result = not conflict and ARGV[2] or cmsgpack.pack(conflict or args.refusal)
 if args.uses_id and not conflict then

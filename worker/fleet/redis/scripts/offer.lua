@@ -4,7 +4,8 @@
 --   result     here is the record's result
 --   wait       not yet; `blocker` is the session's current job, `worker` should be handed this one, and `ref` is a
 --              sandbox that the caller cannot reach
---   provision  come back with a sandbox that has these options, restored from `checkpoint` if there is one
+--   provision  come back with a sandbox that has these options, restored from `checkpoint` if there is one,
+--              and if possible from its `snapshot`
 --   slot       come back with a slot to run it in
 --   exclusive  this is the job's last attempt; come back when the caller runs no other job's
 --   capped     the job's user is at the `cap` of jobs or sandboxes. If that is `passing`, no session has to be closed
@@ -17,6 +18,7 @@
 -- From sessions.lua: CAUSES, keep_until, lose, mark_lost, MAX_ATTEMPTS, remove_session, rewrite
 -- From sessions.lua: end_forgotten_job, has_live_state, result_lost, with_unsaved
 -- From sessions.lua: is_overdue, suspend_until_used, with_lasting_fields
+-- From snapshots.lua: has_snapshot, lost_since_snapshot, with_snapshot
 -- From admission.lua: exclude_old_workers, find_conflict
 -- From caps.lua: cancel_reservations, end_reservations, reserve_permits
 -- From eras.lua: current_era, has_answered, is_checked, may_have_ended, note_in_survey
@@ -105,6 +107,9 @@ local function claim()
         redis.call('HDEL', key(name), 'holder', 'held', 'held_log', 'held_token', 'held_era', 'stranded_at',
             'stranded_seen', 'rescuer') -- A drain that has saved the session must save it again.
     end
+    if session.idle_since then
+        redis.call('HDEL', key(name), 'idle_since', 'deadline_saves')
+    end
     redis.call('HSET', key('job', args.id), 'hash', args.hash, 'session', name, 'user', args.user or '',
         'caption', args.caption or '')
     if job.hash then
@@ -127,7 +132,8 @@ local function bind()
         return reply(capped)
     elseif not spare or spare.options ~= options or spare.checkpoint ~= checkpoint
         or redis.call('SISMEMBER', key('spares', args.worker), spare.id) == 0 then
-        return reply({ verdict = 'provision', options = options, checkpoint = checkpoint })
+        return reply({ verdict = 'provision', options = options, checkpoint = checkpoint,
+            snapshot = has_snapshot(session) or nil })
     end
     local expected = (state_of(session) == 'lost' or args.continues) and not is_sessionless(name)
     local earlier = session
@@ -147,6 +153,10 @@ local function bind()
         network = (decoded.network or decoded.hosts) and 1 or nil,
     }
     with_lasting_fields(session, earlier).created = earlier.created or now
+    if spare.snapshot then
+        with_snapshot(session, earlier)
+        session.live, session.unrestored = earlier.snapshot_live, lost_since_snapshot(earlier)
+    end
     redis.call('SADD', key('site', spare.site), name) -- First, as a full Redis must refuse this.
     rewrite(name, session)
     redis.call('PERSIST', key('history', name))

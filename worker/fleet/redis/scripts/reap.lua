@@ -9,7 +9,7 @@
 -- From prelude.lua: allow_when_full, args, DESTROY_CLAIM_MS, is_alive, is_steady, key, now, order_destruction, read
 -- From prelude.lua: is_sessionless, reply, retire, to_destroy
 -- From state.lua: state_of
--- From sessions.lua: end_forgotten_job, keep_until, lose
+-- From sessions.lua: end_forgotten_job, keep_until, lose, suspend_after_snapshot
 -- From deadlines.lua: pass_deadlines
 -- From eras.lua: current_era, has_answered, is_checked, listed_at, may_have_ended
 
@@ -73,6 +73,8 @@ for _, name in ipairs(due) do
         -- The job's next reader will adopt it, if one comes while the guest still waits.
         redis.call('HSET', key(name), 'orphaned', 1)
         keep_until(name, now + session.patience_ms + session.idle_ms)
+    elseif suspend_after_snapshot(name, session) then
+        keep_until(name, now + args.lease_ms)
     else
         lose(name, session, state == 'busy' and 'SandboxUnreachable' or 'SessionIdle')
         table.insert(reaped, name)
@@ -81,7 +83,7 @@ end
 
 local passed, to_save
 if may_reap then
-    passed, to_save = pass_deadlines()
+    passed, to_save = pass_deadlines(reaped)
 end
 
 for _, site in ipairs(args.sites) do

@@ -15,6 +15,7 @@
 -- From records.lua: FIRST, is_answered, pin, pin_name, remember
 -- From sessions.lua: add_to_history, drop_sandbox, keep_until, lose, release_job, remove_session, result_lost, rewrite
 -- From sessions.lua: change_session, make_fork, note_live, with_lasting_fields, withdraw_job
+-- From snapshots.lua: note_snapshot
 -- From eras.lua: ANSWERED, current_era, GONE
 
 if not is_alive(args.worker) then
@@ -83,6 +84,8 @@ local function restore_ending(job)
         redis.call('HDEL', key(name), 'found', 'unrestored')
     end
     change_session(name, session, ending.changes)
+    session.live = ending.live
+    note_snapshot(name, session, ending.snapshot and ending.checkpoint, now)
     for _, copy in ipairs(ending.into or {}) do
         if surveying and redis.call('EXISTS', key('session', copy)) == 0 then
             make_fork(copy, session, ending.checkpoint)

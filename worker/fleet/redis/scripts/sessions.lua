@@ -3,6 +3,7 @@
 -- From prelude.lua: allow_when_full, args, is_sessionless, key, LOST_TTL_MS, now, order_destruction, read
 -- From state.lua: has_sandbox, state_of
 -- From records.lua: failure, FIRST, pin, pin_name, remember
+-- From snapshots.lua: can_snapshot, note_snapshot, with_snapshot
 
 local MAX_ATTEMPTS = 3
 local HISTORY_LENGTH = 50
@@ -30,6 +31,9 @@ end
 -- connection to a port.
 local function note_activity(name, session, lasting_ms, forwarded)
     local ends = now + (lasting_ms or 0)
+    if session.idle_since then
+        redis.call('HDEL', key(name), 'idle_since', 'deadline_saves')
+    end
     if tonumber(redis.call('ZSCORE', key('idle'), name) or 0) < ends + session.idle_ms then
         keep_until(name, ends + session.idle_ms)
     end
@@ -90,6 +94,40 @@ local function retire_later(checkpoint, successor)
         redis.call('ZADD', key('retired', args.worker), 'NX', now, checkpoint .. '\n' .. (successor or ''))
         redis.call('PEXPIRE', key('retired', args.worker), LOST_TTL_MS)
     end
+end
+
+-- Describes an idle session to the worker that is to save it outside a job. See upkeep/rescues.h.
+local function order_save(name, session)
+    redis.call('HSET', key(name), 'save_began', now)
+    return {
+        session = name,
+        ref = session.ref,
+        options = session.options,
+        epoch = tonumber(session.epoch),
+        count = tonumber(session.count),
+        began = now,
+    }
+end
+
+-- Makes such a save the session's checkpoint.
+local function take_save(name, session, save)
+    retire_later(session.checkpoint, save.checkpoint)
+    redis.call('HSET', key(name), 'checkpoint', save.checkpoint)
+    redis.call('HDEL', key(name), 'written_during')
+    session.checkpoint, session.written_during = save.checkpoint, nil
+    note_snapshot(name, session, save.snapshot and save.checkpoint, save.began)
+end
+
+-- An idle durable session whose backend can do so is saved whole before it is suspended. deadlines.lua sees to both,
+-- unless the session is used first. False for any other session.
+local function suspend_after_snapshot(name, session)
+    if state_of(session) ~= 'idle' or not session.durable or not can_snapshot(session) then
+        return false
+    end
+    if redis.call('HSETNX', key(name), 'idle_since', now) == 1 then
+        redis.call('ZADD', key('deadlines'), now, name)
+    end
+    return true
 end
 
 -- `change` is `add`, `clear` or nil.
@@ -205,7 +243,7 @@ local function suspend(name, session, checkpoint, by)
     with_lasting_fields(kept, session)
     kept.suspended_by, kept.suspended_at = by, now
     kept.durable, kept.checkpoint, kept.unsaved = session.durable, checkpoint, with_unsaved(nil, session)
-    rewrite(name, kept)
+    rewrite(name, with_snapshot(kept, session))
     if session.durable or by then
         redis.call('ZREM', key('idle'), name)
         redis.call('PEXPIRE', key(name), args.checkpoint_ttl_ms + LOST_TTL_MS)
@@ -234,7 +272,7 @@ local function make_fork(copy, session, checkpoint)
     for field, value in pairs(session) do
         fork[field] = value
     end
-    fork.created, fork.deadline = now, nil
+    fork.created, fork.deadline, fork.changed_at = now, nil, nil
     suspend('session:' .. copy, fork, checkpoint)
 end
 

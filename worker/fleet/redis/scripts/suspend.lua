@@ -4,7 +4,7 @@
 --
 -- From prelude.lua: args, is_alive, key, read, reply
 -- From state.lua: state_of
--- From sessions.lua: has_live_state, lose
+-- From sessions.lua: has_live_state, lose, suspend_after_snapshot
 -- From eras.lua: current_era, is_checked
 
 if not is_alive(args.worker) then
@@ -18,8 +18,12 @@ for _, idle in ipairs(args.idle) do
     if session.sandbox == idle.sandbox and state_of(session) == 'idle' and session.durable and session.checkpoint
         and not has_live_state(session) then
         if is_checked(era, session.site, session.sandbox) then
-            lose(idle.session, session, 'SessionIdle')
-            table.insert(suspended, idle.session)
+            if not suspend_after_snapshot(idle.session, session) then
+                lose(idle.session, session, 'SessionIdle')
+            end
+            if not session.idle_since then -- Otherwise the caller has been told before.
+                table.insert(suspended, idle.session)
+            end
         end
     elseif session.sandbox == idle.sandbox and not surveying then -- Otherwise it is being destroyed, or is in doubt.
         table.insert(kept, idle.sandbox)
