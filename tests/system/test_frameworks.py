@@ -30,7 +30,11 @@ def task_fleet(services, tmp_path_factory):
     site = tmp_path_factory.mktemp("site")
     offline = ["--no-build-isolation", "--no-index"]
     run(sys.executable, "-m", "pip", "install", *offline, "--target", site, ROOT / "common/python")
-    settings = {"allow_writable": True, "allowed_images": [image.tag for image in allowed]}
+    settings = {
+        "allow_writable": True,
+        "allowed_hosts": "allowed.test",
+        "allowed_images": [image.tag for image in allowed],
+    }
     with Fleet(services, "docker", image=images.minimal(), **settings) as fleet:
         fleet.start_worker()
         fleet.gateway = Gateway(fleet, ["alice"])
@@ -100,6 +104,21 @@ def test_a_harness_solves_the_task(heading, environment, env, tmp_path):
     run_example(heading, environment, tmp_path, env)
 
 
+@pytest.mark.parametrize(
+    ("heading", "environment"),
+    [
+        ("LangChain", frameworks.LANGCHAIN),
+        ("Pydantic AI", frameworks.PYDANTIC_AI),
+        ("OpenAI Agents SDK", frameworks.OPENAI_AGENTS),
+        ("smolagents", frameworks.SMOLAGENTS),
+        ("E2B's JavaScript SDK", frameworks.E2B_JAVASCRIPT),
+    ],
+    ids=["langchain", "pydantic-ai", "openai-agents", "smolagents", "javascript"],
+)
+def test_a_framework_for_e2b_runs_its_example(heading, environment, e2b_gateway, tmp_path):
+    run_example(heading, environment, tmp_path, e2b_gateway.env())
+
+
 def test_the_sandbox_fusion_client_runs_code(served, tmp_path):
     run_example("SandboxFusion and verl", frameworks.SANDBOX_FUSION, tmp_path, {"SANDFLEET_URL": served.open.url})
 
@@ -124,8 +143,9 @@ def test_inspect_does_not_score_an_outage(task_fleet, env, tmp_path):
 
 def test_harbor_does_not_score_an_outage(task_fleet, env, tmp_path):
     """A separate verifier has a sandbox of its own, so it could still grade the task that was struck."""
-    environment = f'docker_image = "{images.task_image().tag}"\nnetwork_mode = "no-network"\n'
-    for name, solution in {"struck": AWAIT_OUTAGE, "wrong": "exit 1"}.items():
+    environment = f'docker_image = "{images.task_image().tag}"\nnetwork_mode = "allowlist"\n'
+    environment += 'allowed_hosts = ["allowed.test"]\n'
+    for name, solution in {"struck": AWAIT_OUTAGE, "wrong": 'echo "proxy=$http_proxy"; exit 1'}.items():
         files = {
             "instruction.md": "Fix it.",
             "task.toml": f'[environment]\n{environment}[verifier]\nenvironment_mode = "separate"\n',
@@ -144,6 +164,7 @@ def test_harbor_does_not_score_an_outage(task_fleet, env, tmp_path):
     assert len(trials) == 2, done.stdout + done.stderr
     struck, wrong = trials
     assert (wrong["verifier_result"], wrong["reward_valid"]) == ({"rewards": {"reward": 0}}, True), wrong
+    assert "proxy=http://" in next(tmp_path.glob("jobs/*/wrong*/agent/oracle.txt")).read_text()
     assert (struck["verifier_result"], struck["reward_valid"]) == (None, False)
     assert struck["exception_info"]["policy"] == {
         "should_retry": True,
