@@ -20,6 +20,7 @@ from .servers.docker import containers, docker
 from .servers.redis import Redis
 
 PARTITIONS = 4
+GVISOR = ["gvisor", "runsc"]
 ON_MACHINE = ("bwrap", "gvisor")  # Their images are root directories, and their sandboxes are in run directories.
 
 
@@ -41,7 +42,8 @@ class Fleet:
     on a private engine. `env` and `settings` apply to every worker; settings are flags, as in `idle_timeout="2s"`.
     `e2b` is an account on the stand-in, which the fleet closes. A fleet on E2B otherwise gets a new one, or the live
     one if the run asks for that. `cluster` is a mock of Kubernetes's API. A fleet of pods otherwise gets a namespace of
-    the node, which enforces the strictest Pod Security Standard that its settings allow.
+    the node, which enforces the strictest Pod Security Standard that its settings allow. The backend "runsc" stands
+    for Docker with that runtime.
     """
 
     def __init__(
@@ -57,6 +59,10 @@ class Fleet:
         cluster=None,
         **settings,
     ):
+        self.on_gvisor = backend in GVISOR
+        if backend == "runsc":
+            backend, docker, image = "docker", services.runsc_docker, image or services.images["standard"]
+            settings = {"docker_runtime": "runsc"} | settings
         self.backend, self.settings = backend, settings
         self.kafka = kafka or services.kafka
         self.redis = redis or services.redis

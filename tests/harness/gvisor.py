@@ -1,10 +1,11 @@
-"""Installs gVisor's runsc for the tests."""
+"""Installs gVisor's runsc for the tests, and gives it to a Docker engine."""
 
 import functools
 from pathlib import Path
 
 from .images import SUITE
 from .machine import SUDO, cached, install, locked, run, say
+from .servers.docker import Docker
 
 INSTALLED = Path("/usr/local/bin/runsc")
 
@@ -28,3 +29,14 @@ def runsc():
         if not INSTALLED.exists():
             run(*SUDO, "install", "-m", "755", cached("runsc", SUITE, _unpack) / "runsc", INSTALLED)
     return INSTALLED
+
+
+class RunscDocker(Docker):
+    """An engine with the runtimes `runsc`, which uses the container's network, and `runsc-offline`, which has none.
+
+    On recent kernels, this release mistakes any network namespace for the machine's, so its own stack cannot be used.
+    """
+
+    def configuration(self):
+        flags = {"runsc": "--network=host", "runsc-offline": "--network=none"}
+        return {"runtimes": {name: {"path": str(INSTALLED), "runtimeArgs": [flag]} for name, flag in flags.items()}}

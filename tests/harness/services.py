@@ -1,6 +1,7 @@
 """The services that all tests share, and the tests/services command."""
 
 import argparse
+import functools
 import os
 import shlex
 import subprocess
@@ -45,7 +46,7 @@ SERVERS = [NodeKafka, NodeRedis, NodeS3, E2B] if NODE else [Kafka, Redis, S3, E2
 
 
 def _directory(kind):
-    folder = Node(NODE).directory / "services" if NODE and kind is not Docker else machine.home() / "shared"
+    folder = Node(NODE).directory / "services" if NODE and not issubclass(kind, Docker) else machine.home() / "shared"
     return folder / kind.__name__.lower()
 
 
@@ -53,7 +54,7 @@ def _start(kind):
     server = kind(_directory(kind))
     if not server.pid:
         machine.say(f"Starting {kind.__name__}")
-        if kind is not Docker:  # Drops stale data, and ports that may have been taken since.
+        if not issubclass(kind, Docker):  # Drops stale data, and ports that may have been taken since.
             server.close()
             server = kind(_directory(kind))
     return server.start()
@@ -106,6 +107,15 @@ class Services:
             self.environment[f"SFTEST_{name.upper()}_IMAGE"] = image.tag
             self.environment[f"SFTEST_{name.upper()}_ROOT"] = str(image.root)
 
+    @functools.cached_property
+    def runsc_docker(self):
+        """A second engine, with gVisor as a runtime. It starts when a test first asks for it."""
+        with machine.locked("runsc-docker"):
+            engine = _start(gvisor.RunscDocker)
+            for name in ("minimal", "standard"):
+                engine.load(self.images[name])
+        return engine
+
 
 def up():
     for name, value in Services().environment.items():
@@ -115,11 +125,12 @@ def up():
 def down():
     with machine.locked("services"):
         stop_servers(machine.home() / "shared")
-        Docker(_directory(Docker)).shut_down()
+        for kind in (Docker, gvisor.RunscDocker):
+            kind(_directory(kind)).shut_down()
 
 
 def status():
-    running = {kind.__name__: kind(_directory(kind)).pid for kind in (*SERVERS, Docker)}
+    running = {kind.__name__: kind(_directory(kind)).pid for kind in (*SERVERS, Docker, gvisor.RunscDocker)}
     for name, pid in running.items():
         print(f"{name}: {f'running, pid {pid}' if pid else 'stopped'}")
     sys.exit(0 if any(running.values()) else 3)

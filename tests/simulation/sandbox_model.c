@@ -285,4 +285,4 @@ bool sandboxes_is_out_of_time(const struct sandboxes *all, const char *id) {
     return false;
 }
 
-void proof_mark_id(char *id, size_t size, const json_t *options) {}
+void proof_mark_id(char *id, size_t size, const struct settings *settings, const json_t *options) {}

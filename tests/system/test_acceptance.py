@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from harness.fleet import GVISOR
 from harness.machine import ROOT
 from harness.pods.namespace import ON_NODE
 from harness.program import BINARY, environment
@@ -37,7 +38,7 @@ def check(fleet, checker, cases, tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("backend", ["docker", "bwrap", "e2b", *ON_NODE])
+@pytest.mark.parametrize("backend", ["docker", "bwrap", *GVISOR, "e2b", *ON_NODE])
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("cases", ["core", "features", "writable"])
 def test_cases(fleet, cases, tmp_path):

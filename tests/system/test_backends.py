@@ -5,12 +5,12 @@ import os
 import pytest
 
 from harness.client import inline_bytes
-from harness.fleet import Fleet
+from harness.fleet import GVISOR, Fleet
 from harness.gate import Gate
 from harness.machine import wait_until
 from harness.pods.namespace import ON_NODE
 
-pytestmark = pytest.mark.parametrize("backend", ["docker", "bwrap", "e2b", *ON_NODE])
+pytestmark = pytest.mark.parametrize("backend", ["docker", "bwrap", *GVISOR, "e2b", *ON_NODE])
 BASH = {"language": "bash"}
 WRITABLE = {"sandbox": {"writable": True}}
 
@@ -33,9 +33,9 @@ def writable_fleet(writable_fleets, services, backend):
     return writable_fleets[backend]
 
 
-def test_a_sandbox_serves_one_session_from_open_to_close(fleet, session, backend):
+def test_a_sandbox_serves_one_session_from_open_to_close(fleet, session):
     ran_on = session.ok(op="open")["ran_on"]
-    assert (ran_on["backend"], ran_on["image"]) == (backend, fleet.image)
+    assert (ran_on["backend"], ran_on["image"]) == (fleet.backend, fleet.image)
     assert ran_on["sandbox"] in fleet.sandboxes()
     assert session.ok("import os\nos.getcwd(), os.getuid() != 0")["value"] == ["/workspace", True]
 
@@ -97,7 +97,7 @@ def test_a_vanished_sandbox_is_reported_and_a_forsaken_one_ends_itself(new_fleet
 
 def test_a_default_sandbox_has_a_shell_and_takes_a_workdir_and_variables(new_session, backend):
     usual = new_session()
-    if backend not in ("docker", "kubernetes"):  # There, /etc/passwd is the image's own.
+    if backend not in ("docker", "runsc", "kubernetes"):  # There, /etc/passwd is the image's own.
         assert usual.ok('$(getent passwd $UID | cut -d: -f7) -c "echo a shell"', **BASH)["stdout"] == "a shell\n"
     assert usual.ok("open('/mnt/data/a', 'w').write('a'); open('/workspace/a').read()")["value"] == "a"
 
@@ -137,6 +137,8 @@ def test_root_has_few_capabilities_and_cannot_harm_the_guest(writable_fleet):
     ]
     if writable_fleet.backend == "kubernetes":  # A pod cannot mount part of /proc. docs/kubernetes.md says so.
         attempts.remove("echo 1000 > /proc/1/oom_score_adj")
+    if writable_fleet.on_gvisor:  # It allows these four, to no gain. test_gvisor.py shows that.
+        del attempts[1:5]
     with writable_fleet.shared_client.session(**WRITABLE) as session:
         status = dict(
             line.split(":\t") for line in session.ok("grep ^Cap /proc/self/status", **BASH)["stdout"].splitlines()
@@ -191,7 +193,8 @@ def test_programs_and_file_ops_run_beside_a_job_and_outlive_a_worker(request, ne
         )
         client.event(job, "stdout")
         assert read_until(session, "copy", "one\n", stdin="one\n") == "one\n"
-        assert "/dev/pts/" in read_until(session, "shell", "31 97", stdin="tty < /dev/stdin; stty size < /dev/tty\n")
+        terminal = "/dev/stdin" if fleet.on_gvisor else "/dev/tty"  # gVisor 20240729 has no /dev/tty.
+        assert "/dev/pts/" in read_until(session, "shell", "31 97", stdin=f"tty < /dev/stdin; stty size < {terminal}\n")
         (early,) = session.ok(op="read_file", path="early", concurrent=True)["artifacts"]
         assert inline_bytes(early) == b"early\n"
 

@@ -11,16 +11,16 @@ import pytest
 
 from harness import images
 from harness.client import unique
-from harness.fleet import Fleet
+from harness.fleet import GVISOR, Fleet
 from harness.pods.namespace import ON_NODE
 from harness.probes import FORK
 from harness.program import BINARY
 
 CANARY = unique("canary")
 UNPRIVILEGED_ID = 64999
-READ_ONLY = ["docker", "docker-nested", "bwrap", "bwrap-anew", "bwrap-unprivileged", *ON_NODE]
+READ_ONLY = ["docker", "docker-nested", "bwrap", "bwrap-anew", "bwrap-unprivileged", *GVISOR, *ON_NODE]
 # Every sandbox is writable. test_root.py has what is particular to those.
-AS_ROOT = [f"{backend}-root" for backend in ("docker", "bwrap", *ON_NODE)]
+AS_ROOT = [f"{backend}-root" for backend in ("docker", "bwrap", *GVISOR, *ON_NODE)]
 only_read_only = pytest.mark.parametrize("rig", READ_ONLY, indirect=True)
 
 
@@ -166,7 +166,8 @@ import ctypes, os
 status = dict(line.split(':') for line in open('/proc/self/status').read().splitlines() if line.count(':') == 1)
 mounts = {line.split()[1] for line in open('/proc/self/mounts')} - {'/dev/mqueue', '/dev/pts'}
 {
-    'status': [status[name].strip() for name in ('CapEff', 'CapPrm', 'NoNewPrivs', 'Seccomp')],
+    'status': [status[name].strip() for name in ('CapEff', 'CapPrm', 'Seccomp')],
+    'no_new_privileges': ctypes.CDLL(None).prctl(39, 0, 0, 0, 0),
     'uid': os.getuid(),
     'may_unshare': ctypes.CDLL(None).unshare(0x10000000) == 0,
     'writable': sorted(m for m in mounts if os.path.isdir(m) and os.access(m, os.W_OK)),
@@ -178,7 +179,8 @@ mounts = {line.split()[1] for line in open('/proc/self/mounts')} - {'/dev/mqueue
 @only_read_only
 def test_code_has_no_privileges(rig, session):
     assert session.ok(PRIVILEGES)["value"] == {
-        "status": ["0" * 16, "0" * 16, "1", "2"],
+        "status": ["0" * 16, "0" * 16, "2"],
+        "no_new_privileges": 1,
         "uid": 65534,
         "may_unshare": False,
         "writable": ["/dev/shm", *["/mnt/data"] * bool(rig.cluster), "/tmp", "/workspace"],

@@ -6,6 +6,7 @@
 
 #include "common/base/memory.h"
 #include "common/wire/secure.h"
+#include "worker/sandbox/gvisor_guest.h"
 
 #define MARK "-p" /* The random part of an id is hexadecimal, so no other id ends like this. */
 
@@ -18,11 +19,12 @@ struct proven_stream {
     void *arg;
 };
 
-void proof_mark_id(char *id, size_t size, const json_t *options) {
+void proof_mark_id(char *id, size_t size, const struct settings *settings, const json_t *options) {
     size_t len = strlen(id);
     assert(len + sizeof MARK <= size);
     const char *backend = value_get_text(options, "backend");
-    if (value_get_flag(options, "writable") || (backend && backend_table_always_proves(backend)))
+    bool hides_peer = value_has_text(options, "backend", "docker") && gvisor_is_runtime(settings->docker_runtime);
+    if (value_get_flag(options, "writable") || hides_peer || (backend && backend_table_always_proves(backend)))
         memcpy(id + len, MARK, sizeof MARK);
 }
 

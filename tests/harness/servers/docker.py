@@ -79,10 +79,13 @@ class Docker(Server):
             run(*ip, "address", "add", f"198.18.{secrets.randbelow(256)}.1/24", "dev", self._name)
         return self._name
 
+    def configuration(self):
+        return {}
+
     def launch(self):
         argv = [program("dockerd", "docker.io"), "--host", self.host, "--group", os.getegid(), *self.options]
         config = self.directory / "daemon.json"
-        config.write_text("{}")
+        config.write_text(json.dumps(self.configuration()))
         pidfile = self.directory / "docker.pid"
         # containerd dies with the engine, which takes a zombie or a reused pid for a live one.
         run(*SUDO, "rm", "-f", pidfile, self._exec / "containerd/containerd.pid")

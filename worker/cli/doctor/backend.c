@@ -79,7 +79,7 @@ static json_t *try_sandbox(struct trial *trial, struct error *err) {
         return NULL;
     char id[sizeof trial->ref.id] = "sandfleet-doctor-";
     random_hex(id + strlen(id), 12);
-    proof_mark_id(id, sizeof id, trial->options);
+    proof_mark_id(id, sizeof id, trial->doctor->settings, trial->options);
     random_hex(trial->secret, sizeof trial->secret - 1);
     struct sandbox_spec spec = {.id = id,
                                 .fleet = "doctor",

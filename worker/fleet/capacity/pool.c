@@ -127,7 +127,7 @@ static struct held_sandbox *sandbox_open(struct pool *pool, const char *id, cons
     (void)snprintf(sandbox->ref.id, sizeof sandbox->ref.id, "%s", id ? id : "sandfleet-");
     if (!id) {
         random_hex(sandbox->ref.id + strlen(sandbox->ref.id), 20);
-        proof_mark_id(sandbox->ref.id, sizeof sandbox->ref.id, decoded);
+        proof_mark_id(sandbox->ref.id, sizeof sandbox->ref.id, pool->tenant->context->settings, decoded);
     }
     sandbox->unmeasured = !id && site_of(sandbox).free_mb >= 0;
     if (sandbox->unmeasured)

@@ -7,6 +7,7 @@
 #include "common/base/text.h"
 #include "common/wire/secure.h"
 #include "worker/sandbox/docker/wire.h"
+#include "worker/sandbox/gvisor_guest.h"
 #include "worker/sandbox/local/seccomp_filter.h"
 #include "worker/sandbox/proof.h"
 #include "worker/sandbox/quota.h"
@@ -139,8 +140,16 @@ static void make_writable(json_t *container, const json_t *image) {
     protect_unmeasured_volumes(value_get(host, "ReadonlyPaths"), theirs);
 }
 
+static void adapt_to_gvisor(json_t *container, int64_t processes) {
+    scoped_json json_t *arguments = gvisor_guest_arguments(processes + OVERHEAD_PROCESSES);
+    json_array_extend(value_get(container, "Entrypoint"), arguments);
+    json_object_set_new(container, "User", json_string("0:0"));
+    json_object_set_new(value_get(container, "HostConfig"), "CapAdd", gvisor_guest_capabilities());
+}
+
 json_t *docker_container_config(const struct settings *settings, const struct sandbox_spec *spec, const json_t *image) {
-    struct quota quota = quota_read(spec->options);
+    bool on_gvisor = gvisor_is_runtime(settings->docker_runtime);
+    struct quota inner = quota_read(spec->options), quota = on_gvisor ? gvisor_outer_quota(&inner) : inner;
     json_t *labels =
         value_pack("{ssssso}", DOCKER_LABEL_FLEET, spec->fleet, DOCKER_LABEL_NAMESPACE, spec->namespace,
                    DOCKER_LABEL_PIDS, json_sprintf("%lld", (long long)quota.processes + OVERHEAD_PROCESSES));
@@ -155,6 +164,8 @@ json_t *docker_container_config(const struct settings *settings, const struct sa
         json_object_set_new(container, "Env", value_pack("[s]", keys));
     if (value_get_flag(spec->options, "writable"))
         make_writable(container, image);
+    if (on_gvisor)
+        adapt_to_gvisor(container, inner.processes);
     return container;
 }
 

@@ -6,6 +6,7 @@
 #include "common/base/memory.h"
 #include "worker/sandbox/docker/image_cache.h"
 #include "worker/sandbox/docker/listener.h"
+#include "worker/sandbox/gvisor_guest.h"
 #include "worker/sandbox/proof.h"
 
 struct operation {
@@ -64,16 +65,25 @@ static struct site *docker_open(struct backend_context *context, const char *add
     return &docker->site;
 }
 
+static int check_runtime(const struct settings *settings, const json_t *info, struct error *err) {
+    const char *runtime = settings->docker_runtime, *usual = value_get_text(info, "DefaultRuntime");
+    if (runtime && !strchr(runtime, '.') && !value_get(value_get(info, "Runtimes"), runtime)) /* A shim's has dots. */
+        return error_set(err, ERROR_INVALID, "--docker-runtime: the engine has no runtime named %s", runtime);
+    if (!runtime && gvisor_is_runtime(usual)) /* A sandbox's id, which is chosen without the engine, depends on it. */
+        return error_set(err, ERROR_INVALID, "the engine's default runtime is gVisor: say so with --docker-runtime %s",
+                         usual);
+    if (settings->nested_bwrap && gvisor_is_runtime(runtime))
+        return error_set(err, ERROR_INVALID, "--nested-bwrap cannot go with gVisor as the runtime");
+    return 0;
+}
+
 static void on_identified(void *arg, const struct docker_answer *answer, const struct error *failure) {
     struct operation *operation = arg;
     const struct settings *settings = operation->docker->site.context->settings;
-    const json_t *runtimes = value_get(answer->json, "Runtimes");
-    const char *runtime = settings->docker_runtime;
+    struct error err;
     if (failure || operation->docker->remote) {
         operation_end(operation, answer, failure);
-    } else if (runtime && !strchr(runtime, '.') && !json_object_get(runtimes, runtime)) { /* A shim's name has dots. */
-        struct error err;
-        error_set(&err, ERROR_INVALID, "--docker-runtime: the engine has no runtime named %s", runtime);
+    } else if (check_runtime(settings, answer->json, &err) < 0) {
         operation_end(operation, answer, &err);
     } else if (strcmp(settings->backend, "docker") == 0) {
         docker_find_image(operation->docker, settings->image, true, operation_end, operation);

@@ -148,7 +148,7 @@ static void start_pod(struct kube_check *check) {
     scoped_json json_t *options = policy_options(settings, stated);
     char id[sizeof check->ref.id] = "sandfleet-check-";
     random_hex(id + strlen(id), 16);
-    proof_mark_id(id, sizeof id, options);
+    proof_mark_id(id, sizeof id, settings, options);
     random_hex(check->secret, sizeof check->secret - 1);
     struct sandbox_spec spec = {.id = id, .options = options, .secret = check->secret};
     kube_start_pod(check->kube, kube_check_manifest(settings, &spec), on_started, check);
