@@ -1,18 +1,16 @@
 """Fixtures of the system and chaos tests. docs/contributing.md lists them."""
 
 import contextlib
-import os
 
 import pytest
 
 pytest.register_assert_rewrite("harness")
 
 from harness.certificates import Certificates  # noqa: E402
-from harness.fleet import Fleet  # noqa: E402
+from harness.fleet import BACKENDS, Fleet  # noqa: E402
 from harness.gateway import E2BGateway, Gateway  # noqa: E402
 from harness.services import Services  # noqa: E402
 
-BACKENDS = os.environ.get("SFTEST_BACKENDS", "docker,bwrap").split(",")
 _WATCHED = pytest.StashKey[list]()
 
 

@@ -9,6 +9,7 @@ import time
 from pathlib import Path
 
 import confluent_kafka
+import pytest
 from confluent_kafka.admin import AdminClient, NewTopic, OffsetSpec
 
 from .client import TIMEOUT_S, Client, unique
@@ -20,8 +21,14 @@ from .servers.docker import containers, docker
 from .servers.redis import Redis
 
 PARTITIONS = 4
+BACKENDS = os.environ.get("SFTEST_BACKENDS", "docker,bwrap").split(",")
 GVISOR = ["gvisor", "runsc"]
 ON_MACHINE = ("bwrap", "gvisor")  # Their images are root directories, and their sandboxes are in run directories.
+
+
+def require_root():
+    if os.geteuid():
+        pytest.skip("the gVisor backend takes a worker that runs as root")
 
 
 def _sandbox_pid(file):
@@ -60,6 +67,8 @@ class Fleet:
         **settings,
     ):
         self.on_gvisor = backend in GVISOR
+        if backend == "gvisor":
+            require_root()
         if backend == "runsc":
             backend, docker, image = "docker", services.runsc_docker, image or services.images["standard"]
             settings = {"docker_runtime": "runsc"} | settings

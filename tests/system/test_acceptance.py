@@ -9,13 +9,14 @@ from pathlib import Path
 
 import pytest
 
-from harness.fleet import GVISOR
+from harness.fleet import BACKENDS, GVISOR
 from harness.machine import ROOT
 from harness.pods.namespace import ON_NODE
 from harness.program import BINARY, environment
 from harness.servers.package_index import HABITS_WHEELS, real_wheels
 
 SHARED = Path(os.environ.get("SFTEST_SHARED") or ROOT.parent / "shared")
+CHOSEN_AND_GVISOR = list(dict.fromkeys(BACKENDS + GVISOR))
 
 
 def shared(name):
@@ -45,6 +46,7 @@ def test_cases(fleet, cases, tmp_path):
     check(fleet, "check-cases", cases, tmp_path)
 
 
+@pytest.mark.parametrize("backend", CHOSEN_AND_GVISOR)
 @pytest.mark.timeout(900)
 def test_habits(new_fleet, backend, tmp_path):
     shared("cases/habits.toml")
@@ -53,6 +55,7 @@ def test_habits(new_fleet, backend, tmp_path):
     check(fleet, "check-cases", "habits", tmp_path)
 
 
+@pytest.mark.parametrize("backend", CHOSEN_AND_GVISOR)
 @pytest.mark.timeout(900)
 def test_forks(fleet, tmp_path):
     check(fleet, "check-forks", "forks", tmp_path)

@@ -305,11 +305,12 @@ with socket.create_connection(("127.0.0.1", {dev.broker_port})) as connection:
     assert dev.topics() & {"owners", "others"} == {"owners"}
 
 
-def test_a_sandbox_with_a_network_does_not_reach_its_own_stack(start_dev):
-    dev = start_dev(USER, "--network", "--backend=bwrap")
+@pytest.mark.parametrize(("backend", "owner"), [("bwrap", USER), ("gvisor", 0)])
+def test_a_sandbox_with_a_network_does_not_reach_its_own_stack(start_dev, backend, owner):
+    dev = start_dev(owner, "--network", f"--backend={backend}")
     assert dev.run(dev.ask)["stdout"].split() == []
     assert "it is from a sandbox" in dev.process.output()
-    assert dev.answers_to(USER) == EVERYTHING
+    assert dev.answers_to(owner) == EVERYTHING
 
 
 def test_a_gateway_with_keys_serves_whoever_has_one(start_dev, machine):

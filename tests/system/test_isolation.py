@@ -6,12 +6,14 @@ import shutil
 import socket
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from harness import images
 from harness.client import unique
 from harness.fleet import GVISOR, Fleet
+from harness.machine import wait_until
 from harness.pods.namespace import ON_NODE
 from harness.probes import FORK
 from harness.program import BINARY
@@ -225,10 +227,23 @@ def test_a_disk_larger_than_the_memory_fills_before_the_guest_is_starved(rig, ne
     assert session.ok("1")["session_state"] == "kept"
 
 
+def cpu_quota_us(fleet, sandbox):
+    """That of the cgroup which the sandbox's process is in, on either version."""
+    inspect = ["inspect", "--format={{.State.Pid}}", sandbox]
+    pid = fleet.docker.cli(*inspect).strip() if fleet.backend == "docker" else fleet.bwrap_sandboxes()[sandbox]
+    cgroups = dict(line.split(":")[1:] for line in Path(f"/proc/{pid}/cgroup").read_text().splitlines())
+    version_1 = [f"cpu{path}/cpu.cfs_quota_us" for names, path in cgroups.items() if "cpu" in names.split(",")]
+    (file,) = version_1 or [f"{cgroups['']}/cpu.max"]
+    return int(Path(f"/sys/fs/cgroup/{file}").read_text().split()[0])
+
+
 def test_cpu_is_limited_or_the_limit_is_refused(rig, new_session):
     burn = "import time\nbegan = time.process_time()\nwhile time.process_time() < began + 0.2: pass"
-    result = new_session(sandbox={"cpus": 0.25}).run(burn)
-    if rig.limits_cpu:
+    session = new_session(sandbox={"cpus": 0.25})
+    result = session.run(burn)
+    if rig.on_gvisor:  # Its clock counts the time for which it is held back too, so only the machine can tell.
+        assert cpu_quota_us(rig, result["ran_on"]["sandbox"]) == 25_000
+    elif rig.limits_cpu:
         assert result["status"] == "ok"
         assert result["execution_time"] > 0.5  # Load can only make it longer.
     else:
@@ -236,10 +251,19 @@ def test_cpu_is_limited_or_the_limit_is_refused(rig, new_session):
         assert "sandbox.cpus: cannot be enforced" in result["error"]["message"]
 
 
+LIVING = "import glob; sum(open(path).read().split()[2] != 'Z' for path in glob.glob('/proc/[0-9]*/stat'))"
+
+
 def test_processes_are_limited_for_each_sandbox(rig, new_session):
     sessions = [new_session(sandbox={"max_processes": 20}) for _ in range(2)]
     if rig.cluster:  # Only the kubelet can, and the same for every pod. tests/cluster/test_pods.py tries that.
         assert "sandbox.max_processes: Kubernetes cannot" in sessions[0].run("1")["error"]["message"]
+        return
+    if rig.on_gvisor:  # It lets most forks through, and the guest kills those that are too many.
+        forks = "import contextlib, os\nfor _ in range(20):\n    with contextlib.suppress(BlockingIOError): "
+        session = new_session(sandbox={"max_processes": 4})
+        session.ok(forks + "os.posix_spawn('/bin/sleep', ['sleep', '1000'], {})", timeout_s=150)
+        wait_until(lambda: 4 <= session.ok(LIVING)["value"] <= 7, "the newest processes to be killed")
         return
     for session in sessions:
         assert 15 <= session.ok(FORK)["value"] <= (26 if rig.backend == "docker" else 20)

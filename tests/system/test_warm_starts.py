@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 from harness import images
+from harness.fleet import BACKENDS
 from harness.machine import run, wait_until
 
 FORKED = "b'template' in open('/proc/self/cmdline', 'rb').read()"
@@ -123,6 +124,7 @@ def test_a_module_that_cannot_be_shared_costs_only_speed(new_fleet, source, comp
     assert complaint in entry["error"]
 
 
+@pytest.mark.parametrize("backend", sorted({*BACKENDS, "gvisor"}))
 def test_a_pooled_sandbox_has_the_modules_and_is_used_once(new_fleet, backend):
     fleet = new_fleet(backend, images.minimal(), pool_size=1, pool_growth=1, preload="decimal", templates=False)
     fleet.start_worker()

@@ -11,6 +11,7 @@
  * thread of its address space. gVisor has a few more for each processor. */
 #define THREADS_FOR_EACH 4
 #define OVERHEAD_THREADS 512
+#define OWN_PROCESSES 2 /* The guest, and Docker's relay. */
 
 bool gvisor_is_runtime(const char *name) {
     return name && (strstr(name, "runsc") || strstr(name, "gvisor"));
@@ -31,5 +32,6 @@ json_t *gvisor_guest_capabilities(void) {
 }
 
 json_t *gvisor_guest_arguments(int64_t processes) {
-    return value_pack("[sso]", "--gvisor", "--max-processes", json_sprintf("%lld", (long long)processes));
+    return value_pack("[sso]", "--gvisor", "--max-processes",
+                      json_sprintf("%lld", (long long)processes + OWN_PROCESSES));
 }

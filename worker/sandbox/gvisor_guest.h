@@ -10,5 +10,5 @@ bool gvisor_is_runtime(const char *name); /* Goes by the name of a container run
 struct quota gvisor_outer_quota(const struct quota *quota);
 /* The guest must start as root with these, and gives up those that it does not keep elsewhere. A new list. */
 json_t *gvisor_guest_capabilities(void);
-/* A new list of texts, to follow `serve`. The processes are all that may run inside, the guest included. */
+/* A new list of texts, to follow `serve`. `processes` is the session's limit. */
 json_t *gvisor_guest_arguments(int64_t processes);

@@ -1,6 +1,6 @@
 /* Under gVisor, the sandbox's kernel is not Linux. It lets code kill PID 1 and open any process's descriptors in /proc,
- * has no setfsuid() and no OOM killer, and runsc ignores a container's read-only paths and its limit on processes. This
- * module sets up what is missing. */
+ * and runsc ignores a container's read-only paths and its limit on processes. This
+ * module sets up what is missing, and limiter.h enforces the rest. */
 #pragma once
 
 #include "worker/guest/config.h"

@@ -33,6 +33,7 @@ struct apart_label {
 struct process {
     pid_t pid, parent, group;
     int64_t started_tick, own_ticks, children_ticks;
+    int64_t threads;
     int64_t running_threads; /* At most. /proc gives only the state of the first. */
     bool ended;
 };
@@ -63,6 +64,7 @@ static bool read_process(pid_t pid, struct process *process) {
     *process = (struct process){.pid = pid,
                                 .parent = (pid_t)fields[PARENT],
                                 .group = (pid_t)fields[GROUP],
+                                .threads = fields[THREADS],
                                 .running_threads = running || fields[THREADS] > 1 ? fields[THREADS] : 0,
                                 .started_tick = fields[STARTED],
                                 .own_ticks = fields[USER] + fields[SYSTEM],
@@ -241,6 +243,24 @@ void processes_each(void (*visit)(void *arg, pid_t pid), void *arg) {
     for (const struct process *process = table.items; process < table.items + table.count; process++)
         if (!process->ended && descends_from_guest(&table, process))
             visit(arg, process->pid);
+    free(table.items);
+}
+
+static int by_start(const void *one, const void *other) {
+    const struct process *a = one, *b = other;
+    return a->started_tick != b->started_tick ? (a->started_tick > b->started_tick ? 1 : -1) : by_pid(one, other);
+}
+
+void processes_kill_newest(int64_t most_threads) {
+    struct table table = read_since((struct process_mark){.tick = -1}, 0);
+    qsort(table.items, table.count, sizeof *table.items, by_start);
+    int64_t threads = 0;
+    for (const struct process *process = table.items; process < table.items + table.count; process++) {
+        if (!process->ended && threads + process->threads > most_threads)
+            kill(process->pid, SIGKILL);
+        else if (!process->ended)
+            threads += process->threads;
+    }
     free(table.items);
 }
 

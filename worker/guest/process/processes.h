@@ -30,6 +30,7 @@ struct process_usage processes_measure_since(struct process_mark mark, pid_t ker
 bool process_is_since(struct process_mark mark, pid_t child); /* For a child of the guest that is not yet reaped. */
 void processes_kill_since(struct process_mark mark, pid_t kernel);
 void processes_kill_all(void); /* Spawned programs too. Waits, for 2 s at most, until they have ended. */
+void processes_kill_newest(int64_t most_threads); /* Until the descendants have no more threads than that. */
 
 void processes_each(void (*visit)(void *arg, pid_t pid), void *arg); /* Each live descendant of the guest. */
 

@@ -14,7 +14,7 @@
 #include "worker/guest/process/account.h"
 #include "worker/guest/process/environment.h"
 #include "worker/guest/process/headroom.h"
-#include "worker/guest/process/oom_killer.h"
+#include "worker/guest/process/limiter.h"
 #include "worker/guest/process/platform.h"
 #include "worker/guest/process/root.h"
 #include "worker/guest/process/spawn.h"
@@ -268,7 +268,7 @@ void sandbox_take_options(struct sandbox *sandbox, const json_t *hello) {
     if (config->own_tmp && (!config->rlimits || sandbox->oom_fd >= 0)) /* An rlimit does not count files. */
         headroom_open(sandbox_memory_mb(sandbox) << 20, sandbox->user.uid);
     if (platform_is_gvisor())
-        oom_killer_open(sandbox_memory_mb(sandbox) << 20);
+        limiter_open(sandbox_memory_mb(sandbox) << 20, config->max_processes);
 }
 
 /* A whole machine's /tmp also holds its services' files, which stay. */
@@ -318,5 +318,5 @@ int64_t sandbox_memory_mb(const struct sandbox *sandbox) {
 }
 
 int64_t sandbox_oom_kills(const struct sandbox *sandbox) {
-    return io_read_number(sandbox->oom_fd, "oom_kill ") + oom_killer_kills();
+    return io_read_number(sandbox->oom_fd, "oom_kill ") + limiter_oom_kills();
 }

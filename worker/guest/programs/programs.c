@@ -14,6 +14,7 @@
 #include "common/base/utf8.h"
 #include "worker/guest/io.h"
 #include "worker/guest/process/headroom.h"
+#include "worker/guest/process/platform.h"
 #include "worker/guest/process/processes.h"
 
 #define BUDGET_MAX_BYTES ((int64_t)32 << 20)
@@ -263,6 +264,15 @@ void program_resize(const struct program *program, const json_t *terminal) {
         ioctl(program->output_fds[0], TIOCSWINSZ, &size);
 }
 
+/* gVisor does not tell the other side of a terminal which group is in front. It also leaves the key in the line. */
+static bool type_key(const struct program *program, int number) {
+    struct termios modes;
+    if (tcgetattr(program->terminal_fd, &modes) < 0)
+        return false;
+    cc_t keys[] = {modes.c_cc[number == SIGINT ? VINTR : number == SIGQUIT ? VQUIT : VSUSP], modes.c_cc[VERASE]};
+    return keys[0] != _POSIX_VDISABLE && write(program->output_fds[0], keys, modes.c_lflag & ICANON ? 2 : 1) > 0;
+}
+
 /* A signal that has a key goes where the key would send it, so that it stops a shell's command and not the shell. */
 void program_signal(struct program *program, int number) {
     if (program->watch)
@@ -270,6 +280,8 @@ void program_signal(struct program *program, int number) {
     if (!program->running)
         return; /* Its number may be another's by now. */
     bool has_key = number == SIGINT || number == SIGQUIT || number == SIGTSTP;
+    if (program->input.terminal && has_key && platform_is_gvisor() && type_key(program, number))
+        return;
     pid_t foreground = program->input.terminal && has_key ? tcgetpgrp(program->output_fds[0]) : 0;
     /* With allow_setsid, its group is not named after it, and may change. */
     pid_t group = program->group == program->child ? getpgid(program->child) : program->group;

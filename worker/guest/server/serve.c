@@ -17,7 +17,7 @@
 #include "worker/guest/job/installs.h"
 #include "worker/guest/process/gvisor.h"
 #include "worker/guest/process/headroom.h"
-#include "worker/guest/process/oom_killer.h"
+#include "worker/guest/process/limiter.h"
 #include "worker/guest/process/starvation.h"
 #include "worker/guest/server/admission.h"
 #include "worker/guest/server/inbox.h"
@@ -376,7 +376,7 @@ static void turn(struct server *server, int64_t now_ms) {
     concurrent_watch(&server->concurrent, &watches);
     transfer_watch(&server->transfer, &watches);
     disk_watch(&watches);
-    oom_killer_watch(&watches, server->job.state == JOB_RUNNING);
+    limiter_watch(&watches, server->job.state == JOB_RUNNING);
     int64_t wait_ms = watches.until_ms > now_ms ? watches.until_ms - now_ms : 0;
     starvation_end_work();
     poll(watches.fds, watches.count, wait_ms < INT32_MAX ? (int)wait_ms : INT32_MAX);
@@ -388,7 +388,7 @@ static void turn(struct server *server, int64_t now_ms) {
     bool child_exited = watches_readable(&watches, server->children_fd);
     if (headroom_enforce(now_ms, child_exited) || child_exited) /* Before anything that takes memory. */
         children_reap(server->children_fd, &server->job);
-    oom_killer_enforce(now_ms);
+    limiter_enforce(now_ms);
     if (disk_enforce(now_ms))
         children_reap(server->children_fd, &server->job);
     kernels_pump(&server->kernels, busy, &watches, now_ms);

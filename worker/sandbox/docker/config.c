@@ -141,7 +141,7 @@ static void make_writable(json_t *container, const json_t *image) {
 }
 
 static void adapt_to_gvisor(json_t *container, int64_t processes) {
-    scoped_json json_t *arguments = gvisor_guest_arguments(processes + OVERHEAD_PROCESSES);
+    scoped_json json_t *arguments = gvisor_guest_arguments(processes);
     json_array_extend(value_get(container, "Entrypoint"), arguments);
     json_object_set_new(container, "User", json_string("0:0"));
     json_object_set_new(value_get(container, "HostConfig"), "CapAdd", gvisor_guest_capabilities());

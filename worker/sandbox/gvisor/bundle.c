@@ -14,7 +14,6 @@
 #include "worker/sandbox/local/small_file.h"
 #include "worker/sandbox/writable.h"
 
-#define OVERHEAD_PROCESSES 2 /* As on Bubblewrap. */
 #define MAX_OPEN_FILES 65536
 
 /* Paths in the layer are relative. The modes must not depend on the worker's umask. */
@@ -96,7 +95,7 @@ static json_t *describe_mounts(const struct local_plan *plan) {
 
 static json_t *describe_command(const struct local_plan *plan, bool trial) {
     json_t *command = value_pack("[sssss]", SANDBOX_GUEST_PATH, "serve", "--own-tmp", "--inbox-fd", "0");
-    scoped_json json_t *limits = gvisor_guest_arguments(plan->quota.processes + OVERHEAD_PROCESSES);
+    scoped_json json_t *limits = gvisor_guest_arguments(plan->quota.processes);
     json_array_extend(command, limits);
     if (plan->writable) {
         char id[65];
