@@ -1,8 +1,4 @@
-"""Other projects' conformance suites, unchanged, on their own backends for E2B.
-
-Each has one test which expects that reading a file of mode 000 is refused. E2B's file API has root's rights, and
-programs rely on that, so the gateway's has too.
-"""
+"""Other projects' conformance suites, unchanged, on their own backends for E2B."""
 
 import pytest
 
@@ -17,13 +13,13 @@ def test_langchains_sandbox_suite(e2b_gateway, tmp_path):
     suite = LANGCHAIN.pytest(
         PROGRAMS / "langchain_suite.py", "--asyncio-mode=auto", cwd=tmp_path, env=e2b_gateway.env()
     )
-    assert (list(suite.failed), suite.skipped) == (["test_download_error_permission_denied"], {}), suite.output
-    assert "secret" in suite.failed["test_download_error_permission_denied"]
-    assert len(suite.passed) == 85  # With the suite's check that none of its tests was overridden.
+    assert (suite.failed, suite.skipped) == ({}, {}), suite.output
+    assert len(suite.passed) == 86  # With the suite's check that none of its tests was overridden.
 
 
 @pytest.mark.timeout(900)
 def test_pydantic_ais_workspace_suite(e2b_gateway, tmp_path):
+    """One test expects that a file of mode 000 cannot be read. E2B's file calls have root's rights, so ours do too."""
     suite = PYDANTIC_AI.pytest(PROGRAMS / "pydantic_ai_suite.py", cwd=tmp_path, env=e2b_gateway.env())
     assert list(suite.failed) == ["test_permission_denied_uses_builtin_error"], suite.output
     assert "DID NOT RAISE" in suite.failed["test_permission_denied_uses_builtin_error"]

@@ -10,4 +10,6 @@ class TestSandbox(SandboxIntegrationTests):
     @pytest.fixture(scope="class")
     def sandbox(self):
         with Sandbox.create(timeout=3600, request_timeout=150) as sandbox:
+            # Two tests run `python`, which E2B's own image has and Debian calls python3.
+            sandbox.commands.run("ln -s /usr/bin/python3 /usr/local/bin/python", user="root")
             yield E2BSandbox(sandbox=sandbox)

@@ -183,9 +183,12 @@ static int make_parents(const struct operation *op, const char *plain) {
 
 static int make_folder(const struct operation *op) {
     mode_t mode = (mode_t)value_get_int(op->body, "mode", FOLDER_MODE) & 0777;
-    int made = op->repeated                            ? 1
-               : make_parents(op, op->place.plain) < 0 ? -1
-                                                       : make_one_folder(op, op->place.plain, mode);
+    if (!op->repeated && make_parents(op, op->place.plain) < 0)
+        return failure_from_errno(op->failure, op->path);
+    int made = op->repeated ? 1 : make_one_folder(op, op->place.plain, mode);
+    if (made < 0 && errno == ENOTDIR)
+        return failure_set(op->failure, "rejected", "InvalidPath", "path '%.300s' already exists, and is not a folder",
+                           op->path);
     if (made < 0)
         return failure_from_errno(op->failure, op->path);
     *op->took_effect |= made > 0;
