@@ -23,7 +23,8 @@ typedef enum progress step_fn(struct job *job);
 /* Where a `process` job stands while it waits. */
 struct program_wait {
     int64_t until_ms, offsets[2];
-    int64_t tell_at_ms; /* When the worker is sent `acted`. */
+    int64_t tell_at_ms;   /* When the worker is sent `acted`. */
+    int64_t output_at_ms; /* When it found the program's first output, or 0. */
     bool told;
 };
 

@@ -8,6 +8,7 @@
 
 #define WAIT_MAX_S 3600
 #define OFFSET_MAX ((int64_t)1 << 60)
+#define END_WAIT_MS 2
 #define ECHO_WAIT_MS 2 /* The answer to a write usually comes within this time, which saves the `acted` frame. */
 
 static const char *const offset_fields[] = {"stdout_offset", "stderr_offset"};
@@ -203,12 +204,25 @@ enum progress program_ops_act(struct job *job) {
     return STEP_OVER;
 }
 
+/* A short command ends just after its first output. Waiting a moment for that saves its reader another job. */
+static bool awaits_end(struct job *job, const struct program *program) {
+    struct program_wait *wait = &job->program_wait;
+    if (!program->running || program->input.terminal || program->watched || job->took_effect || job->crowded ||
+        wait->offsets[0] || wait->offsets[1] || !(program->outputs[0].end || program->outputs[1].end))
+        return false;
+    wait->output_at_ms = wait->output_at_ms ? wait->output_at_ms : job->now_ms;
+    job->wake_ms = wait->output_at_ms + END_WAIT_MS;
+    return job->now_ms < job->wake_ms;
+}
+
 enum progress program_ops_read(struct job *job) {
     const struct program *program = program_of(job);
     if (!program)
         return failure_set(&job->failure, "rejected", "ProcessNotFound", "process: the program was ended by a reset");
     job->stoppable = true;
     bool due = job->cancelled || job->now_ms >= job->program_wait.until_ms || (job->crowded && job->took_effect);
+    if (!due && awaits_end(job, program))
+        return STEP_WAITING;
     return answer(job, program, due) ? STEP_OVER : keep_waiting(job, job->program_wait.tell_at_ms);
 }
 
