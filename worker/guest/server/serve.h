@@ -6,6 +6,6 @@
 #include "worker/guest/config.h"
 
 /* Runs the sandbox until its time is up. Fails only if it cannot start. */
-int serve(const struct config *config, struct error *err);
+int serve(const struct config *given, struct error *err);
 /* Tells the owner, if there is one, why the guest is about to exit. It waits until that has been sent. */
 void serve_report_defect(const char *message);

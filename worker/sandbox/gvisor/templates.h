@@ -8,7 +8,7 @@
 #include "worker/sandbox/local/plan.h"
 
 struct gvisor_templates *gvisor_templates_open(const struct text_list *preload); /* Borrows preload. */
-void gvisor_templates_close(void *all);
+void gvisor_templates_close(void *templates);
 
 /* As gvisor_start(), but from a template where one can serve. */
 int gvisor_templates_start(struct gvisor_templates *all, const struct local_machine *machine,

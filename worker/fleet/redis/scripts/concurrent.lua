@@ -7,7 +7,7 @@
 -- With args.sandbox, the job has been sent there, and the arguments are those of finish.lua. args.count is the one
 -- that the offer gave.
 --
--- From prelude.lua: allow_when_full, args, contains, is_alive, key, LOST_TTL_MS, read, reply, workers_on
+-- From prelude.lua: allow_when_full, args, contains, is_alive, key, LOST_TTL_MS, now, read, reply, workers_on
 -- From state.lua: has_sandbox, state_of
 -- From records.lua: conclude, earlier_use, failure, FIRST, note_refusal, outcome, pin, pin_name, remember, settle
 -- From records.lua: has_expired, signal

@@ -28,7 +28,8 @@ end
 
 -- Since when the session has been due, or nil.
 local function due_since(session)
-    return tonumber(is_overdue(session) and session.deadline or state_of(session) == 'idle' and session.idle_since or nil)
+    local idle_since = state_of(session) == 'idle' and session.idle_since or nil
+    return tonumber(is_overdue(session) and session.deadline or idle_since)
 end
 
 local function can_be_saved(session)

@@ -47,7 +47,8 @@ end
 
 -- Processes go on between jobs, so an earlier snapshot is not enough.
 local function needs_saving(session)
-    local wants_snapshot = args.may_snapshot and state_of(session) == 'idle' and can_snapshot(session) and not session.found
+    local wants_snapshot = args.may_snapshot and can_snapshot(session) and state_of(session) == 'idle'
+        and not session.found
     return (is_unsaved(session) or wants_snapshot) and not has_heard_from({ session.rescuer })
 end
 
