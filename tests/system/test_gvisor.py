@@ -1,5 +1,6 @@
 """What is particular to gVisor, as a backend and as Docker's runtime: what the guest does in place of its kernel."""
 
+import contextlib
 import json
 import os
 import shutil
@@ -99,6 +100,18 @@ def test_a_later_worker_attaches_under_a_runtime_with_no_network(new_fleet, back
     fleet.start_worker()
     after = session.ok("socket.create_connection(('127.0.0.1', 8000)).getpeername()[1]")
     assert (after["value"], after["session_state"]) == (8000, "kept")
+
+
+@as_backend
+def test_a_sandbox_counts_its_own_processors_but_is_tied_to_none(fleet, new_session):
+    result = new_session(sandbox={"cpus": 0.5}).ok("import os; os.cpu_count()")
+    assert result["value"] == 1
+    (cgroup, *_) = [each for each in fleet.bwrap_cgroups() if each.name.endswith(result["ran_on"]["sandbox"])]
+    allowed = set()
+    for pid in (cgroup / "cgroup.procs").read_text().split():
+        with contextlib.suppress(OSError):
+            allowed |= {frozenset(os.sched_getaffinity(int(thread))) for thread in os.listdir(f"/proc/{pid}/task")}
+    assert allowed == {frozenset(os.sched_getaffinity(0))}
 
 
 @as_backend

@@ -8,6 +8,7 @@
 #include "worker/sandbox/backend.h"
 #include "worker/sandbox/gvisor/bundle.h"
 #include "worker/sandbox/gvisor/inbox.h"
+#include "worker/sandbox/gvisor/processors.h"
 #include "worker/sandbox/gvisor/runsc.h"
 #include "worker/sandbox/gvisor/snapshots.h"
 #include "worker/sandbox/gvisor_guest.h"
@@ -70,6 +71,13 @@ static int restore(struct launch *launch, const struct local_plan *plan, struct 
     return inbox_await(answer_fd, START_TIMEOUT_MS, err);
 }
 
+static int run(struct launch *launch, const struct local_plan *plan, bool trial, struct error *err) {
+    launch_add(launch, "run", trial ? "--detach=false" : "--detach", "--pid-file=" PID_FILE, RUNSC_CONTAINER, NULL);
+    if (runsc_run(launch, START_TIMEOUT_MS, err) < 0)
+        return -1;
+    return trial ? 0 : record_pid(plan, err);
+}
+
 static int start(const struct local_machine *machine, const struct local_plan *plan, bool trial, struct error *err) {
     scoped_text char *cgroups = cgroup_folders(&machine->cgroups, plan->id);
     scoped_fd int listener = run_folder_make(plan->folder, plan->fleet, plan->namespace, cgroups, err);
@@ -83,12 +91,11 @@ static int start(const struct local_machine *machine, const struct local_plan *p
     __attribute__((cleanup(launch_free))) struct launch launch = {.cgroup = &cgroup};
     if (begin(&launch, machine, plan, take_fd(&inbox), err) < 0)
         return -1;
-    if (plan->snapshot)
-        return restore(&launch, plan, err);
-    launch_add(&launch, "run", trial ? "--detach=false" : "--detach", "--pid-file=" PID_FILE, RUNSC_CONTAINER, NULL);
-    if (runsc_run(&launch, START_TIMEOUT_MS, err) < 0)
-        return -1;
-    return trial ? 0 : record_pid(plan, err);
+    struct processors processors;
+    processors_narrow(&processors, &plan->quota, cgroups);
+    int outcome = plan->snapshot ? restore(&launch, plan, err) : run(&launch, plan, trial, err);
+    processors_widen(&processors, &machine->cgroups, cgroups);
+    return outcome;
 }
 
 int gvisor_start(const struct local_machine *machine, const struct local_plan *plan, struct error *err) {
