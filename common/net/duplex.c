@@ -6,8 +6,8 @@
 #include "common/base/memory.h"
 #include "common/net/http_internal.h"
 
-#define READ_BYTES (64 * KIB)
-#define READS_PER_TURN 16
+#define READ_BYTES (128 * KIB)
+#define READS_PER_TURN 8
 
 struct duplex {
     int fd;              /* Ours only if there is no transfer. */
@@ -15,6 +15,7 @@ struct duplex {
     CURL *transfer;
     struct transfer_detail detail;
     struct curl_slist *addresses;
+    bool may_buffer; /* As TLS does, so a short read does not show that nothing is left. */
 
     uv_poll_t poll;
     uv_idle_t again;
@@ -109,7 +110,7 @@ static void receive(struct duplex *duplex) {
             duplex->hooks->data(duplex->arg, bytes, (size_t)count);
         else if (count == 0 || duplex->err.kind)
             end(duplex);
-        if (count < 0 || (!duplex->transfer && !duplex->err.kind && count < (ssize_t)sizeof bytes))
+        if (count < 0 || (!duplex->may_buffer && !duplex->err.kind && count < (ssize_t)sizeof bytes))
             return;
     }
 }
@@ -191,6 +192,7 @@ struct duplex *duplex_dial(uv_loop_t *loop, const char *url, const struct http_r
                            const struct duplex_hooks *hooks, void *arg) {
     struct duplex *duplex = duplex_new(loop, -1, hooks, arg);
     duplex->transfer = transfer_new(url, route, &duplex->detail);
+    duplex->may_buffer = true;
     return start_dial(duplex);
 }
 
@@ -214,6 +216,7 @@ struct duplex *duplex_dial_target(uv_loop_t *loop, const struct duplex_target *t
         transfer_new(target->url, &(struct http_route){.ca_file = target->ca_file}, &duplex->detail);
     curl_easy_setopt(easy, CURLOPT_PROXY, target->proxy ? target->proxy : "");
     curl_easy_setopt(easy, CURLOPT_HTTPPROXYTUNNEL, 1L);
+    duplex->may_buffer = target->proxy || strncmp(target->url, "http:", strlen("http:")) != 0;
     if (target->ignores_no_proxy)
         curl_easy_setopt(easy, CURLOPT_NOPROXY, "");
     if (target->addresses)
@@ -230,7 +233,12 @@ struct duplex *duplex_dial_target(uv_loop_t *loop, const struct duplex_target *t
 void duplex_write(struct duplex *duplex, const void *bytes, size_t len) {
     if (duplex->over || duplex->unwritable)
         return;
-    buffer_append(&duplex->queued, bytes, len);
+    bool may_skip_queue = !duplex->transfer && duplex->polled && !duplex_unsent_bytes(duplex);
+    ssize_t count = may_skip_queue ? send_some(duplex, bytes, len) : 0;
+    size_t sent = count > 0 ? (size_t)count : 0;
+    if (sent == len)
+        return;
+    buffer_append(&duplex->queued, (const char *)bytes + sent, len - sent);
     if (duplex->sending.len == 0)
         flush(duplex);
 }
@@ -253,6 +261,10 @@ void duplex_pause(struct duplex *duplex, bool paused) {
     watch_events(duplex);
     if (!paused) /* TLS may hold bytes that the socket no longer shows. */
         uv_idle_start(&duplex->again, on_again);
+}
+
+void duplex_wait_for(struct duplex *duplex, size_t len) {
+    setsockopt(duplex->fd, SOL_SOCKET, SO_RCVLOWAT, &(int){(int)len}, sizeof(int));
 }
 
 static void on_closed(uv_handle_t *handle) {

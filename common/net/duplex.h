@@ -36,4 +36,5 @@ void duplex_write(struct duplex *duplex, const void *bytes, size_t len); /* Copi
 size_t duplex_unsent_bytes(const struct duplex *duplex);
 void duplex_end(struct duplex *duplex); /* The peer sees the end of its input, after all that was written. */
 void duplex_pause(struct duplex *duplex, bool paused); /* Meanwhile, neither `data` nor `ended` runs. Once connected. */
-void duplex_close(struct duplex *duplex);              /* Takes duplex, or NULL. Unsent bytes are dropped. */
+void duplex_wait_for(struct duplex *duplex, size_t len); /* Reads only once so much has come, or the end. At first 1. */
+void duplex_close(struct duplex *duplex);                /* Takes duplex, or NULL. Unsent bytes are dropped. */

@@ -10,3 +10,4 @@
 #define EGRESS_REPORTED_MAX 100                       /* Hosts in each of a result's two lists. */
 #define CHANNEL_DOWN_WINDOW_BYTES ((size_t)128 << 10) /* Towards the guest, which holds it in the sandbox's memory. */
 #define CHANNEL_UP_WINDOW_BYTES ((size_t)256 << 10)
+#define EGRESS_DOWN_WINDOW_BYTES ((size_t)384 << 10) /* For a channel that the guest has opened. */

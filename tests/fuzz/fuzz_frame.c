@@ -2,6 +2,7 @@
 #include <assert.h>
 #include <string.h>
 
+#include "common/wire/channel_data.h"
 #include "common/wire/codec.h"
 #include "common/wire/frame.h"
 
@@ -17,9 +18,23 @@ static void check(const json_t *frame) {
     codec_encode(ENCODING_JSON, frame, &text);
 }
 
+/* What is read without the codec means the same to the codec. */
+static void check_channel_data(const char *bytes, size_t size) {
+    int64_t route;
+    size_t len = channel_data_read_head(bytes, size, &route), decoded_len;
+    scoped_buffer struct buffer in = {0};
+    scoped_json json_t *frame = NULL;
+    buffer_append(&in, bytes, size);
+    if (!len || frame_decode(&in, &frame, &(struct error){0}) < 0)
+        return;
+    value_bytes(value_get(frame, "data"), &decoded_len);
+    assert(decoded_len == len && value_get_int(frame, "route", 0) == route);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     scoped_buffer struct buffer in = {0};
     buffer_append(&in, data, size);
+    check_channel_data(in.data, in.len);
     for (json_t *frame; frame_decode(&in, &frame, &(struct error){0}) == 1; json_decref(frame))
         check(frame);
     return 0;

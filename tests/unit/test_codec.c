@@ -2,6 +2,7 @@
 #include <string.h>
 
 #include "common/base/memory.h"
+#include "common/wire/channel_data.h"
 #include "common/wire/codec.h"
 #include "common/wire/frame.h"
 #include "tests/unit/check.h"
@@ -179,6 +180,24 @@ static void frames_survive_any_split(void **state) {
     assert_int_equal(in.len, 0);
 }
 
+static void a_channels_data_is_an_ordinary_frame(void **state) {
+    scoped_buffer struct buffer in = {0};
+    int64_t route;
+    channel_data_write_head(buffer_reserve(&in, CHANNEL_DATA_HEAD_BYTES), -7, 3);
+    buffer_commit(&in, CHANNEL_DATA_HEAD_BYTES);
+    buffer_append(&in, "abc", 3);
+    for (size_t len = 0; len < in.len; len++)
+        assert_int_equal(channel_data_read_head(in.data, len, &route), 0);
+    assert_true(channel_data_read_head(in.data, in.len, &route) == 3 && route == -7);
+    scoped_json json_t *frame = NULL;
+    scoped_json json_t *meant =
+        value_pack("{sssiso}", "type", "channel_data", "route", -7, "data", value_binary("abc", 3));
+    assert_true(frame_decode(&in, &frame, &err) == 1 && json_equal(frame, meant) && !in.len);
+    json_object_set_new(meant, "more", json_string("a frame that is as long as a head"));
+    assert_int_equal(frame_encode(meant, &in, &err), 0);
+    assert_int_equal(channel_data_read_head(in.data, in.len, &route), 0);
+}
+
 static void assert_bad_frame(const char *bytes, size_t len, const char *message) {
     scoped_buffer struct buffer in = {0};
     buffer_append(&in, bytes, len);
@@ -210,6 +229,7 @@ int main(void) {
         cmocka_unit_test(both_encodings_have_the_same_limits),
         cmocka_unit_test(members_are_salvaged_from_around_a_fault),
         cmocka_unit_test(frames_survive_any_split),
+        cmocka_unit_test(a_channels_data_is_an_ordinary_frame),
         cmocka_unit_test(a_bad_frame_is_refused_at_both_ends),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -12,6 +12,11 @@
 #define CONNECT_MS 30000
 #define SILENCE_MS 900000
 #define CLOSING_SILENCE_MS 30000 /* Once one side has ended. */
+/* Passing on each packet of a fast download would cost more than the bytes do. So once a burst is under way, the socket
+ * is read only when it holds a batch, until none has come for a moment. */
+#define BURST_BYTES (256 * KIB)
+#define BATCH_BYTES (128 * KIB)
+#define BATCH_WAIT_MS 2
 
 struct connection {
     struct connections *all;
@@ -20,7 +25,7 @@ struct connection {
     struct lookup *lookup;
     struct duplex *server;
     struct buffer unsent; /* For the client, beyond its credit. */
-    size_t credit, ungranted;
+    size_t credit, ungranted, burst_bytes;
     bool has_socket; /* It counts towards the worker's limit. */
     bool client_ended, ended;
     uv_timer_t timer;
@@ -105,6 +110,17 @@ static bool spend(struct connection *connection, size_t len) {
     return true;
 }
 
+static bool is_in_burst(const struct connection *connection) {
+    return connection->server && connection->burst_bytes >= BURST_BYTES;
+}
+
+static void set_burst(struct connection *connection, size_t bytes) {
+    bool was_in_burst = is_in_burst(connection);
+    connection->burst_bytes = MIN(bytes, BURST_BYTES);
+    if (was_in_burst != is_in_burst(connection))
+        duplex_wait_for(connection->server, was_in_burst ? 1 : BATCH_BYTES);
+}
+
 static void begin_connecting(struct connection *connection);
 static void on_timeout(uv_timer_t *timer);
 
@@ -131,9 +147,11 @@ static void advance(struct connection *connection) {
         channel_end(connection->channel);
         connection->ended = true;
     }
-    bool delivered = connection->ended && connection->credit == CHANNEL_DOWN_WINDOW_BYTES;
+    bool delivered = connection->ended && connection->credit == EGRESS_DOWN_WINDOW_BYTES;
     if (connection->client_ended && (delivered || relay_needs_client(relay)))
         close_connection(connection);
+    else if (is_in_burst(connection))
+        uv_timer_start(&connection->timer, on_timeout, BATCH_WAIT_MS, 0);
     else
         uv_timer_start(&connection->timer, on_timeout,
                        connection->client_ended || delivered ? CLOSING_SILENCE_MS : SILENCE_MS, 0);
@@ -148,11 +166,14 @@ static void fail_to_connect(struct connection *connection, int status, const cha
 
 static void on_timeout(uv_timer_t *timer) {
     struct connection *connection = timer->data;
-    if (connection->relay.stage != RELAY_CONNECTING) {
+    if (is_in_burst(connection)) {
+        set_burst(connection, 0);
+    } else if (connection->relay.stage == RELAY_CONNECTING) {
+        fail_to_connect(connection, 504, "was not reached in time", "resolving and connecting took too long");
+    } else {
         close_connection(connection);
         return;
     }
-    fail_to_connect(connection, 504, "was not reached in time", "resolving and connecting took too long");
     advance(connection);
 }
 
@@ -167,6 +188,7 @@ static void on_server_data(void *arg, const char *bytes, size_t len) {
     struct connection *connection = arg;
     if (!spend(connection, len))
         return;
+    set_burst(connection, connection->burst_bytes + len);
     relay_from_server(&connection->relay, bytes, len);
     advance(connection);
 }
@@ -234,6 +256,7 @@ static void on_client_data(void *arg, const char *bytes, size_t len) {
     struct connection *connection = arg;
     if (!spend(connection, len))
         return;
+    set_burst(connection, 0); /* The answer to this may be short. */
     connection->ungranted += len;
     relay_from_client(&connection->relay, bytes, len);
     advance(connection);
@@ -272,7 +295,7 @@ void connections_accept(struct connections *all, int64_t route) {
     *connection = (struct connection){.all = all,
                                       .channel = channel_accept(all->link, route, &hooks, connection),
                                       .relay = {.rules = &all->rules, .hooks = &relay_hooks, .arg = connection},
-                                      .credit = CHANNEL_DOWN_WINDOW_BYTES};
+                                      .credit = EGRESS_DOWN_WINDOW_BYTES};
     uv_timer_init(all->loop, &connection->timer);
     connection->timer.data = connection;
     DL_APPEND(all->first, connection);

@@ -1,7 +1,13 @@
 #include "worker/sandbox/channel.h"
 
+#include <string.h>
+#include <sys/param.h>
+
 #include "common/base/memory.h"
 #include "common/wire/channel.h"
+#include "common/wire/channel_data.h"
+
+#define FRAME_DATA_BYTES (128 * KIB)
 
 enum channel_state { CHANNEL_OPENING, CHANNEL_OPEN, CHANNEL_FAILED };
 
@@ -11,7 +17,7 @@ struct channel {
     int port;
     enum channel_state state;
     bool guest_ended;
-    size_t own_credit, guest_credit;
+    size_t own_window, own_credit, guest_credit;
     const struct channel_hooks *hooks;
     void *arg;
 };
@@ -51,7 +57,7 @@ static void on_frame(void *arg, json_t *frame) {
         channel->guest_credit -= len;
         channel->hooks->data(channel->arg, bytes, len);
     } else if (open && value_has_text(frame, "type", "channel_credit") && credit &&
-               credit <= CHANNEL_DOWN_WINDOW_BYTES - channel->own_credit) {
+               credit <= channel->own_window - channel->own_credit) {
         channel->own_credit += credit;
         channel->hooks->credit(channel->arg, credit);
     } else if (receiving && value_has_text(frame, "type", "channel_end")) {
@@ -68,10 +74,11 @@ static void on_frame(void *arg, json_t *frame) {
     }
 }
 
-static struct channel *channel_new(struct link *link, const struct channel_hooks *hooks, void *arg) {
+static struct channel *channel_new(struct link *link, size_t window, const struct channel_hooks *hooks, void *arg) {
     struct channel *channel = memory_zeroed(sizeof *channel);
     *channel = (struct channel){.link = link,
-                                .own_credit = CHANNEL_DOWN_WINDOW_BYTES,
+                                .own_window = window,
+                                .own_credit = window,
                                 .guest_credit = CHANNEL_UP_WINDOW_BYTES,
                                 .hooks = hooks,
                                 .arg = arg};
@@ -79,7 +86,7 @@ static struct channel *channel_new(struct link *link, const struct channel_hooks
 }
 
 struct channel *channel_open(struct link *link, int port, const struct channel_hooks *hooks, void *arg) {
-    struct channel *channel = channel_new(link, hooks, arg);
+    struct channel *channel = channel_new(link, CHANNEL_DOWN_WINDOW_BYTES, hooks, arg);
     channel->route = link_add_route(link, on_frame, channel);
     channel->port = port;
     channel_tell(channel, "channel_open", value_pack("{si}", "port", port));
@@ -87,7 +94,7 @@ struct channel *channel_open(struct link *link, int port, const struct channel_h
 }
 
 struct channel *channel_accept(struct link *link, int64_t route, const struct channel_hooks *hooks, void *arg) {
-    struct channel *channel = channel_new(link, hooks, arg);
+    struct channel *channel = channel_new(link, EGRESS_DOWN_WINDOW_BYTES, hooks, arg);
     channel->route = route;
     channel->state = CHANNEL_OPEN;
     link_accept_route(link, route, on_frame, channel);
@@ -98,7 +105,12 @@ bool channel_write(struct channel *channel, const void *bytes, size_t len) {
     if (channel->state != CHANNEL_OPEN || len > channel->own_credit)
         return false;
     channel->own_credit -= len;
-    channel_tell(channel, "channel_data", value_pack("{so}", "data", value_binary(bytes, len)));
+    static char frame[CHANNEL_DATA_HEAD_BYTES + FRAME_DATA_BYTES];
+    for (size_t at = 0, part; (part = MIN(len - at, FRAME_DATA_BYTES)); at += part) {
+        channel_data_write_head(frame, channel->route, part);
+        memcpy(frame + CHANNEL_DATA_HEAD_BYTES, (const char *)bytes + at, part);
+        link_send_encoded(channel->link, frame, CHANNEL_DATA_HEAD_BYTES + part);
+    }
     return true;
 }
 

@@ -96,18 +96,25 @@ static void report_deferred_error(uv_timer_t *timer) {
     on_ended(link, &link->deferred_error);
 }
 
-int link_send(struct link *link, const json_t *frame, struct error *err) {
-    scoped_buffer struct buffer bytes = {0};
-    if (frame_encode(frame, &bytes, err) < 0)
-        return -1;
+/* False if the link is broken, or breaks now. */
+static bool may_write(struct link *link) {
     if (!link->stream)
-        return 0;
+        return false;
     if (link->stream->unsent_bytes(link->stream) > UNSENT_MAX_BYTES) {
         error_set(&link->deferred_error, ERROR_TRANSIENT, "the sandbox does not read what it is sent");
         stop(link);
         uv_timer_start(&link->timer, report_deferred_error, 0, 0);
-        return 0;
+        return false;
     }
+    return true;
+}
+
+int link_send(struct link *link, const json_t *frame, struct error *err) {
+    scoped_buffer struct buffer bytes = {0};
+    if (frame_encode(frame, &bytes, err) < 0)
+        return -1;
+    if (!may_write(link))
+        return 0;
     if (value_has_text(frame, "type", "ack")) { /* A write of its own would wake every process on the way. */
         buffer_append(&link->held_acks, bytes.data, bytes.len);
         uv_timer_start(&link->ack_timer, send_acks, ACK_HOLD_MS, 0);
@@ -124,6 +131,11 @@ int link_send(struct link *link, const json_t *frame, struct error *err) {
     link->sent = true;
     link->unpinged_ms = 0;
     return 0;
+}
+
+void link_send_encoded(struct link *link, const char *frame, size_t len) {
+    if (may_write(link))
+        link->stream->write(link->stream, frame, len);
 }
 
 static void on_extended(void *arg, const struct error *err) {

@@ -49,6 +49,7 @@ void link_accept_route(struct link *link, int64_t route, frame_fn *listener, voi
 void link_remove_route(struct link *link, int64_t route); /* Before link_close(). Later frames for it are dropped. */
 /* Queues a frame on a link that has been ready. Fails only if it is too large; a broken link drops it. */
 int link_send(struct link *link, const json_t *frame, struct error *err);
+void link_send_encoded(struct link *link, const char *frame, size_t len); /* Likewise, for a channel's data. */
 /* Reads a ready link's journal: the jobs after the count `after`. The guest then refuses jobs from before `era`. False
  * if the guest keeps no journal. Otherwise `done` runs once, in bounded time, with the guest's frame, or with NULL from
  * inside link_close(). One call at a time. */

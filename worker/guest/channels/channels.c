@@ -11,6 +11,7 @@
 #include "common/base/clock.h"
 #include "common/base/memory.h"
 #include "common/wire/channel.h"
+#include "common/wire/channel_data.h"
 #include "worker/guest/channels/egress.h"
 #include "worker/guest/io.h"
 
@@ -28,6 +29,7 @@ struct loopback_channel {
     uint16_t port;
     int64_t connect_by_ms; /* 0 once it is open. */
     size_t credit;         /* For sending to the worker. */
+    size_t ungranted;      /* Passed on, of which the worker has not been told. */
     struct buffer unsent;  /* For the socket. */
     bool worker_ended, socket_ended;
     int watch; /* Its place in this turn's watches, or -1. */
@@ -173,6 +175,16 @@ static void note_traffic(struct channels *channels, const struct loopback_channe
         egress_note_reached(channel->host);
 }
 
+/* A download's credit goes back in large steps, each of which wakes the worker. */
+static void grant(struct loopback_channel *channel, size_t len) {
+    bool may_wait = channel->proxied && !channel->worker_ended;
+    if ((channel->ungranted += len) < (may_wait ? EGRESS_DOWN_WINDOW_BYTES / 4 : 1))
+        return;
+    send_frame(channel->connection, channel->route, "channel_credit",
+               value_pack("{sI}", "bytes", (json_int_t)channel->ungranted));
+    channel->ungranted = 0;
+}
+
 /* What a server no longer takes is dropped, since its answer may still be there to read. False if a client of the
  * proxy has gone, whose download must not go on. */
 static bool write_socket(struct loopback_channel *channel) {
@@ -182,27 +194,36 @@ static bool write_socket(struct loopback_channel *channel) {
         return false;
     if (broken || !channel->unsent.len)
         buffer_free(&channel->unsent);
-    if (channel->unsent.len < before)
-        send_frame(channel->connection, channel->route, "channel_credit",
-                   value_pack("{sI}", "bytes", (json_int_t)(before - channel->unsent.len)));
+    grant(channel, before - channel->unsent.len);
     if (channel->worker_ended && !channel->unsent.len)
         shutdown(channel->fd, SHUT_WR);
     return true;
 }
 
-/* Returns why the channel must close, or NULL. */
+/* These two return why the channel must close, or NULL. */
+static const char *take_data(struct channels *channels, struct loopback_channel *channel, const char *bytes,
+                             size_t len) {
+    size_t window = channel->proxied ? EGRESS_DOWN_WINDOW_BYTES : CHANNEL_DOWN_WINDOW_BYTES;
+    if (channel->connect_by_ms || channel->worker_ended || channel->unsent.len + len > window)
+        return "protocol";
+    note_traffic(channels, channel, len);
+    ssize_t count = channel->unsent.len ? 0 : send(channel->fd, bytes, len, MSG_NOSIGNAL);
+    size_t sent = count > 0 ? (size_t)count : 0;
+    grant(channel, sent);
+    if (sent < len) /* The next poll reports a socket that is broken. */
+        buffer_append(&channel->unsent, bytes + sent, len - sent);
+    return NULL;
+}
+
 static const char *take_own_frame(struct channels *channels, struct loopback_channel *channel, const json_t *frame) {
     if (channel->connect_by_ms || value_has_text(frame, "type", "channel_open"))
         return "protocol";
     if (value_has_text(frame, "type", "channel_data")) {
         size_t len;
         const char *bytes = value_bytes(value_get(frame, "data"), &len);
-        if (channel->worker_ended || channel->unsent.len + len > CHANNEL_DOWN_WINDOW_BYTES)
-            return "protocol";
-        buffer_append(&channel->unsent, bytes, len);
-        note_traffic(channels, channel, len);
-        return write_socket(channel) ? NULL : "reset";
-    } else if (value_has_text(frame, "type", "channel_credit")) {
+        return take_data(channels, channel, bytes, len);
+    }
+    if (value_has_text(frame, "type", "channel_credit")) {
         uint64_t bytes = (uint64_t)value_get_int(frame, "bytes", -1);
         if (bytes > CHANNEL_UP_WINDOW_BYTES - channel->credit)
             return "protocol";
@@ -219,14 +240,37 @@ static const char *take_own_frame(struct channels *channels, struct loopback_cha
     return NULL;
 }
 
+static struct loopback_channel *find(const struct channels *channels, const struct connection *connection,
+                                     int64_t route) {
+    struct loopback_channel *channel = channels->first;
+    while (channel && (channel->connection != connection || channel->route != route))
+        channel = channel->next;
+    return channel;
+}
+
+bool channels_take_data(struct channels *channels, struct connection *connection) {
+    struct buffer *in = &connection->in;
+    size_t at = 0, len;
+    int64_t route;
+    while (at < in->len && !connection->ending && (len = channel_data_read_head(in->data + at, in->len - at, &route))) {
+        struct loopback_channel *channel = find(channels, connection, route);
+        const char *reason =
+            channel ? take_data(channels, channel, in->data + at + CHANNEL_DATA_HEAD_BYTES, len) : NULL;
+        if (reason)
+            fail(channels, channel, reason);
+        at += CHANNEL_DATA_HEAD_BYTES + len;
+    }
+    buffer_consume(in, at);
+    connection->in_bulk |= at > 0;
+    return at > 0;
+}
+
 bool channels_take_frame(struct channels *channels, struct connection *connection, const json_t *frame) {
     if (strncmp(value_get_text(frame, "type"), "channel_", strlen("channel_")) != 0)
         return false;
     int64_t route = value_get_int(frame, "route", 0);
     const char *reason;
-    struct loopback_channel *channel = channels->first;
-    while (channel && (channel->connection != connection || channel->route != route))
-        channel = channel->next;
+    struct loopback_channel *channel = find(channels, connection, route);
     if (!channel && value_has_text(frame, "type", "channel_open"))
         open_channel(channels, connection, route, value_get_int(frame, "port", 0));
     else if (channel && value_has_text(frame, "type", "channel_close"))

@@ -14,6 +14,8 @@ struct channels {
     int64_t accept_at_ms, last_route, proxied_bytes;
 };
 
+/* Takes the frames of channel_data.h from the front of the connection's input. False if there is none. */
+bool channels_take_data(struct channels *channels, struct connection *connection);
 /* False if it is not a channel's frame. */
 bool channels_take_frame(struct channels *channels, struct connection *connection, const json_t *frame);
 /* Adds at most one for each channel, and the listener. */

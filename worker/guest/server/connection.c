@@ -32,7 +32,7 @@ void connection_read(struct connection *connection) {
         read_records(connection);
         return;
     }
-    size_t room = connection->in.len ? 4 * IO_CHUNK_BYTES : 4 * KIB - 1;
+    size_t room = connection->in.len || connection->in_bulk ? 4 * IO_CHUNK_BYTES : 4 * KIB - 1;
     ssize_t len = read(connection->fd, buffer_reserve(&connection->in, room), room);
     buffer_commit(&connection->in, len < 0 ? 0 : (size_t)len);
     connection->at_end |= len == 0 || (len < 0 && errno != EAGAIN);
@@ -45,7 +45,8 @@ json_t *connection_next(struct connection *connection) {
     struct error err;
     int found = frame_decode(&connection->in, &frame, &err);
     connection->ending = found < 0 || (!found && connection->at_end);
-    if (!connection->in.len && connection->in.capacity > IO_CHUNK_BYTES)
+    connection->in_bulk &= !found;
+    if (!connection->in.len && !connection->in_bulk && connection->in.capacity > IO_CHUNK_BYTES)
         buffer_free(&connection->in);
     return frame;
 }

@@ -12,6 +12,7 @@ struct connection {
     struct secure *secure; /* If not NULL, `in` has been decrypted and `out` is encrypted. */
     bool at_end;           /* Nothing more will come, though `in` may still hold frames. */
     bool ending;           /* It closes once `out` has gone. */
+    bool in_bulk;          /* Its last frame was a channel's data, so `in` stays large. */
     int64_t accepted_ms;
     json_t *token;     /* By which its worker resumes it, if it came through the inbox. */
     int64_t paused_ms; /* When it gave up its socket, or 0. */

@@ -311,12 +311,18 @@ static void accept_connection(struct server *server) {
         add_connection(server, &admitted);
 }
 
+static json_t *next_frame(struct server *server, struct connection *connection) {
+    if (server->welcomed[connection - server->connections] && channels_take_data(&server->channels, connection))
+        server->active_ms = clock_steady_ms();
+    return connection_next(connection);
+}
+
 static void serve_connection(struct server *server, struct connection *connection, const struct watches *watches) {
     if (watches_readable(watches, connection->fd))
         connection_read(connection);
     bool held_back;
     do {
-        for (json_t *frame; (frame = connection_next(connection)); json_decref(frame))
+        for (json_t *frame; (frame = next_frame(server, connection)); json_decref(frame))
             take_frame(server, connection, frame);
         held_back = connection_is_congested(connection);
         connection_flush(connection);
