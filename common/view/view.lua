@@ -86,9 +86,9 @@ function queries.fleet()
 end
 
 local function is_wanted(name)
-    local options, user, labels, suspended_by =
-        unpack(redis.call('HMGET', key(name), 'options', 'user', 'labels', 'suspended_by'))
-    if not options or (args.user and user ~= args.user)
+    local ref, checkpoint, user, labels, suspended_by =
+        unpack(redis.call('HMGET', key(name), 'ref', 'checkpoint', 'user', 'labels', 'suspended_by'))
+    if state_of({ ref = ref, checkpoint = checkpoint }) == 'absent' or (args.user and user ~= args.user)
         or (args.suspended ~= nil and args.suspended ~= (suspended_by ~= false)) then
         return false
     end
