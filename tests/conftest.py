@@ -7,7 +7,7 @@ import pytest
 pytest.register_assert_rewrite("harness")
 
 from harness.certificates import Certificates  # noqa: E402
-from harness.fleet import BACKENDS, GVISOR, Fleet  # noqa: E402
+from harness.fleet import BACKENDS, Fleet  # noqa: E402
 from harness.gateway import E2BGateway, Gateway  # noqa: E402
 from harness.services import Services  # noqa: E402
 
@@ -85,8 +85,7 @@ def shared_fleets(services):
 
         def get(backend):
             if backend not in running or not running[backend].processes:
-                patience = {"timeout": "5m"} if backend in GVISOR else {}  # There, load slows each system call.
-                fleet = stack.enter_context(Fleet(services, backend, allow_writable=True, **patience))
+                fleet = stack.enter_context(Fleet(services, backend, allow_writable=True))
                 fleet.start_worker()
                 fleet.shared_client = fleet.client()
                 running[backend] = fleet

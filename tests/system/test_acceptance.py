@@ -17,6 +17,8 @@ from harness.servers.package_index import HABITS_WHEELS, real_wheels
 
 SHARED = Path(os.environ.get("SFTEST_SHARED") or ROOT.parent / "shared")
 CHOSEN_AND_GVISOR = list(dict.fromkeys(BACKENDS + GVISOR))
+# A file's cases are sent at once, and some have short deadlines. On gVisor, load slows every system call.
+ON_GVISOR = {"concurrency": 2, "timeout": "5m"}
 
 
 def shared(name):
@@ -42,7 +44,12 @@ def check(fleet, checker, cases, tmp_path):
 @pytest.mark.parametrize("backend", ["docker", "bwrap", *GVISOR, "e2b", *ON_NODE])
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize("cases", ["core", "features", "writable"])
-def test_cases(fleet, cases, tmp_path):
+def test_cases(request, new_fleet, backend, cases, tmp_path):
+    if backend in GVISOR:
+        fleet = new_fleet(backend, allow_writable=True, **ON_GVISOR)
+        fleet.start_worker()
+    else:
+        fleet = request.getfixturevalue("fleet")
     check(fleet, "check-cases", cases, tmp_path)
 
 
@@ -50,7 +57,8 @@ def test_cases(fleet, cases, tmp_path):
 @pytest.mark.timeout(900)
 def test_habits(new_fleet, backend, tmp_path):
     shared("cases/habits.toml")
-    fleet = new_fleet(backend, allowed_packages="*", wheelhouse=real_wheels(HABITS_WHEELS))
+    settings = ON_GVISOR if backend in GVISOR else {}
+    fleet = new_fleet(backend, allowed_packages="*", wheelhouse=real_wheels(HABITS_WHEELS), **settings)
     fleet.start_worker()
     check(fleet, "check-cases", "habits", tmp_path)
 
