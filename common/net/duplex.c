@@ -15,12 +15,14 @@ struct duplex {
     CURL *transfer;
     struct transfer_detail detail;
     struct curl_slist *addresses;
+    void (*prepare_tls)(void *ssl_context, void *tls_arg);
+    void *tls_arg;
     bool may_buffer; /* As TLS does, so a short read does not show that nothing is left. */
 
     uv_poll_t poll;
     uv_idle_t again;
     int open_handles, events;
-    bool polled, over, unwritable, paused, ending;
+    bool polled, over, read_failed, unwritable, paused, ending;
     struct error err;
 
     /* TLS wants a write that must wait to be repeated from the same address, so `sending` never grows. */
@@ -44,10 +46,12 @@ static ssize_t send_some(struct duplex *duplex, const char *bytes, size_t len) {
 static ssize_t receive_some(struct duplex *duplex, char *bytes, size_t len) {
     if (duplex->transfer) {
         CURLcode code = curl_easy_recv(duplex->transfer, bytes, len, &len);
+        duplex->read_failed = code != CURLE_OK && code != CURLE_AGAIN;
         return code == CURLE_OK ? (ssize_t)len : code == CURLE_AGAIN ? -1 : 0;
     }
     ssize_t count = recv(duplex->fd, bytes, len, 0);
-    return count >= 0 || errno == EAGAIN || errno == EINTR ? count : 0;
+    duplex->read_failed = count < 0 && errno != EAGAIN && errno != EINTR;
+    return duplex->read_failed ? 0 : count;
 }
 
 static void on_poll(uv_poll_t *poll, int status, int events);
@@ -90,6 +94,7 @@ static void end(struct duplex *duplex) {
     duplex->over = true;
     if (duplex->polled)
         uv_poll_stop(&duplex->poll);
+    duplex->read_failed |= duplex->err.kind != 0;
     if (!duplex->err.kind)
         error_set(&duplex->err, ERROR_TRANSIENT, "the connection was closed");
     duplex->hooks->ended(duplex->arg, &duplex->err);
@@ -209,6 +214,12 @@ static void pin_addresses(struct duplex *duplex, const struct duplex_target *tar
         curl_easy_setopt(duplex->transfer, CURLOPT_RESOLVE, duplex->addresses);
 }
 
+static CURLcode on_tls_context(CURL *easy, void *ssl_context, void *arg) {
+    const struct duplex *duplex = arg;
+    duplex->prepare_tls(ssl_context, duplex->tls_arg);
+    return CURLE_OK;
+}
+
 struct duplex *duplex_dial_target(uv_loop_t *loop, const struct duplex_target *target, const struct duplex_hooks *hooks,
                                   void *arg) {
     struct duplex *duplex = duplex_new(loop, -1, hooks, arg);
@@ -217,6 +228,13 @@ struct duplex *duplex_dial_target(uv_loop_t *loop, const struct duplex_target *t
     curl_easy_setopt(easy, CURLOPT_PROXY, target->proxy ? target->proxy : "");
     curl_easy_setopt(easy, CURLOPT_HTTPPROXYTUNNEL, 1L);
     duplex->may_buffer = target->proxy || strncmp(target->url, "http:", strlen("http:")) != 0;
+    curl_easy_setopt(easy, CURLOPT_QUICK_EXIT, 1L); /* Or closing would wait for the lookup of a proxy's name. */
+    duplex->prepare_tls = target->prepare_tls;
+    duplex->tls_arg = target->tls_arg;
+    if (target->prepare_tls) {
+        curl_easy_setopt(easy, CURLOPT_SSL_CTX_FUNCTION, on_tls_context);
+        curl_easy_setopt(easy, CURLOPT_SSL_CTX_DATA, duplex);
+    }
     if (target->ignores_no_proxy)
         curl_easy_setopt(easy, CURLOPT_NOPROXY, "");
     if (target->addresses)
@@ -265,6 +283,10 @@ void duplex_pause(struct duplex *duplex, bool paused) {
 
 void duplex_wait_for(struct duplex *duplex, size_t len) {
     setsockopt(duplex->fd, SOL_SOCKET, SO_RCVLOWAT, &(int){(int)len}, sizeof(int));
+}
+
+bool duplex_ended_cleanly(const struct duplex *duplex) {
+    return !duplex->read_failed;
 }
 
 static void on_closed(uv_handle_t *handle) {

@@ -22,7 +22,9 @@ struct duplex_target {
     int port;            /* The URL's, if there are addresses. */
     const char *ca_file; /* If set, the only authority to trust. */
     const char *proxy;   /* To tunnel through, or NULL. */
-    bool ignores_no_proxy; /* The variable. */
+    bool ignores_no_proxy;                                 /* The variable. */
+    void (*prepare_tls)(void *ssl_context, void *tls_arg); /* May be NULL. Gets OpenSSL's SSL_CTX. */
+    void *tls_arg;
 };
 
 /* Takes fd, a connected socket that does not block. Borrows hooks. */
@@ -37,4 +39,5 @@ size_t duplex_unsent_bytes(const struct duplex *duplex);
 void duplex_end(struct duplex *duplex); /* The peer sees the end of its input, after all that was written. */
 void duplex_pause(struct duplex *duplex, bool paused); /* Meanwhile, neither `data` nor `ended` runs. Once connected. */
 void duplex_wait_for(struct duplex *duplex, size_t len); /* Reads only once so much has come, or the end. At first 1. */
+bool duplex_ended_cleanly(const struct duplex *duplex);  /* In `ended`: the peer closed it, with no reset or error. */
 void duplex_close(struct duplex *duplex);                /* Takes duplex, or NULL. Unsent bytes are dropped. */

@@ -5,6 +5,7 @@
 
 #include "common/base/memory.h"
 
+#define CONNECTION_MAX_BYTES 256 /* Every header is looked for in it. */
 #define DIGITS "0123456789"
 #define SIZE_MAX_DIGITS 15 /* Fits int64_t in base 16 too. */
 
@@ -39,6 +40,8 @@ static int take_status_line(struct http1 *message, const char *line, struct erro
 }
 
 static int take_framing(struct http1 *message, const char *name, const char *value, struct error *err) {
+    if (strcasecmp(name, "Connection") == 0 && strlen(value) > CONNECTION_MAX_BYTES)
+        return error_set(err, ERROR_INVALID, "its Connection is longer than %d bytes", CONNECTION_MAX_BYTES);
     if (strcasecmp(name, "Transfer-Encoding") == 0) {
         if (message->chunked || strcasecmp(value, "chunked") != 0)
             return error_set(err, ERROR_INVALID, "its Transfer-Encoding is not chunked");

@@ -53,7 +53,10 @@ class Network(contextlib.ExitStack):
         upstreams = {
             "mirror": {"url": f"https://{self.secure}/base/", "headers": headers, "ca_file": str(self.tls.ca)},
             "untrusted": {"url": f"https://{self.secure}", "headers": headers},
-            "local": {"url": self.site.url, "headers": headers},
+            "local": {
+                "url": self.site.url,
+                "headers": headers | {"X-Key": 'id="an0ther-s3cr3t" ', "Accept": "text/plain"},
+            },
         }
         (self.folder / "upstreams.json").write_text(json.dumps(upstreams))
         ports = self.site.port, self.site.tls_port

@@ -134,11 +134,11 @@ def test_nothing_else_is_reached(network, session, client, writable):
     assert [(it.path, it.headers.get_all("Host")) for it in site.seen] == [("/first", [network.plain])]
 
 
-@bwrap_only
-def test_a_name_is_resolved_once_and_only_a_permitted_address_is_dialled(network, session):
+@as_both_users
+def test_a_name_is_resolved_once_and_only_a_permitted_address_is_dialled(network, session, writable):
     port, answers = network.site.port, iter([[SITE_IP], [DECOY_IP]])
     network.resolver.names |= {"moving.test": lambda: next(answers), "both.test": [DECOY_IP, SITE_IP]}
-    network.open(session, [f"*:{port}", f"*:{network.decoy.port}"])
+    network.open(session, [f"*:{port}", f"*:{network.decoy.port}"], writable=writable)
     assert value(session, f"get('http://moving.test:{port}/')").endswith("hello")
     assert network.resolver.asked == ["moving.test"]
     assert value(session, f"get('http://both.test:{port}/')").endswith("hello")
@@ -151,9 +151,9 @@ def test_a_name_is_resolved_once_and_only_a_permitted_address_is_dialled(network
     assert "502 sandfleet: absent.test" in result["value"] and result["refused_hosts"] == []
 
 
-@bwrap_only
-def test_the_tls_server_name_must_be_the_tunnels(network, session):
-    network.open(session)
+@as_both_users
+def test_the_tls_server_name_must_be_the_tunnels(network, session, writable):
+    network.open(session, writable=writable)
     session.ok(f"""
 def greet(name):
     context = ssl.create_default_context()
@@ -183,6 +183,11 @@ def test_plain_http_keeps_its_meaning(network, session):
     chunks = "HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n2\r\nab\r\n1\r\nc\r\n"
     assert bash(session, f"curl -fsS '{url}{raw(chunks + '0' + chr(10) * 2)}'")["stdout"] == "abc"
     assert session.run(f"curl -fs '{url}{raw(chunks)}'", language="bash")["exit_code"] == 18  # It was cut short.
+    cut = f"link = proxy(); link.sendall(b'GET {url}/reset HTTP/1.1\\r\\n\\r\\n'); head_on(link)"
+    session.ok(cut)
+    site.released.set()
+    assert session.run("rest_of(link)")["error"]["name"] == "ConnectionResetError"
+    assert "longer than 256" in value(session, f"get('{url}/', 'Connection: ' + 'a,' * 200 + '\\r\\n')")
     for response in "", "nonsense\r\n", "HTTP/1.1 101 Switching\r\nUpgrade: h2c\r\n\r\n":
         assert value(session, f"get('{url}{raw(response)}')").startswith("HTTP/1.1 502 sandfleet: the server")
     switch = raw("HTTP/1.1 101 Switching\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n\r\n")
@@ -212,6 +217,9 @@ def test_an_upstream_gets_the_secret_and_code_does_not(network, session, fleet, 
     followed = [(it.path, it.headers["Authorization"]) for it in site.seen[1::2]]
     assert followed == [("/base/inside", f"Bearer {SECRET}"), ("/outside", None)]
 
+    moved = raw("HTTP/1.1 302 Found\r\nLocation: /outside\r\n\r\n")
+    assert f"Location: https://{network.secure}/outside" in value(session, f"get('http://mirror.internal{moved}')")
+
     site.seen.clear()
     requests = ["TRACE http://mirror.internal/", "CONNECT mirror.internal:443"]
     requests += [f"GET http://mirror.internal/{up}/x" for up in ("..", "%2e%2E", "a/%252e%252e", "a%5c..")]
@@ -229,9 +237,11 @@ def test_an_upstream_must_be_named_and_must_prove_itself(network, new_session, f
     assert "502 sandfleet: untrusted.internal:80 could not be reached" in answer and "site.test" not in answer
     assert "certificate" in fleet.processes[0].wait_for("egress", host="untrusted.internal:80")["reason"]
     assert network.site.seen == []
-    echo = raw(f"HTTP/1.1 401 Not {SECRET}\r\nX-Bad: {SECRET}\r\nSet-Cookie: a=b\r\nX-Kept: 1\r\n\r\n")
+    echo = raw(
+        f"HTTP/1.1 401 Not {SECRET}\r\nA: {SECRET}\r\nB: an0ther-s3cr3t\r\nSet-Cookie: a\r\nC: text/plain\r\n\r\n"
+    )
     assert value(session, f"get('http://local.internal{echo}')") == (
-        "HTTP/1.1 401 \r\nX-Kept: 1\r\nConnection: close\r\n\r\n"
+        "HTTP/1.1 401 \r\nC: text/plain\r\nConnection: close\r\n\r\n"
     )
 
 
@@ -239,7 +249,7 @@ def test_an_upstream_must_be_named_and_must_prove_itself(network, new_session, f
 def test_pip_uses_the_fleets_packages_unless_hosts_covers_its_index(network, new_session):
     elsewhere = {"PIP_INDEX_URL": f"http://decoy.test:{network.site.port}/simple"}
     session = network.open(new_session(), ["mirror.internal"], env=elsewhere)
-    result = bash(session, "pip install fleets; pip install one || true")
+    result = bash(session, "pip install -r <(echo fleets); pip install one || true")
     assert result["stdout"] == "Successfully installed fleets-1\n" and "allowlist" in result["stderr"]
     assert result["reached_hosts"] == result["refused_hosts"] == []
     bash(session, "printf -- '-i http://mirror.internal/simple\\none' >needs.txt; pip install -r needs.txt")

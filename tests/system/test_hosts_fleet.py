@@ -155,6 +155,13 @@ def test_the_embedded_stack_allows_what_its_owner_names(network, tmp_path):
     assert narrower.returncode == 125 and "--allowed-hosts: site.test" in narrower.stderr
 
 
+def test_the_host_image_has_the_machines_authorities(network, new_fleet):
+    fleet = new_fleet("bwrap", "host")
+    network.start_worker(fleet)
+    code = "import ssl; ssl.create_default_context().cert_store_stats()['x509_ca']"
+    assert fleet.client().run(code, sandbox={"hosts": [network.secure]})["value"] > 0
+
+
 def test_bad_settings_stop_a_worker_and_the_doctor_says_why(new_fleet, tmp_path):
     fleet, file = new_fleet("bwrap", images.minimal()), tmp_path / "upstreams.json"
 
@@ -172,6 +179,7 @@ def test_bad_settings_stop_a_worker_and_the_doctor_says_why(new_fleet, tmp_path)
         (["--egress-proxy", f"http://me:{SECRET}@[/"], "--egress-proxy: expected a URL"),
         (["--egress-proxy", f"ftp://me:{SECRET}@site.test"], "--egress-proxy: expected a URL"),
         (["--egress-proxy", "none", "--egress-proxy-resolves"], "needs --egress-proxy"),
+        (["--egress-proxy", "socks5://site.test", "--egress-proxy-resolves"], "needs socks5h"),
     ]:
         done = fleet.command("worker", *flags)
         assert done.returncode != 0 and words in done.stderr and SECRET[:6] not in done.stderr

@@ -28,6 +28,7 @@ struct connection {
     size_t credit, ungranted, burst_bytes;
     bool has_socket; /* It counts towards the worker's limit. */
     bool client_ended, ended;
+    bool cut; /* The server broke off, so the client gets what came and then a reset. */
     uv_timer_t timer;
     struct connection *prev, *next;
 };
@@ -144,11 +145,11 @@ static void advance(struct connection *connection) {
     if (connection->client_ended && relay->stage == RELAY_RAW)
         duplex_end(connection->server);
     if (relay->stage == RELAY_OVER && !connection->unsent.len && !connection->ended) {
-        channel_end(connection->channel);
+        channel_tell(connection->channel, "channel_end", value_pack("{sb}", "cut", connection->cut));
         connection->ended = true;
     }
     bool delivered = connection->ended && connection->credit == EGRESS_DOWN_WINDOW_BYTES;
-    if (connection->client_ended && (delivered || relay_needs_client(relay)))
+    if ((delivered && connection->cut) || (connection->client_ended && (delivered || relay_needs_client(relay))))
         close_connection(connection);
     else if (is_in_burst(connection))
         uv_timer_start(&connection->timer, on_timeout, BATCH_WAIT_MS, 0);
@@ -201,6 +202,7 @@ static void on_server_ended(void *arg, const struct error *err) {
     struct connection *connection = arg;
     if (connection->relay.stage == RELAY_CONNECTING)
         fail_to_connect(connection, 502, "could not be reached; the worker's log says why", err->message);
+    connection->cut = connection->relay.answered && !duplex_ended_cleanly(connection->server);
     relay_server_ended(&connection->relay);
     advance(connection);
 }
@@ -219,7 +221,8 @@ static void on_looked_up(void *arg, const struct address *addresses, size_t coun
     size_t kept = 0;
     connection->lookup = NULL;
     for (size_t i = 0; i < count; i++)
-        if (address_is_permitted(&addresses[i], connection->all->rules.allowed))
+        if (connection->relay.destination.upstream ||
+            address_is_permitted(&addresses[i], connection->all->rules.allowed))
             permitted[kept++] = addresses[i];
     if (kept)
         dial(connection, permitted, kept);
@@ -246,8 +249,9 @@ static void begin_connecting(struct connection *connection) {
     share_take(&all->sockets, 1);
     connection->has_socket = true;
     uv_timer_start(&connection->timer, on_timeout, CONNECT_MS, 0);
-    if (outbound_needs_addresses(all->settings, destination))
-        connection->lookup = lookup_start(&all->lookups, &destination->host, on_looked_up, connection);
+    const struct host *host = outbound_host_to_resolve(all->settings, destination);
+    if (host)
+        connection->lookup = lookup_start(all->lookups, all->number, host, on_looked_up, connection);
     else
         dial(connection, NULL, 0);
 }
@@ -307,5 +311,4 @@ void connections_close(struct connections *all) {
     struct connection *connection, *next;
     DL_FOREACH_SAFE (all->first, connection, next)
         close_connection(connection);
-    lookup_queue_clear(&all->lookups);
 }

@@ -14,7 +14,8 @@ struct connections {
     const struct settings *settings;
     struct link *link;
     struct relay_rules rules;
-    struct lookup_queue lookups;
+    struct lookups *lookups;
+    uint64_t number;       /* New for each link. */
     struct share sockets;  /* Of the worker's limit. */
     int64_t spent_bytes;   /* In both directions, over the sandbox's life. */
     uint64_t *total_bytes; /* The worker's counter. */

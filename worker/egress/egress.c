@@ -10,9 +10,8 @@
 #include "worker/egress/outbound.h"
 
 #define SOCKETS_MAX 1024
-#define FILES_PER_SOCKET 8 /* libcurl holds three descriptors for each, and most of the limit is for other work. */
-#define LOOKUP_THREADS 32
-#define LOGGED_MAX_COUNT 1000 /* For each link. */
+#define FILES_PER_SOCKET 8    /* libcurl holds three descriptors for each, and most of the limit is for other work. */
+#define LOGGED_MAX_COUNT 1000 /* For each link and outcome. */
 #define SPENT_MAX_BYTES (INT64_MAX / 2)
 
 static const char *const outcomes[] = {"reached", "refused", "failed"};
@@ -22,7 +21,8 @@ struct egress {
     uv_loop_t *loop;
     const struct settings *settings;
     struct upstreams upstreams;
-    struct threads *threads;
+    struct lookups *lookups;
+    uint64_t links;
     struct shared_limit sockets;
     uint64_t counts[COUNT_OF(outcomes)], total_bytes;
 };
@@ -33,7 +33,7 @@ struct proxy {
     struct egress *egress;
     char *sandbox_id;
     struct text_list hosts;
-    json_t *logged; /* Its keys are outcomes with their hosts. */
+    json_t *logged; /* For each outcome, a map whose keys are hosts. */
 };
 
 /* Each outcome of each host is logged once. Past the limit, only hosts that are reached are, so none goes unrecorded.
@@ -42,12 +42,12 @@ static void on_outcome(struct connections *all, const char *outcome, const char 
     struct proxy *proxy = (struct proxy *)all;
     for (size_t i = 0; i < COUNT_OF(outcomes); i++)
         proxy->egress->counts[i] += strcmp(outcome, outcomes[i]) == 0;
-    scoped_text char *key = text_format("%s %s", outcome, host);
-    bool is_full = json_object_size(proxy->logged) == LOGGED_MAX_COUNT;
-    if (value_get(proxy->logged, key) || (is_full && reason))
+    json_t *logged = value_get(proxy->logged, outcome);
+    bool is_full = json_object_size(logged) == LOGGED_MAX_COUNT;
+    if (value_get(logged, host) || (is_full && reason))
         return;
     if (!is_full)
-        json_object_set_new(proxy->logged, key, json_true());
+        json_object_set_new(logged, host, json_true());
     log_info("egress", "{ssssssso*}", "sandbox", proxy->sandbox_id, "host", host, "outcome", outcome, "reason",
              reason ? value_text(reason, strlen(reason)) : NULL);
 }
@@ -59,12 +59,15 @@ static void *open_proxy(struct link_service *service, struct link *link, const c
         return NULL;
     struct proxy *proxy = memory_zeroed(sizeof *proxy);
     *proxy = (struct proxy){.egress = egress, .sandbox_id = text_copy(sandbox_id), .logged = must(json_object())};
+    for (size_t i = 0; i < COUNT_OF(outcomes); i++)
+        json_object_set_new(proxy->logged, outcomes[i], json_object());
     proxy->connections =
         (struct connections){.loop = egress->loop,
                              .settings = egress->settings,
                              .link = link,
                              .rules = {&proxy->hosts, &egress->settings->allowed_hosts, &egress->upstreams},
-                             .lookups = {.threads = egress->threads},
+                             .lookups = egress->lookups,
+                             .number = ++egress->links,
                              .sockets = {.limit = &egress->sockets},
                              .total_bytes = &egress->total_bytes,
                              .report = on_outcome};
@@ -112,7 +115,7 @@ struct egress *egress_open(uv_loop_t *loop, const struct settings *settings, str
                         .loop = loop,
                         .settings = settings,
                         .upstreams = upstreams,
-                        .threads = threads_open(loop, LOOKUP_THREADS),
+                        .lookups = lookups_open(loop),
                         .sockets = {.capacity = MIN(SOCKETS_MAX, files.rlim_cur / FILES_PER_SOCKET), .divided = true}};
     links_serve(sandboxes, &egress->service);
     return egress;
@@ -132,5 +135,6 @@ void egress_write_metrics(const struct egress *egress, struct buffer *out) {
 void egress_close(struct egress *egress) {
     assert(!egress->sockets.used);
     upstreams_clear(&egress->upstreams);
-    threads_close(egress->threads, free, egress);
+    lookups_close(egress->lookups);
+    free(egress);
 }

@@ -6,12 +6,14 @@
 #include "common/base/text.h"
 
 #define DECODINGS_MAX 4
+#define WORD_BREAKS " \t\"',;:="
 #define SECRET_MIN_BYTES 8 /* A shorter value, such as a version, would be found in unrelated headers. */
 
 /* With these, the server or a proxy in front of it could take the secrets to another host, path or method. */
 static const char *const not_for_upstreams[] = {
     "Forwarded",      "X-Forwarded-*",     "X-Host", "X-Original-*", "X-Rewrite-URL",
     "X-HTTP-Method*", "X-Method-Override", NULL};
+static const char *const never_secret[] = {"Accept*", "Content-*", "User-Agent", "*-Version", NULL};
 /* A cookie may be as good as the secret for which it was given. */
 static const char *const not_from_upstreams[] = {"Set-Cookie*", "Alt-Svc", NULL};
 
@@ -69,19 +71,24 @@ void heads_write_request(struct buffer *out, const struct http1 *request, const 
     write_framing(out, request->size, request->chunked, heads_ask_for_websocket(request));
 }
 
-/* By the last word of each, which in `Bearer TOKEN` is the token. */
+/* By each long word of the operator's headers, as in `Bearer TOKEN` or `key="TOKEN"`. */
 static bool holds_secret(const struct upstream *upstream, const char *text) {
     FOR_HEADERS(&upstream->headers, name, value) {
-        const char *space = strrchr(value, ' '), *secret = space ? space + 1 : value;
-        if (strlen(secret) >= SECRET_MIN_BYTES && strstr(text, secret))
-            return true;
+        const char *word = header_is_among(name, never_secret) ? "" : value;
+        for (size_t len; (len = strcspn(word += strspn(word, WORD_BREAKS), WORD_BREAKS)); word += len)
+            if (len >= SECRET_MIN_BYTES && memmem(text, strlen(text), word, len))
+                return true;
     }
     return false;
 }
 
+static bool is_path(const char *location) {
+    return *location == '/' && location[1] != '/';
+}
+
 /* What follows the upstream's own URL in a redirect, or NULL if that leads elsewhere. */
 static const char *within_upstream(const struct upstream *upstream, const char *location) {
-    const char *path = *location == '/' && location[1] != '/' ? location : text_after(location, upstream->origin);
+    const char *path = is_path(location) ? location : text_after(location, upstream->origin);
     const char *rest = path ? text_after(path, upstream->path) : NULL;
     return rest && (!*rest || strchr("/?#", *rest)) ? rest : NULL;
 }
@@ -96,9 +103,12 @@ void heads_write_response(struct buffer *out, const struct http1 *response, bool
         if (header_is_hop_by_hop(name, connection) ||
             (upstream && (header_is_among(name, not_from_upstreams) || holds_secret(upstream, value))))
             continue;
-        const char *rest = upstream && strcasecmp(name, "Location") == 0 ? within_upstream(upstream, value) : NULL;
+        bool redirects = upstream && strcasecmp(name, "Location") == 0;
+        const char *rest = redirects ? within_upstream(upstream, value) : NULL;
         if (rest)
             buffer_printf(out, "%s: http://%s%s\r\n", name, upstream->host.name, rest);
+        else if (redirects && is_path(value)) /* The client would take it for a path of the upstream's. */
+            buffer_printf(out, "%s: %s%s\r\n", name, upstream->origin, value);
         else
             buffer_printf(out, "%s: %s\r\n", name, value);
     }

@@ -1,6 +1,7 @@
 #include "worker/egress/outbound.h"
 
 #include <curl/curl.h>
+#include <openssl/ssl.h>
 
 #include "common/base/memory.h"
 #include "worker/egress/addresses.h"
@@ -16,6 +17,10 @@ const char *outbound_proxy(const struct settings *settings) {
     for (size_t i = 0; !proxy && i < COUNT_OF(names); i++)
         proxy = variable(names[i]);
     return proxy && strcmp(proxy, "none") != 0 ? proxy : NULL;
+}
+
+static bool has_scheme(const char *url, const char *scheme) {
+    return url && strncasecmp(url, scheme, strlen(scheme)) == 0;
 }
 
 /* libcurl would otherwise quote the URL, with its password, in the error of each dial. */
@@ -34,27 +39,42 @@ int outbound_check(const struct settings *settings, struct error *err) {
     const char *proxy = outbound_proxy(settings);
     if (!proxy && settings->egress.proxy_resolves)
         return error_set(err, ERROR_INVALID, "--egress-proxy-resolves needs --egress-proxy");
+    if (settings->egress.proxy_resolves && has_scheme(proxy, "socks5:")) /* libcurl would resolve, with no check. */
+        return error_set(err, ERROR_INVALID, "--egress-proxy-resolves needs socks5h in place of socks5");
     if (proxy && (settings->egress.proxy || settings->allowed_hosts.count) && !is_proxy_url(proxy))
         return error_set(err, ERROR_INVALID, "%s: expected a URL of http, https, socks5 or socks5h",
                          settings->egress.proxy ? "--egress-proxy" : "https_proxy, http_proxy or all_proxy");
     return 0;
 }
 
-bool outbound_needs_addresses(const struct settings *settings, const struct destination *destination) {
-    return !destination->upstream && (destination->host.is_address || !settings->egress.proxy_resolves);
+static const char *proxy_for(const struct settings *settings, const struct upstream *upstream) {
+    return upstream && upstream->is_plain ? NULL : outbound_proxy(settings);
+}
+
+const struct host *outbound_host_to_resolve(const struct settings *settings, const struct destination *destination) {
+    if (destination->upstream)
+        return proxy_for(settings, destination->upstream) ? NULL : &destination->upstream->server;
+    return destination->host.is_address || !settings->egress.proxy_resolves ? &destination->host : NULL;
+}
+
+static void trust(void *ssl_context, void *authorities) {
+    SSL_CTX_set1_verify_cert_store(ssl_context, authorities);
 }
 
 struct duplex *outbound_dial(uv_loop_t *loop, const struct settings *settings, const struct destination *destination,
                              const struct address *addresses, size_t count, const struct duplex_hooks *hooks,
                              void *arg) {
     const struct upstream *upstream = destination->upstream;
-    struct duplex_target target = {.proxy = upstream && upstream->is_plain ? NULL : outbound_proxy(settings)};
-    if (upstream) {
-        target.url = upstream->origin;
-        target.ca_file = upstream->ca_file ? upstream->ca_file : variable("SSL_CERT_FILE");
-        return duplex_dial_target(loop, &target, hooks, arg);
+    const struct host *host = upstream ? &upstream->server : &destination->host;
+    struct duplex_target target = {.proxy = proxy_for(settings, upstream)};
+    if (upstream && has_scheme(target.proxy, "https:")) { /* libcurl would apply `trust` to the proxy too. */
+        target.ca_file = upstream->ca_file;
+    } else if (upstream && upstream->authorities) {
+        target.prepare_tls = trust;
+        target.tls_arg = upstream->authorities;
     }
-    scoped_text char *url = text_format("http://%s:%d", destination->host.name, destination->host.port);
+    scoped_text char *url =
+        upstream ? text_copy(upstream->origin) : text_format("http://%s:%d", host->name, host->port);
     scoped_buffer struct buffer checked = {0};
     for (int late = 0; late <= 1; late++) /* A proxy is told only the first, and may lack IPv6. */
         for (size_t i = 0; i < count; i++)
@@ -62,7 +82,7 @@ struct duplex *outbound_dial(uv_loop_t *loop, const struct settings *settings, c
                 buffer_printf(&checked, "%s%s", checked.len ? "," : "", address_to_host(&addresses[i]).name);
     target.url = url;
     target.addresses = checked.data;
-    target.port = destination->host.port;
-    target.ignores_no_proxy = !count; /* Or libcurl would dial an address that nobody has checked. */
+    target.port = host->port;
+    target.ignores_no_proxy = !count && !upstream; /* Or libcurl would dial an address that nobody has checked. */
     return duplex_dial_target(loop, &target, hooks, arg);
 }

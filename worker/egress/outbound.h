@@ -10,8 +10,8 @@
 const char *outbound_proxy(const struct settings *settings);
 int outbound_check(const struct settings *settings, struct error *err); /* ERROR_INVALID names a bad setting. */
 
-/* Whether the worker must resolve the host and check its addresses before outbound_dial(). */
-bool outbound_needs_addresses(const struct settings *settings, const struct destination *destination);
+/* What the worker must resolve before outbound_dial(), or NULL if that is left to the proxy. */
+const struct host *outbound_host_to_resolve(const struct settings *settings, const struct destination *destination);
 /* If it is given addresses, it resolves nothing and dials no other. */
 struct duplex *outbound_dial(uv_loop_t *loop, const struct settings *settings, const struct destination *destination,
                              const struct address *addresses, size_t count, const struct duplex_hooks *hooks,

@@ -2,6 +2,7 @@
 
 #include <curl/curl.h>
 #include <fcntl.h>
+#include <openssl/x509_vfy.h>
 
 #include "common/base/memory.h"
 #include "common/base/text.h"
@@ -34,6 +35,8 @@ static int read_parts(struct upstream *upstream, CURLU *url, struct error *err) 
         return error_set(err, ERROR_INVALID, "must be https, unless it is on the worker's loopback");
     for (size_t len = strlen(upstream->path); len && upstream->path[len - 1] == '/';)
         upstream->path[--len] = '\0';
+    host.port = port ? (int)strtol(port, NULL, 10) : upstream->is_plain ? 80 : 443;
+    upstream->server = host;
     upstream->origin = text_format("%s://%s%s%s", scheme, host.name, port ? ":" : "", port ? port : "");
     upstream->authority = upstream->origin + strlen(scheme) + strlen("://");
     return 0;
@@ -112,12 +115,27 @@ static int read_file(const char *path, struct buffer *text, struct error *err) {
                                            : 0;
 }
 
+static int load_authorities(struct upstream *upstream, struct error *err) {
+    const char *usual = getenv("SSL_CERT_FILE");
+    if (!upstream->ca_file && usual && *usual)
+        upstream->ca_file = text_copy(usual);
+    if (!upstream->ca_file || upstream->is_plain)
+        return 0;
+    upstream->authorities = must(X509_STORE_new());
+    X509_STORE_set_flags(upstream->authorities, X509_V_FLAG_PARTIAL_CHAIN); /* As libcurl does. */
+    if (!X509_STORE_load_file(upstream->authorities, upstream->ca_file))
+        return error_set(err, ERROR_INVALID, "%s: %s holds no certificates", upstream->host.name, upstream->ca_file);
+    return 0;
+}
+
 int upstreams_read(struct upstreams *all, const char *path, struct error *err) {
     scoped_buffer struct buffer text = {0};
     *all = (struct upstreams){0};
-    if (path && (read_file(path, &text, err) < 0 || upstreams_parse(all, text.len ? text.data : "", text.len, err) < 0))
-        return error_wrap(err, "--upstreams-file");
-    return 0;
+    bool valid = !path || (read_file(path, &text, err) == 0 &&
+                           upstreams_parse(all, text.len ? text.data : "", text.len, err) == 0);
+    for (size_t i = 0; valid && i < all->count; i++)
+        valid = load_authorities(&all->items[i], err) == 0;
+    return valid ? 0 : error_wrap(err, "--upstreams-file");
 }
 
 const struct upstream *upstreams_find(const struct upstreams *all, const char *host_name) {
@@ -132,6 +150,7 @@ void upstreams_clear(struct upstreams *all) {
         free(all->items[i].origin);
         free(all->items[i].path);
         free(all->items[i].ca_file);
+        X509_STORE_free(all->items[i].authorities);
         buffer_free(&all->items[i].headers);
     }
     free(all->items);

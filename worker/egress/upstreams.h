@@ -2,6 +2,8 @@
  * operator's secret headers. No error quotes a header's value or a URL. */
 #pragma once
 
+#include <openssl/types.h>
+
 #include "common/base/buffer.h"
 #include "common/base/host.h"
 
@@ -13,9 +15,11 @@ struct upstream {
     char *origin;          /* https://AUTHORITY, or on loopback http://AUTHORITY */
     const char *authority; /* The end of `origin`. It has a port only if that is not the scheme's own. */
     char *path;            /* Comes before each request's own. It has no last slash, so it may be empty. */
+    struct host server;    /* The URL's, with its port. */
     bool is_plain;
-    char *ca_file;         /* Or NULL. */
-    struct buffer headers; /* See common/net/http_headers.h. */
+    char *ca_file;           /* Or NULL. */
+    X509_STORE *authorities; /* Those of ca_file, which upstreams_read() loads once. */
+    struct buffer headers;   /* See common/net/http_headers.h. */
 };
 
 struct upstreams {

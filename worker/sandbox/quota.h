@@ -17,7 +17,7 @@
 struct quota {
     int64_t memory_bytes, disk_bytes, processes;
     int64_t cpu_quota_us; /* In each CPU_PERIOD_US. */
-    bool network;
+    bool network, has_hosts;
 };
 
 static inline struct quota quota_read(const json_t *options) {
@@ -29,5 +29,6 @@ static inline struct quota quota_read(const json_t *options) {
                           .disk_bytes = MIN(value_get_int(options, "disk_mb", 0) << 20, room_bytes),
                           .processes = value_get_int(options, "max_processes", 0),
                           .cpu_quota_us = quota_us > 1000 ? quota_us : 1000, /* The least that Linux takes. */
-                          .network = value_get_flag(options, "network")};
+                          .network = value_get_flag(options, "network"),
+                          .has_hosts = value_get(options, "hosts")};
 }

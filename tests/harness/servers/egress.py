@@ -40,7 +40,7 @@ class Site(WebServer):
 
     def __init__(self, folder, tls):
         self.folder, self.seen, self.sent_bytes = Path(folder), [], 0
-        self.abandoned = threading.Event()
+        self.abandoned, self.released = threading.Event(), threading.Event()
         super().__init__(tls)
         self.port, self.tls_port = (urllib.parse.urlsplit(url).port for url in (self.url, self.tls_url))
 
@@ -55,6 +55,13 @@ class Site(WebServer):
             request.close_connection = not query.startswith("HTTP/1.1%20101")
             while not request.close_connection and (data := request.rfile.read1()):
                 request.wfile.write(data.upper())
+        elif path == "/reset":
+            request.wfile.write(b"HTTP/1.1 200 OK\r\n\r\nthe start")
+            self.released.wait(120)
+            request.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+            request.rfile.close()
+            request.connection.close()
+            request.close_connection = True
         elif path == "/blocks":
             self._send(request, [BLOCK] * int(query))
         elif self.otherwise and not file.is_file():

@@ -32,6 +32,7 @@ struct loopback_channel {
     size_t ungranted;      /* Passed on, of which the worker has not been told. */
     struct buffer unsent;  /* For the socket. */
     bool worker_ended, socket_ended;
+    bool cut;  /* The worker's end is to reach the socket as a reset. */
     int watch; /* Its place in this turn's watches, or -1. */
     struct loopback_channel *prev, *next;
 };
@@ -49,7 +50,7 @@ static void remove_channel(struct channels *channels, struct loopback_channel *c
     DL_DELETE(channels->first, channel);
     channels->count--;
     channels->proxied_count -= channel->proxied;
-    if (channel->proxied && channel->connection && (!channel->worker_ended || channel->unsent.len))
+    if (channel->proxied && channel->connection && (!channel->worker_ended || channel->cut || channel->unsent.len))
         setsockopt(channel->fd, SOL_SOCKET, SO_LINGER, &(struct linger){.l_onoff = 1}, sizeof(struct linger));
     free(channel->host);
     close_fd(&channel->fd);
@@ -195,7 +196,7 @@ static bool write_socket(struct loopback_channel *channel) {
     if (broken || !channel->unsent.len)
         buffer_free(&channel->unsent);
     grant(channel, before - channel->unsent.len);
-    if (channel->worker_ended && !channel->unsent.len)
+    if (channel->worker_ended && !channel->cut && !channel->unsent.len)
         shutdown(channel->fd, SHUT_WR);
     return true;
 }
@@ -230,6 +231,7 @@ static const char *take_own_frame(struct channels *channels, struct loopback_cha
         channel->credit += bytes;
     } else if (value_has_text(frame, "type", "channel_end")) {
         channel->worker_ended = true;
+        channel->cut = value_get_flag(frame, "cut");
         return write_socket(channel) ? NULL : "reset";
     } else if (value_has_text(frame, "type", "channel_host")) {
         text_replace(&channel->host, value_get_text(frame, "reached"));

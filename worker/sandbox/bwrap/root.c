@@ -137,7 +137,7 @@ static void add_tmpfs(struct launch *launch, const char *path, const char *mode,
 int bwrap_root_add(struct launch *launch, const char *image, const struct quota *quota, struct error *err) {
     launch_add(launch, "--dir", "/etc", "--dir", SANDBOX_GUEST_FOLDER, NULL);
     if (strcmp(image, HOST_IMAGE) == 0)
-        add_host(launch, quota->network);
+        add_host(launch, quota->network || quota->has_hosts);
     else if (add_image(launch, image, err) < 0)
         return -1;
 

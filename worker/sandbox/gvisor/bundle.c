@@ -69,7 +69,8 @@ static bool add_layers(int folder, const struct local_machine *machine, const st
         !add_etc(layer, plan))
         return false;
     if (strcmp(plan->image, HOST_IMAGE) == 0)
-        return add_folder(folder, "image", 0755) && add_alias(layer) && add_host(layer, mounts, plan->quota.network);
+        return add_folder(folder, "image", 0755) && add_alias(layer) &&
+               add_host(layer, mounts, plan->quota.network || plan->quota.has_hosts);
     return symlinkat(plan->image, folder, "image") == 0 &&
            (plan->writable || !root_directory_has_room_for_alias(plan->image) || add_alias(layer));
 }

@@ -14,7 +14,7 @@
 /* What a sandbox sees of the host: /usr, the old names of its parts, and the pieces of /etc that programs in /usr
  * need. They are paths below the root, and NULL ends the list. */
 extern const char *const root_directory_host_parts[];
-#define HOST_CERTIFICATES "/etc/ssl/certs" /* A sandbox with a network sees these too. */
+#define HOST_CERTIFICATES "/etc/ssl/certs" /* A sandbox with a network or `hosts` sees these too. */
 
 DIR *root_directory_open(const char *image, struct error *err); /* ERROR_INVALID if it cannot be one. */
 /* Whether a sandbox has its own of that entry at the top, or its own version of it. */

@@ -36,6 +36,8 @@ def _covers(hosts: Sequence[str], url: str) -> bool:
 
 
 def _read(path: str) -> str:
+    if not os.path.isfile(path):  # What is read from a pipe would be missing from the install.
+        return ""
     try:
         with open(path, errors="replace") as file:
             return file.read(FILE_MAX_BYTES)
