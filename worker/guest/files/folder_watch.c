@@ -216,7 +216,8 @@ static bool take_event(struct folder_watch *watch, const struct inotify_event *e
 bool folder_watch_read(struct folder_watch *watch, struct buffer *out) {
     _Alignas(struct inotify_event) char events[READ_BYTES];
     ssize_t len = read(watch->fd, events, sizeof events);
-    scoped_json json_t *names = watch->names = must(json_object());
+    scoped_json json_t *names = must(json_object());
+    watch->names = names;
     watch->out = out;
     watch->missed = false;
     bool lives = true;

@@ -1,4 +1,5 @@
--- Whether a running job has been cancelled, whether it may still run again, and the answers that have come for its open tool calls.
+-- Whether a running job has been cancelled, whether it may still run again, and the answers that have come for its
+-- open tool calls.
 --
 -- From prelude.lua: allow_when_full, args, key, read, reply
 -- From records.lua: signal, signal_field
