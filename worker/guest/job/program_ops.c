@@ -228,12 +228,15 @@ enum progress program_ops_read(struct job *job) {
 
 enum progress program_ops_list(struct job *job) {
     scoped_json json_t *list = must(json_array());
-    for (const struct program *program = job->programs->list; program; program = program->next)
+    for (const struct program *program = job->programs->list; program; program = program->next) {
+        if (!program->name)
+            continue;
         json_array_append_new(
             list, with_state(program, value_pack("{sOsO*sIsIsI}", "argv", program->argv, "labels", program->labels,
                                                  "stdout_bytes", (json_int_t)program->outputs[0].end, "stderr_bytes",
                                                  (json_int_t)program->outputs[1].end, "stdin_offset",
                                                  (json_int_t)program->input.accepted)));
+    }
     result_set_value(&job->result, list);
     return STEP_OVER;
 }

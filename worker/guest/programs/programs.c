@@ -40,7 +40,7 @@ struct program *programs_find(const struct programs *programs, const json_t *nam
 struct program *programs_find_pid(const struct programs *programs, int64_t pid) {
     struct program *found = NULL;
     for (struct program *program = programs->list; program; program = program->next)
-        found = program->child == pid ? program : found;
+        found = program->name && program->child == pid ? program : found;
     return found;
 }
 
@@ -96,12 +96,12 @@ bool programs_may_have_processes(const struct programs *programs) {
 
 /* The one that a new program displaces, or NULL. One whose children still hold its pipes goes last, since closing those
  * would kill them. */
-static struct program *find_displaced(const struct programs *programs, const json_t *name) {
-    struct program *program, *chosen = programs_find(programs, name);
+static struct program *find_displaced(const struct programs *programs) {
+    struct program *program, *chosen = NULL;
     size_t count;
     DL_COUNT(programs->list, program, count);
-    if (chosen || count < PROGRAMS_MAX_KEPT)
-        return chosen;
+    if (count < PROGRAMS_MAX_KEPT)
+        return NULL;
     DL_FOREACH (programs->list, program)
         if (!program->running && (!chosen || (has_writers(chosen) && !has_writers(program))))
             chosen = program;
@@ -150,8 +150,25 @@ static int64_t duration_ms(const json_t *fields, const char *name) {
     return seconds > 0 ? (int64_t)(MIN(seconds, INT32_MAX) * 1000) + 1 : 0;
 }
 
+/* Its pipes stay open, since its children would otherwise get SIGPIPE. What they write is dropped. */
+static void drop_name(struct program *program) {
+    json_decref(program->name);
+    program->name = NULL;
+    program->hold_ms = program->hold_until_ms = 0;
+    for (size_t stream = 0; stream < 2; stream++) {
+        output_free(&program->outputs[stream]);
+        program->outputs[stream] = (struct output){0};
+    }
+}
+
 static void add(struct programs *programs, struct program *program) {
-    struct program *displaced = find_displaced(programs, program->name);
+    struct program *earlier = programs_find(programs, program->name), *next;
+    if (earlier)
+        drop_name(earlier);
+    DL_FOREACH_SAFE (programs->list, earlier, next)
+        if (!earlier->name && !has_writers(earlier))
+            forget(programs, earlier);
+    struct program *displaced = find_displaced(programs);
     if (displaced)
         forget(programs, displaced);
     DL_APPEND(programs->list, program);
@@ -330,7 +347,8 @@ static bool read_output(struct programs *programs, struct program *program, size
         close_fd(&program->output_fds[stream]);
     if (len <= 0)
         return false;
-    keep_output(programs, &program->outputs[stream], chunk, (size_t)len);
+    if (program->name)
+        keep_output(programs, &program->outputs[stream], chunk, (size_t)len);
     return true;
 }
 

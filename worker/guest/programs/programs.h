@@ -15,7 +15,7 @@
 #define PROGRAMS_MAX_WATCHES 16
 
 struct program {
-    json_t *name, *argv; /* argv is shortened. */
+    json_t *name, *argv; /* argv is shortened. name is NULL once a later program has taken it. */
     json_t *labels;      /* Its spawn's, or NULL. */
     pid_t child;         /* What the guest started. */
     pid_t group;         /* The program's process group. 0 while it is still starting inside `child`, a bwrap. */
