@@ -141,28 +141,40 @@ def test_inspect_does_not_score_an_outage(task_fleet, env, tmp_path):
     assert outcomes == {"right": "C", "wrong": "I", "accuracy": 0.5}
 
 
-def test_harbor_does_not_score_an_outage(task_fleet, env, tmp_path):
+def run_harbor_through_outage(fleet, env, directory, solutions, settings=""):
     """A separate verifier has a sandbox of its own, so it could still grade the task that was struck."""
     environment = f'docker_image = "{images.task_image().tag}"\nnetwork_mode = "allowlist"\n'
     environment += 'allowed_hosts = ["allowed.test"]\n'
-    for name, solution in {"struck": AWAIT_OUTAGE, "wrong": 'echo "proxy=$http_proxy"; exit 1'}.items():
+    for name, solution in solutions.items():
         files = {
             "instruction.md": "Fix it.",
-            "task.toml": f'[environment]\n{environment}[verifier]\nenvironment_mode = "separate"\n',
+            "task.toml": f'[environment]\n{environment}[verifier]\nenvironment_mode = "separate"\n{settings}',
             "environment/notes.txt": "",
             "solution/solve.sh": f"#!/bin/sh\n{solution}\n",
             "tests/test.sh": "#!/bin/sh\necho 0 >/logs/verifier/reward.txt\n",
         }
         for path, text in files.items():
-            (tmp_path / "tasks" / name / path).parent.mkdir(parents=True, exist_ok=True)
-            (tmp_path / "tasks" / name / path).write_text(text)
+            (directory / "tasks" / name / path).parent.mkdir(parents=True, exist_ok=True)
+            (directory / "tasks" / name / path).write_text(text)
     argv = ["run", "--path", "tasks", "--agent", "oracle", "--n-concurrent", "1"]
     argv += ["--env", "sandfleet.frameworks.harbor:SandfleetEnvironment"]
-    with outage(task_fleet):
-        done = frameworks.HARBOR.call("harbor", *argv, cwd=tmp_path, env=env)
-    trials = [json.loads(path.read_text()) for path in sorted(tmp_path.glob("jobs/*/*/result.json"))]
-    assert len(trials) == 2, done.stdout + done.stderr
-    struck, wrong = trials
+    with outage(fleet):
+        done = frameworks.HARBOR.call("harbor", *argv, cwd=directory, env=env)
+    trials = [json.loads(path.read_text()) for path in sorted(directory.glob("jobs/*/*/result.json"))]
+    assert len(trials) == len(solutions), done.stdout + done.stderr
+    return trials
+
+
+def test_harbor_does_not_score_an_outage_after_the_agent_s_timeout(task_fleet, env, tmp_path):
+    settings = f'[[verifier.collect]]\ncommand = "{AWAIT_OUTAGE}"\ntimeout_sec = 600\n[agent]\ntimeout_sec = 2\n'
+    (trial,) = run_harbor_through_outage(task_fleet, env, tmp_path, {"late": "sleep 600"}, settings)
+    assert trial["exception_info"]["exception_type"] == "AgentTimeoutError"
+    assert (trial["verifier_result"], trial["reward_valid"]) == (None, False)
+
+
+def test_harbor_does_not_score_an_outage(task_fleet, env, tmp_path):
+    solutions = {"struck": AWAIT_OUTAGE, "wrong": 'echo "proxy=$http_proxy"; exit 1'}
+    struck, wrong = run_harbor_through_outage(task_fleet, env, tmp_path, solutions)
     assert (wrong["verifier_result"], wrong["reward_valid"]) == ({"rewards": {"reward": 0}}, True), wrong
     assert "proxy=http://" in next(tmp_path.glob("jobs/*/wrong*/agent/oracle.txt")).read_text()
     assert (struck["verifier_result"], struck["reward_valid"]) == (None, False)

@@ -7,6 +7,7 @@ import pytest
 from harness import images
 from harness.gateway import Gateway
 from harness.machine import wait_until
+from sandfleet._gateway import GatewayTransport
 from sandfleet.frameworks import FleetError, SandboxOptions, _compose
 from sandfleet.frameworks._sandbox import OUTPUT_MAX, TaskSandbox
 
@@ -47,10 +48,11 @@ def test_commands_run_side_by_side(served):
 
 def test_what_a_command_leaves_in_the_background_runs_on(served):
     async def scenario(sandbox):
-        line = "(until [ -e go ]; do sleep 0.05; done; touch went) & echo left"
+        line = "(until [ -e go ]; do sleep 0.05; done; seq 200000 && echo >&2 && touch went) & echo left"
         assert (await shell(sandbox, line)).stdout == "left\n"
-        await shell(sandbox, "touch go")
+        assert (await shell(sandbox, "touch go")).stdout == ""
         await await_file(sandbox, "went")
+        assert len((await sandbox._send(op="list_processes")).value) == 1
 
     in_sandbox(served.open, scenario)
 
@@ -105,8 +107,43 @@ def test_a_task_s_own_mistakes_are_results(served):
 
 
 def test_a_refused_sandbox_is_no_outcome(served):
-    with pytest.raises(FleetError, match=r"refused the task's sandbox: sandbox\.image"):
+    with pytest.raises(FleetError, match=r"rejected: InvalidJob: sandbox\.image"):
         in_sandbox(served.open, None, image="unlisted")
+
+
+def test_an_upload_that_the_fleet_s_settings_prevent_is_no_outcome(served, monkeypatch):
+    def check_upload(cause):
+        with pytest.raises(FleetError, match=cause):
+            in_sandbox(served.open, lambda sandbox: shell(sandbox, "cat", stdin=b"x" * 2_000_000))
+
+    with monkeypatch.context() as patch:
+        patch.setattr("sandfleet.frameworks._sandbox.TRANSFER_TIMEOUT_S", 2 * 3600)  # Past the default --timeout-cap.
+        check_upload("InvalidJob: timeout_s")
+
+    def upload_and_lose(transport, file, size):
+        uri = upload(transport, file, size)
+        stored = [path for path in served.store.rglob(uri.rpartition("/")[2]) if path.is_file()]
+        assert stored, uri
+        for path in stored:
+            path.unlink()
+        return uri
+
+    upload = GatewayTransport.upload
+    monkeypatch.setattr(GatewayTransport, "upload", upload_and_lose)
+    check_upload("FileNotFound: files: uri")
+
+
+@pytest.mark.parametrize("transfer", ["upload", "save"])
+def test_a_restore_that_lands_on_a_transfer_is_no_outcome(served, tmp_path, transfer):
+    async def scenario(sandbox):
+        await shell(sandbox, "touch file")
+        (await sandbox._session.submit(op="suspend").result()).raise_for_status()
+        with pytest.raises(FleetError, match="restored"):
+            await (sandbox.save("file", tmp_path, 0) if transfer == "save" else sandbox.upload(tmp_path, "copy", 0))
+        with pytest.raises(FleetError, match="restored"):
+            await shell(sandbox, "true")
+
+    in_sandbox(served.open, scenario)
 
 
 def test_an_outage_is_waited_out_or_ends_the_task(new_fleet):

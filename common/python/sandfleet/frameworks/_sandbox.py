@@ -22,7 +22,9 @@ from typing import Any, TypeVar
 
 from pydantic import BaseModel, ConfigDict
 
+from .. import _transfers
 from .._asyncio import AsyncClient
+from .._blocking import Session
 from .._encoding import new_name
 from .._errors import JobError, SandfleetError
 from .._process import END, WAIT_MAX_S
@@ -42,6 +44,8 @@ EXIT_CANNOT_RUN = 126
 
 # The errors that a task's own commands and paths can cause, apart from those with the status `error`.
 _TASKS_REJECTIONS = ("InvalidJob", "InvalidPath", "FileNotFound", "InputTooLarge")
+# Those of them that are about what the plug-in adds to a job, by how the message begins.
+_FLEETS_REJECTIONS = {"InvalidJob": ("timeout_s:", "sandbox."), "FileNotFound": ("files: uri ",)}
 
 
 class FleetError(SandfleetError):
@@ -117,8 +121,10 @@ def _shared_client(url: str | None, patience_s: float) -> AsyncClient:
 
 
 def _is_tasks(result: Result) -> bool:
-    name = result.error.name if result.error else None
-    return result.status in ("ok", "error", "timeout") or (result.status == "rejected" and name in _TASKS_REJECTIONS)
+    if result.status != "rejected" or not result.error:
+        return result.status in ("ok", "error", "timeout")
+    name, message = result.error.name, result.error.message
+    return name in _TASKS_REJECTIONS and not message.startswith(_FLEETS_REJECTIONS.get(name, ()))
 
 
 def _cause(result: Result) -> str:
@@ -163,12 +169,16 @@ class TaskSandbox:
                 raise self._fail(error) from None
             await asyncio.sleep(RETRY_PAUSE_S)
 
+    def _check_kept(self, result: Result) -> Result:
+        """Only one job is told of a restore, so every result must pass here."""
+        if result.session_state in ("restored", "restarted"):
+            raise self._fail(f"its sandbox was {result.session_state}")
+        return result
+
     async def _send(self, **fields: Any) -> Result:
         async def step() -> Result:
             async with self._session.submit(**fields) as job:
-                result = await job.result()
-            if result.session_state in ("restored", "restarted"):
-                raise SandfleetError(f"its sandbox was {result.session_state}")
+                result = self._check_kept(await job.result())
             return result if _is_tasks(result) else result.raise_for_status()
 
         return await self._guard(step)
@@ -284,8 +294,14 @@ class TaskSandbox:
 
     async def upload(self, source: str | Path, path: str, user: str | int | None) -> None:
         """Copies a local file to that path, or a folder's contents into it."""
-        options: Any = {"run_as": user, "timeout_s": TRANSFER_TIMEOUT_S}
-        await self._guard(lambda: self._session.upload(source, self._absolute(path), **options))
+        scope, path = self._session._scope, self._absolute(path)
+
+        def run(**fields: Any) -> Result:
+            return self._check_kept(Session(scope)._run(**fields, run_as=user, timeout_s=TRANSFER_TIMEOUT_S))
+
+        await self._guard(lambda: asyncio.to_thread(_transfers.upload, run, scope.connection.transport, source, path))
 
     async def save(self, path: str, to: str | Path, user: str | int) -> None:
-        await self._guard(lambda: self._session.save(self._absolute(path), to, run_as=user))
+        result = await self._send(op="read_file", path=self._absolute(path), run_as=user)
+        artifact = result.raise_for_status().artifacts[0]
+        await self._guard(lambda: self._session.save(artifact, to))

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import weakref
 from pathlib import Path
+from uuid import UUID
 
 from harbor.environments.base import BaseEnvironment, ExecResult
 from harbor.environments.capabilities import EnvironmentCapabilities, EnvironmentResourceCapabilities
@@ -13,6 +15,9 @@ from harbor.models.trial.config import ResourceMode
 from ._sandbox import FleetError, SandboxOptions, TaskSandbox
 
 ROOT = 0  # Harbor copies files as `docker cp` does, whatever their permissions.
+
+# Each trial's first sandbox, which is its agent's. A retry has the same folder, but another id.
+_agents_sandboxes: weakref.WeakValueDictionary[UUID, TaskSandbox] = weakref.WeakValueDictionary()
 
 
 class RuntimeRequestError(FleetError):
@@ -25,7 +30,8 @@ class SandfleetOptions(EnvironmentOptions, SandboxOptions):
 
 class SandfleetEnvironment(BaseEnvironment):
     options_model = SandfleetOptions
-    _sandbox: TaskSandbox | None = None
+    _sandbox: TaskSandbox | None = None  # Kept after stop(), for a separate verifier to check.
+    _is_running = False
 
     @staticmethod
     def type() -> str:
@@ -66,21 +72,24 @@ class SandfleetEnvironment(BaseEnvironment):
 
     @property
     def _running(self) -> TaskSandbox:
-        if not self._sandbox:
+        if not self._sandbox or not self._is_running:
             raise RuntimeError("the environment has not been started")
         return self._sandbox
 
     async def start(self, force_build: bool) -> None:
         sandbox = TaskSandbox(self._read_options(), RuntimeRequestError)
+        if self.context_id:
+            # Harbor records only a trial's first error. If that is the agent's timeout, it ignores the one of stop().
+            _agents_sandboxes.setdefault(self.context_id, sandbox).check()
         await sandbox.start()
-        self._sandbox = sandbox
+        self._sandbox, self._is_running = sandbox, True
         await self.ensure_dirs(self._mount_targets(writable_only=True))
         await self._upload_environment_dir_after_start()
 
     async def stop(self, delete: bool) -> None:
-        sandbox, self._sandbox = self._sandbox, None
-        if not sandbox:
+        if not self._is_running:
             return
+        sandbox, self._is_running = self._running, False
         if delete:
             await sandbox.close()
         else:
