@@ -24,7 +24,7 @@ def network(private, tmp_path):
 
 
 def test_another_worker_adopts_the_job_with_its_record_and_its_bytes(network, new_fleet, backend):
-    fleet = new_fleet(backend, images.minimal(), egress_mb=3)
+    fleet = new_fleet(backend, egress_mb=3)
     first, client = network.start_worker(fleet), fleet.client()
     session = network.open(client.session())
     code = f"""
