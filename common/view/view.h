@@ -34,10 +34,10 @@ struct session_filter {
 };
 
 /* `sessions`: those that pass the filter, in the order of their names, without the lost ones. `next`: the `after` of
- * the next page, if there may be one. A call examines 5000 sessions at most, so even a short page can have it. Each has
- * `session`, `state` (`idle`, `busy`, `suspended` or `lost`) and, where they apply, `user`, `sandbox` (its options),
- * `job`, `worker`, `idle_at`, `cause`, `labels`, `created_at`, `deadline_at`, `on_deadline`, `suspended_at` and
- * `suspended_by` (`request` or `deadline`). */
+ * the next page, if there may be one. A call examines 5000 sessions or 1 MiB of labels at most, so even a short page
+ * can have it. Each has `session`, `state` (`idle`, `busy`, `suspended` or `lost`) and, where they apply, `user`,
+ * `sandbox` (its options), `job`, `worker`, `idle_at`, `cause`, `labels`, `created_at`, `deadline_at`, `on_deadline`,
+ * `suspended_at` and `suspended_by` (`request` or `deadline`). */
 struct view_query *view_sessions(struct view *view, const char *namespace, const struct session_filter *filter,
                                  view_fn *done, void *arg);
 /* The same with that one session, lost or not, or with none. */

@@ -7,6 +7,7 @@ local FORMAT, LEVEL = 1, 2
 local SESSION = 'session:'
 local TICKET_TTL_MS = 30000
 local MAX_EXAMINED = 5000 -- Sessions, for one page.
+local MAX_LABEL_BYTES = 1024 * 1024 -- Of those.
 
 local args = cmsgpack.unpack(ARGV[1])
 
@@ -85,9 +86,12 @@ function queries.fleet()
     }
 end
 
+local label_bytes = 0 -- That have been examined.
+
 local function is_wanted(name)
     local ref, checkpoint, user, labels, suspended_by =
         unpack(redis.call('HMGET', key(name), 'ref', 'checkpoint', 'user', 'labels', 'suspended_by'))
+    label_bytes = label_bytes + #(labels or '')
     if state_of({ ref = ref, checkpoint = checkpoint }) == 'absent' or (args.user and user ~= args.user)
         or (args.suspended ~= nil and args.suspended ~= (suspended_by ~= false)) then
         return false
@@ -117,7 +121,8 @@ function queries.sessions()
         local names = names_after(after, math.max(args.limit + 1, 100))
         for _, name in ipairs(names) do
             local wanted = is_wanted(name)
-            if examined == MAX_EXAMINED or (wanted and #sessions == args.limit) then
+            local is_spent = examined == MAX_EXAMINED or (examined > 0 and label_bytes > MAX_LABEL_BYTES)
+            if is_spent or (wanted and #sessions == args.limit) then
                 return { sessions = sessions, next = after:sub(#SESSION + 1) }
             end
             sessions[#sessions + 1] = wanted and describe(name) or nil

@@ -44,6 +44,8 @@ def test_stat_describes_files_folders_and_links(session):
     target = "target", "target_path", "target_type", "target_mode", "target_size"
     assert some(stat(session, "far"), "type", *target) == ("symlink", "d/link", "/workspace/f", "file", 0o640, 3)
     assert some(stat(session, "dangling"), *target) == ("no", None, None, None, None)
+    sh(session, "ln -s /etc/passwd out")
+    assert some(stat(session, "out"), *target) == ("/etc/passwd", None, None, None, None)
     assert cause(session.job(op="stat_file", path="absent")) == ("rejected", "FileNotFound")
     assert cause(session.job(op="stat_file", path="/etc/passwd")) == ("rejected", "InvalidJob")
 

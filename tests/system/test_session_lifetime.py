@@ -1,6 +1,7 @@
 """A session's labels and deadline, suspending it on request, and finding it again."""
 
 import datetime
+import shutil
 
 import pytest
 
@@ -191,3 +192,38 @@ def test_a_session_that_cannot_be_saved(session, show):
     assert session.ok("1")["session_state"] == "kept"
     session.ok(op="update", deadline_s=0.001, on_deadline="suspend")
     assert cause(session.job(code="1")) == ("session_lost", "DeadlinePassed")
+
+
+def test_a_deadline_outlasts_an_outage_of_the_store_and_idleness(new_fleet):
+    fleet = new_fleet("bwrap", images.minimal())
+    worker = fleet.start_worker()
+    session = fleet.client().session(sandbox={"idle_timeout_s": 3})
+    obstacle = fleet.store / f"{fleet.namespace}.checkpoints"
+    obstacle.parent.mkdir(exist_ok=True)
+    shutil.rmtree(obstacle, ignore_errors=True)
+    obstacle.touch()
+    session.send("x = 41")
+    session.ok(op="open", deadline_s=0.001, on_deadline="suspend")
+    worker.wait_for("rescue_failed", count=4)
+    obstacle.unlink()
+    assert session.ok("x")["value"] == 41
+
+
+def test_an_update_keeps_a_fork_from_falling_idle(session, new_session, show):
+    copy = new_session()
+    session.ok(op="fork", into=[copy.name])
+    before = show(copy)["idle_at"]
+    session.ok("import time; time.sleep(0.01)")
+    copy.ok(op="update")
+    assert show(copy)["idle_at"] > before
+
+
+def test_a_page_ends_after_a_mebibyte_of_labels(session, http):
+    session.ok(op="open", labels=dict.fromkeys("abcd", "x" * 4000))
+    copies = [f"{session.name}-{n:03}" for n in range(100)]
+    for part in copies[:50], copies[50:]:
+        session.ok(op="fork", into=part)
+    first = http.get("/v1/sessions", params={"after": session.name, "label": "a=absent"}).json()
+    for name in copies:
+        session.client.send({"op": "close", "session": name})
+    assert (first["sessions"], first["next"] in copies) == ([], True)

@@ -118,3 +118,14 @@ def test_it_knows_how_far_it_was_read_and_can_have_a_time_limit(session):
     assert session.ok(op="process", process="w", stdout_offset=10**15)["value"]["read_offset"] == first
     brief = Watch(session, "brief", kill_after_s=0.01)
     assert (brief.read(), brief.last["value"]["timed_out"]) == ([], True)
+
+
+@pytest.mark.parametrize("backend", ["bwrap"])
+def test_folders_are_watched_even_if_their_events_do_not_fit(session):
+    code = "import os\nfor n in range(3000): os.makedirs(f'big/{n:0200}/inner')\nos.mkdir('top')"
+    session.ok(code, collect=[], timeout_s=170)
+    watch = Watch(session, path="top", recursive=True)
+    sh(session, "mv big top")
+    watch.until("overflow .")
+    session.ok("for n in range(3000): os.mkfifo(f'top/big/{n:0200}/inner/f')\nos.mkdir('top/last')", collect=[])
+    assert len(watch.until("create last")) == 3001

@@ -23,9 +23,10 @@ struct reaper {
     destroyed_fn *destroyed;
     void *arg;
     struct report unsent, sending;
-    struct rescues rescues; /* Of sessions that their deadlines suspend. */
-    size_t reported_saves;  /* In the call that is under way. */
-    bool reaping;           /* `sending` is on its way to Redis. */
+    struct rescues rescues;  /* Of sessions that their deadlines suspend. */
+    json_t *saving, *failed; /* Their names: by sandbox, and of those that cannot be saved, which is said once. */
+    size_t reported_saves;   /* In the call that is under way. */
+    bool reaping;            /* `sending` is on its way to Redis. */
     int64_t destroying, reap_at_ms, sweep_at_ms;
     char swept_fleet[FLEET_ID_SIZE]; /* The label that is being listed, or empty. */
 };
@@ -48,13 +49,19 @@ static void report_close(struct report *report) {
 }
 
 static void on_rescue_ended(void *arg, const char *sandbox_id, const struct error *err) {
-    ((struct reaper *)arg)->reap_at_ms = 0;
+    struct reaper *reaper = arg;
+    if (err && (err->kind == ERROR_INVALID || err->kind == ERROR_GONE))
+        json_array_append(reaper->failed, json_object_get(reaper->saving, sandbox_id));
+    json_object_del(reaper->saving, sandbox_id);
+    reaper->reap_at_ms = 0;
 }
 
 struct reaper *reaper_open(struct tenant *tenant, destroyed_fn *destroyed, void *arg) {
     struct reaper *reaper = memory_zeroed(sizeof *reaper);
     *reaper = (struct reaper){.tenant = tenant, .destroyed = destroyed, .arg = arg, .unsent = report_open()};
     reaper->rescues = rescues_open(tenant, on_rescue_ended, reaper);
+    reaper->saving = must(json_object());
+    reaper->failed = must(json_array());
     return reaper;
 }
 
@@ -132,8 +139,15 @@ static void follow_deadlines(struct reaper *reaper, const json_t *answer) {
                  strchr(value_get_text(item, "session"), ':') + 1, "action", value_get(item, "action"));
     if (tenant->context->leaving || tenant->context->stopped)
         return;
-    json_array_foreach (value_get(answer, "to_save"), index, item)
+    json_array_foreach (value_get(answer, "to_save"), index, item) {
+        struct sandbox_ref ref = stored_ref(value_get_text(item, "ref"));
+        json_object_set(reaper->saving, ref.id, value_get(item, "session"));
         rescues_start(&reaper->rescues, item);
+    }
+    json_array_foreach (value_get(answer, "unreached"), index, item) {
+        struct sandbox_ref ref = stored_ref(json_string_value(item));
+        sandboxes_discover(tenant->context->io.sandboxes, &ref);
+    }
 }
 
 static void on_reaped(void *arg, const struct script_reply *reply, const struct error *err) {
@@ -177,6 +191,8 @@ static void reap(struct reaper *reaper) {
     json_object_update_new(args, value_pack("{sosOsIsI}", "saving", rescues_sessions(&reaper->rescues), "saved",
                                             reaper->rescues.saved, "saves", (json_int_t)saves, "unreachable_ms",
                                             (json_int_t)settings->unreachable_timeout_ms));
+    json_object_set_new(args, "failed", reaper->failed);
+    reaper->failed = must(json_array());
     script_call(reaper->tenant, SCRIPT_REAP, args, NULL, 0, on_reaped, reaper);
 }
 
@@ -238,5 +254,7 @@ void reaper_close(struct reaper *reaper) {
     assert(!reaper->destroying && !reaper->reaping);
     report_close(&reaper->unsent);
     rescues_close(&reaper->rescues);
+    json_decref(reaper->saving);
+    json_decref(reaper->failed);
     free(reaper);
 }

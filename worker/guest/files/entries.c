@@ -7,7 +7,7 @@
 #include "common/base/clock.h"
 #include "common/base/memory.h"
 #include "worker/guest/files/attributes.h"
-#include "worker/guest/process/user.h"
+#include "worker/guest/files/places.h"
 
 #define LATEST_TIME_S 253402300799 /* The end of the year 9999. */
 #define NAME_MAX_LEN 128           /* Of a user or a group. Code may have written the tables. */
@@ -47,12 +47,16 @@ static void add_attributes(json_t *described, int parent_fd, const char *name) {
         json_object_set_new(described, "attributes", attributes);
 }
 
-static void add_target(json_t *described, const struct entry *link) {
-    char text[PATH_MAX], plain[PATH_MAX];
+/* It follows the link only as far as a file op could. */
+static void add_target(const struct sandbox *sandbox, json_t *described, const struct entry *link) {
+    char text[PATH_MAX];
     ssize_t len = readlinkat(link->parent_fd, link->name, text, sizeof text);
     json_object_set_new(described, "target", value_text(text, len > 0 ? (size_t)len : 0));
-    if (workspace_follow(workspace_top(), link->plain, true, plain) < 0)
+    struct place place;
+    scoped_json json_t *path = absolute(link->plain);
+    if (place_find(sandbox, &(struct actor){0}, path, true, &place, &(struct failure){0}) < 0)
         return;
+    const char *plain = place.plain;
     const char *name;
     struct stat info;
     scoped_fd int parent = workspace_open_parent(workspace_top(), plain, &name);
@@ -65,7 +69,8 @@ static void add_target(json_t *described, const struct entry *link) {
     add_attributes(described, parent, name);
 }
 
-json_t *entry_describe_in_detail(const struct entry *entry, json_t *names) {
+json_t *entry_describe_in_detail(const struct describer *describer, const struct entry *entry) {
+    json_t *names = describer->names;
     const struct stat *info = entry->info;
     json_t *described = entry_describe(entry);
     json_object_update_new(described,
@@ -74,17 +79,17 @@ json_t *entry_describe_in_detail(const struct entry *entry, json_t *names) {
                                       name_of(info->st_uid, false, names), "group", name_of(info->st_gid, true, names),
                                       "uid", (json_int_t)info->st_uid, "gid", (json_int_t)info->st_gid));
     if (S_ISLNK(info->st_mode))
-        add_target(described, entry);
+        add_target(describer->sandbox, described, entry);
     else
         add_attributes(described, entry->parent_fd, entry->name);
     return described;
 }
 
-json_t *entry_look_up(const char *shown, const char *plain, json_t *names) {
+json_t *entry_look_up(const struct describer *describer, const char *shown, const char *plain) {
     struct stat info;
     struct entry entry = {.shown = *shown ? shown : ".", .plain = plain, .info = &info};
     scoped_fd int parent = entry.parent_fd = workspace_open_parent(workspace_top(), plain, &entry.name);
     if (parent < 0 || fstatat(parent, entry.name, &info, AT_SYMLINK_NOFOLLOW) < 0)
         return NULL;
-    return entry_describe_in_detail(&entry, names);
+    return entry_describe_in_detail(describer, &entry);
 }

@@ -1,7 +1,7 @@
 /* Describes a file for a result or a watch's event. docs/files.md lists an entry's fields. */
 #pragma once
 
-#include "worker/guest/files/workspace.h"
+#include "worker/guest/process/sandbox.h"
 
 /* One file. */
 struct entry {
@@ -12,8 +12,13 @@ struct entry {
     const struct stat *info; /* Of a link itself. */
 };
 
+/* For the entries of one result. It borrows both. */
+struct describer {
+    const struct sandbox *sandbox;
+    json_t *names; /* A map, at first empty, in which it remembers users and groups. */
+};
+
 json_t *entry_describe(const struct entry *entry);
-/* `names` is a map in which it remembers users and groups, for the entries of one result. */
-json_t *entry_describe_in_detail(const struct entry *entry, json_t *names);
+json_t *entry_describe_in_detail(const struct describer *describer, const struct entry *entry);
 /* The same for a path. NULL with errno. */
-json_t *entry_look_up(const char *shown, const char *plain, json_t *names);
+json_t *entry_look_up(const struct describer *describer, const char *shown, const char *plain);

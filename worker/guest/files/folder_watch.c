@@ -27,8 +27,8 @@ struct folder_watch {
 
     /* During one call. */
     struct buffer *out; /* NULL while it is being opened. */
-    json_t *names;
-    bool missed; /* A folder could not be watched, or an event was left out. */
+    struct describer describer;
+    bool is_full, missed; /* A folder could not be watched; an event was left out. */
 };
 
 static char *join(const char *folder, const char *name) {
@@ -55,7 +55,7 @@ static void report(struct folder_watch *watch, const char *event, const char *be
     const char *shown = *below ? below : ".";
     bool is_gone = strcmp(event, "remove") == 0 || strcmp(event, "rename") == 0;
     append_line(watch, value_pack("{sssoso*}", "event", event, "path", value_text(shown, strlen(shown)), "entry",
-                                  watch->details && !is_gone ? entry_look_up(shown, plain, watch->names) : NULL));
+                                  watch->details && !is_gone ? entry_look_up(&watch->describer, shown, plain) : NULL));
 }
 
 /* Returns its id, or -1 with errno. */
@@ -81,10 +81,10 @@ static bool visit(void *arg, int parent_fd, const char *name, const char *plain,
         if (S_ISREG(info->st_mode) && info->st_size)
             report(watch, "write", below);
     }
-    if (!S_ISDIR(info->st_mode) || watch->missed)
+    if (!S_ISDIR(info->st_mode) || watch->is_full)
         return false;
     bool added = add_folder(watch, parent_fd, name, below) >= 0;
-    watch->missed |= !added && errno == ENOSPC;
+    watch->is_full |= !added && errno == ENOSPC;
     return added;
 }
 
@@ -93,7 +93,7 @@ static int add_tree(struct folder_watch *watch, const char *below) {
     scoped_text char *plain = join(watch->plain, below);
     scoped_fd int parent = workspace_open_parent(workspace_top(), plain, &name);
     int id = parent < 0 ? -1 : add_folder(watch, parent, name, below);
-    watch->missed |= id < 0 && errno == ENOSPC;
+    watch->is_full |= id < 0 && errno == ENOSPC;
     if (id >= 0 && watch->recursive)
         (watch->out ? workspace_walk : workspace_walk_folders)(workspace_top(), plain, visit, watch);
     return id;
@@ -123,7 +123,7 @@ static int start(struct folder_watch *watch, const struct actor *actor, const js
         return failure_set(failure, "error", "FileError", "cannot watch: %s (see fs.inotify.max_user_instances)",
                            strerror(errno));
     watch->top_id = add_tree(watch, "");
-    if (watch->missed)
+    if (watch->is_full)
         return failure_set(failure, "error", "TooManyFiles",
                            "path '%.300s' has over %d folders, or more than fs.inotify.max_user_watches leaves",
                            json_string_value(path), FOLDER_WATCH_MAX_FOLDERS);
@@ -189,7 +189,6 @@ static void take_change(struct folder_watch *watch, const struct inotify_event *
 static void take_overflow(struct folder_watch *watch) {
     struct buffer *out = watch->out;
     watch->out = NULL;
-    watch->missed = false;
     add_tree(watch, "");
     watch->out = out;
     watch->missed = true;
@@ -217,9 +216,9 @@ bool folder_watch_read(struct folder_watch *watch, struct buffer *out) {
     _Alignas(struct inotify_event) char events[READ_BYTES];
     ssize_t len = read(watch->fd, events, sizeof events);
     scoped_json json_t *names = must(json_object());
-    watch->names = names;
+    watch->describer = (struct describer){watch->sandbox, names};
     watch->out = out;
-    watch->missed = false;
+    watch->is_full = watch->missed = false;
     bool lives = true;
     sandbox_act_as(watch->sandbox, &watch->user);
     for (ssize_t at = 0; lives && at < len;) {
@@ -228,10 +227,10 @@ bool folder_watch_read(struct folder_watch *watch, struct buffer *out) {
         at += (ssize_t)(sizeof *event + event->len);
     }
     sandbox_act_as_own_user(watch->sandbox);
-    if (watch->missed)
+    if (watch->is_full || watch->missed)
         append_line(watch, value_pack("{ssss}", "event", "overflow", "path", "."));
     watch->out = NULL;
-    watch->names = NULL;
+    watch->describer.names = NULL;
     return lives;
 }
 

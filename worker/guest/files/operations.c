@@ -47,7 +47,7 @@ struct listing {
     json_t *entries[LIST_MAX_ENTRIES];
     size_t count, text_bytes;
     int64_t omitted, depth;
-    json_t *names; /* NULL unless the job wants details. */
+    struct describer describer; /* It has no names unless the job wants details. */
 };
 
 static char *join(const char *folder, const char *below) {
@@ -74,8 +74,9 @@ static bool list_entry(void *arg, int parent_fd, const char *name, const char *b
     }
     scoped_text char *shown = join(listing->place->shown, below), *plain = join(listing->place->plain, below);
     struct entry entry = {shown, plain, parent_fd, name, info};
-    json_t *described = listing->names ? entry_describe_in_detail(&entry, listing->names) : entry_describe(&entry);
-    listing->text_bytes += listing->names ? text_bytes_of(described) : strlen(shown);
+    bool in_detail = listing->describer.names;
+    json_t *described = in_detail ? entry_describe_in_detail(&listing->describer, &entry) : entry_describe(&entry);
+    listing->text_bytes += in_detail ? text_bytes_of(described) : strlen(shown);
     listing->entries[listing->count++] = described;
     return depth < listing->depth;
 }
@@ -96,7 +97,7 @@ static int list_files(const struct operation *op) {
     scoped_json json_t *names = value_get_flag(op->body, "details") ? must(json_object()) : NULL;
     struct listing *listing = memory_zeroed(sizeof *listing);
     listing->place = &op->place;
-    listing->names = names;
+    listing->describer = (struct describer){op->sandbox, names};
     listing->depth = value_get_int(op->body, "depth", value_get_flag(op->body, "recursive") ? INT64_MAX : 1);
     int outcome = 0, unsearched = 0;
     if (!S_ISDIR(info.st_mode))
@@ -138,7 +139,7 @@ static int delete_file(const struct operation *op) {
 
 static int answer_with_entry(const struct operation *op, const struct place *place, const char *path, json_t *more) {
     scoped_json json_t *names = must(json_object()), *extra = more;
-    scoped_json json_t *entry = entry_look_up(place->shown, place->plain, names);
+    scoped_json json_t *entry = entry_look_up(&(struct describer){op->sandbox, names}, place->shown, place->plain);
     if (!entry)
         return failure_from_errno(op->failure, path);
     json_object_update(entry, extra);
@@ -241,7 +242,8 @@ static int describe_written(struct operation *op) {
         const json_t *path = value_get(json_array_get(value_get(op->body, "files"), i), "path");
         if (place_find(op->sandbox, &op->actor, path, true, &op->place, op->failure) < 0)
             return -1;
-        if (json_array_append_new(entries, entry_look_up(op->place.shown, op->place.plain, names)) < 0)
+        if (json_array_append_new(
+                entries, entry_look_up(&(struct describer){op->sandbox, names}, op->place.shown, op->place.plain)) < 0)
             return failure_from_errno(op->failure, json_string_value(path));
     }
     result_set_value(op->result, entries);

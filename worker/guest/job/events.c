@@ -6,6 +6,7 @@
 #include "common/base/utf8.h"
 
 #define BATCH_MS 50
+#define LINE_END_MS 20
 #define HEARTBEAT_MS 5000
 #define EVENT_MAX_BYTES (32 * KIB)
 #define STREAM_MAX_BYTES ((int64_t)(2 * MIB))
@@ -52,9 +53,29 @@ static void flush_stream(struct events *events, size_t i, const struct capture *
 }
 
 void events_flush(struct events *events, const struct capture output[2], int64_t now_ms, bool last) {
+    events->has_waited = false;
     for (size_t i = 0; i < 2; i++)
         if (!events->cut[i])
             flush_stream(events, i, &output[i], now_ms, last);
     if (!last && now_ms >= events->any_ms + HEARTBEAT_MS)
         emit(events, "heartbeat", NULL, now_ms);
+}
+
+static bool has_unfinished_line(const struct events *events, size_t i, const struct capture *capture) {
+    scoped_buffer struct buffer end = {0};
+    if (!events->cut[i] && capture->size > events->seen[i] && capture->kept == capture->size)
+        capture_read(capture, capture->size - 1, 1, &end);
+    return end.len && *end.data != '\n';
+}
+
+void events_advance(struct events *events, const struct capture output[2], int64_t now_ms) {
+    if (now_ms < events_due_ms(events, output))
+        return;
+    if (events->has_waited ||
+        (!has_unfinished_line(events, 0, &output[0]) && !has_unfinished_line(events, 1, &output[1]))) {
+        events_flush(events, output, now_ms, false);
+        return;
+    }
+    events->has_waited = true;
+    events->output_ms = now_ms + LINE_END_MS - BATCH_MS;
 }

@@ -278,8 +278,8 @@ static enum progress supervise(struct job *job) {
     bool must_stop = job->cancelled || usage_is_over_limit(&job->usage) || disk_stops_job();
     if (job->now_ms >= job->wake_ms || (must_stop && !job->kill_ms))
         stop(job);
-    if (job->streaming && job->emit && job->now_ms >= events_due_ms(&job->events, job->result.output))
-        events_flush(&job->events, job->result.output, job->now_ms, false);
+    if (job->streaming && job->emit)
+        events_advance(&job->events, job->result.output, job->now_ms);
     return STEP_WAITING;
 }
 

@@ -11,7 +11,7 @@
 -- From state.lua: has_sandbox, state_of
 -- From records.lua: conclude, earlier_use, failure, FIRST, note_refusal, outcome, pin, pin_name, remember, settle
 -- From records.lua: has_expired, signal
--- From sessions.lua: CAUSES, change_session, is_overdue, lose, note_activity, note_live
+-- From sessions.lua: CAUSES, change_session, is_overdue, keep_until, lose, note_activity, note_live
 -- From snapshots.lua: has_snapshot, note_change
 -- From admission.lua: find_conflict
 -- From eras.lua: current_era, has_answered
@@ -120,6 +120,9 @@ local function answer_without_sandbox()
     elseif args.op == 'update' then
         allow_when_full()
         change_session(name, session, args.changes)
+        if redis.call('ZSCORE', key('idle'), name) then
+            keep_until(name, now + session.idle_ms)
+        end
         return conclude({ status = 'ok' })
     elseif args.op == 'list_processes' then
         return conclude({ status = 'ok', value = {} })

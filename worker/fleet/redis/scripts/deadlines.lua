@@ -3,6 +3,7 @@
 -- It also saves and suspends the idle sessions of suspend_after_snapshot(), which may start a job meanwhile.
 --   args.saving  the sessions that the caller is saving
 --   args.saved   checkpoints that it has written, as in upkeep/rescues.h
+--   args.failed  the sessions whose saves have failed in a way that would happen again
 --   args.saves   how many more sessions it can save
 --
 -- From prelude.lua: args, contains, FORMAT, key, LOST_TTL_MS, now, read, workers_on
@@ -12,6 +13,7 @@
 
 local MAX_OVERDUE = 100 -- In one call.
 local LOOK_AGAIN_MS = 250
+local SAVING_MAX_MS = 15 * 60 * 1000 -- An outage of the store that is shorter costs no session.
 
 local function look_again(name, after_ms)
     redis.call('ZADD', key('deadlines'), now + after_ms, name)
@@ -32,9 +34,13 @@ local function due_since(session)
     return tonumber(is_overdue(session) and session.deadline or idle_since)
 end
 
-local function can_be_saved(session)
-    return has_sandbox(session) and tonumber(session.deadline_saves or 0) < MAX_ATTEMPTS
-        and (workers_on(session.site)[1] or now - due_since(session) < args.unreachable_ms)
+-- The time counts from the first look, since the whole fleet may have been down when it fell due.
+local function can_be_saved(name, session)
+    if not has_sandbox(session) or tonumber(session.deadline_saves or 0) >= MAX_ATTEMPTS then
+        return false
+    end
+    redis.call('HSETNX', key(name), 'deadline_seen', now)
+    return now - (session.deadline_seen or now) < (workers_on(session.site)[1] and SAVING_MAX_MS or args.unreachable_ms)
 end
 
 -- `passed` lists {session, action} for the overdue ones that it is done with, and `reaped` names the idle ones.
@@ -60,6 +66,11 @@ local function take_saves(passed, reaped)
             look_again(name, args.lease_ms)
         end
     end
+    for _, name in ipairs(args.failed or {}) do
+        if is_overdue(read(key(name))) then
+            redis.call('HINCRBY', key(name), 'deadline_saves', 1)
+        end
+    end
     for _, save in ipairs(args.saved or {}) do
         local session = read(key(save.session))
         local since = due_since(session)
@@ -73,9 +84,10 @@ local function take_saves(passed, reaped)
     end
 end
 
--- Returns `passed`, and the sessions that the caller is to save. Each is nil if it is empty.
+-- Returns `passed`, the sessions that the caller is to save, and sandboxes whose engines it should dial. Each is nil if
+-- it is empty.
 local function pass_deadlines(reaped)
-    local passed, to_save = {}, {}
+    local passed, to_save, unreached = {}, {}, {}
     take_saves(passed, reaped)
     for _, name in ipairs(redis.call('ZRANGEBYSCORE', key('deadlines'), '-inf', now, 'LIMIT', 0, MAX_OVERDUE)) do
         local session = read(key(name))
@@ -84,15 +96,17 @@ local function pass_deadlines(reaped)
         elseif state_of(session) == 'busy' then
             cancel_current_job(session)
             look_again(name, LOOK_AGAIN_MS)
-        elseif (is_overdue(session) and session.on_deadline ~= 'suspend') or not can_be_saved(session) then
+        elseif (is_overdue(session) and session.on_deadline ~= 'suspend') or not can_be_saved(name, session) then
             end_session(name, session, passed, reaped)
         elseif contains(args.sites, session.site) and #to_save < args.saves then
-            redis.call('HINCRBY', key(name), 'deadline_saves', 1)
+            -- An idle session has a checkpoint to fall back on, so each of its attempts counts.
+            redis.call('HINCRBY', key(name), 'deadline_saves', is_overdue(session) and 0 or 1)
             look_again(name, args.lease_ms)
             table.insert(to_save, order_save(name, session))
         else
             look_again(name, 0) -- Behind the others, for a worker that can save it.
+            unreached[#unreached + 1] = not workers_on(session.site)[1] and session.ref or nil
         end
     end
-    return passed[1] and passed, to_save[1] and to_save
+    return passed[1] and passed, to_save[1] and to_save, unreached[1] and unreached
 end

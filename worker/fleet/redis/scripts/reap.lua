@@ -9,7 +9,7 @@
 -- From prelude.lua: allow_when_full, args, DESTROY_CLAIM_MS, is_alive, is_steady, key, now, order_destruction, read
 -- From prelude.lua: is_sessionless, reply, retire, to_destroy
 -- From state.lua: state_of
--- From sessions.lua: end_forgotten_job, keep_until, lose, suspend_after_snapshot
+-- From sessions.lua: end_forgotten_job, is_overdue, keep_until, lose, suspend_after_snapshot
 -- From deadlines.lua: pass_deadlines
 -- From eras.lua: current_era, has_answered, is_checked, listed_at, may_have_ended
 
@@ -73,7 +73,7 @@ for _, name in ipairs(due) do
         -- The job's next reader will adopt it, if one comes while the guest still waits.
         redis.call('HSET', key(name), 'orphaned', 1)
         keep_until(name, now + session.patience_ms + session.idle_ms)
-    elseif suspend_after_snapshot(name, session) then
+    elseif (state ~= 'busy' and is_overdue(session)) or suspend_after_snapshot(name, session) then
         keep_until(name, now + args.lease_ms)
     else
         lose(name, session, state == 'busy' and 'SandboxUnreachable' or 'SessionIdle')
@@ -81,9 +81,9 @@ for _, name in ipairs(due) do
     end
 end
 
-local passed, to_save
+local passed, to_save, unreached
 if may_reap then
-    passed, to_save = pass_deadlines(reaped)
+    passed, to_save, unreached = pass_deadlines(reaped)
 end
 
 for _, site in ipairs(args.sites) do
@@ -106,4 +106,4 @@ for _, queue in ipairs({ key('retired'), key('retired', args.worker) }) do
     more = more or #pairs_due == MAX_RETIRED
 end
 return reply({ verdict = 'reaped', reaped = reaped, more = more, deferred = surveying ~= nil, looked = may_reap or nil,
-    passed = passed, to_save = to_save })
+    passed = passed, to_save = to_save, unreached = unreached })

@@ -161,7 +161,7 @@ end
 
 local function set_deadline(name, session, deadline)
     session.deadline = deadline
-    redis.call('HDEL', key(name), 'deadline', 'deadline_saves')
+    redis.call('HDEL', key(name), 'deadline', 'deadline_saves', 'deadline_seen')
     if deadline then
         redis.call('HSET', key(name), 'deadline', deadline)
         redis.call('ZADD', key('deadlines'), deadline, name)
