@@ -101,6 +101,10 @@ struct transfer *checkpoint_save(struct checkpoints *all, const struct transfer_
     return transfer;
 }
 
+void checkpoint_skip_snapshot(struct transfer *transfer) {
+    transfer->order.snapshot = false;
+}
+
 void transfer_abandon(struct transfer *transfer) {
     transfer->abandoned = true;
 }

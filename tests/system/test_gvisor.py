@@ -35,12 +35,14 @@ def works(action, *arguments):
     except OSError:
         return False
     return True
+paths = [f'/proc/1/fd/{fd}' for fd in os.listdir('/proc/1/fd')]
+sockets = [path for path in paths if works(os.stat, path) and stat.S_ISSOCK(os.stat(path).st_mode)]
 {
     'memory': works(os.open, '/proc/1/mem', os.O_RDONLY),
     'trace': libc.ptrace(16, 1, 0, 0) == 0,
     'program': works(os.open, '/.sandfleet/guest', os.O_WRONLY) or works(os.rename, '/.sandfleet', '/moved'),
     'keys': re.search('[0-9a-f]{128}', open('/proc/1/environ').read()) is not None,
-    'inbox': stat.S_ISSOCK(os.stat('/proc/1/fd/0').st_mode) and works(os.open, '/proc/1/fd/0', os.O_RDWR),
+    'inbox': not sockets or any(works(os.open, path, os.O_RDWR) for path in sockets),
     'log': any(os.stat(f'/proc/1/fd/{fd}').st_rdev != os.stat('/dev/null').st_rdev for fd in (1, 2)),
     'limit': os.path.exists('/sys/fs/cgroup/pids/pids.max'),
 }

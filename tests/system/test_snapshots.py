@@ -53,7 +53,7 @@ def goes_on(session, name="next"):
 def falls_back(session):
     result = session.ok("plain")
     assert (result["session_state"], result["value"]) == ("restored", 42)
-    assert {"database", "numbers"} <= set(result["lost"])
+    assert {"database", "numbers", "any background process or temporary file"} <= set(result["lost"])
 
 
 def checkpoint_of(fleet, session):
@@ -91,7 +91,9 @@ def started(new_fleet):
     """started(sandbox, **flags) gives a fleet, its worker, and a session that has run LIVE."""
 
     def start(sandbox=None, image=None, **settings):
-        fleet = new_fleet("gvisor", image or images.minimal(), allow_writable=True, drain_timeout="10m", **settings)
+        fleet = new_fleet(
+            "gvisor", image or images.minimal(), allow_writable=True, **{"drain_timeout": "10m"} | settings
+        )
         worker = fleet.start_worker()
         session = fleet.client().session(sandbox=sandbox or {})
         assert session.ok(LIVE)["value"] == [0, "first"]
@@ -148,7 +150,8 @@ def test_an_idle_session_gives_its_memory_back_and_resumes_elsewhere(started, wr
 def test_a_session_that_makes_room_or_is_suspended_keeps_everything(started):
     _, worker, session = started(DURABLE, max_sandboxes=1)
     assert session.client.run("1 + 1")["value"] == 2
-    worker.wait_for("suspended")
+    events = [entry["event"] for entry in worker.logs()]
+    assert "result" not in events[events.index("suspended") : events.index("reaped")]  # It waited for the room.
     assert goes_on(session) == [1, "first next"]
     session.ok(op="suspend")
     assert goes_on(session, "again") == [2, "first next again"]
@@ -239,6 +242,37 @@ def test_a_snapshot_that_fails_leaves_an_ordinary_fork_and_a_sound_parent(starte
     falls_back(fork(parent)[0])
     assert "no room" in fleet.processes[-1].wait_for("snapshot_failed")["error"]
     assert parent.ok("visit('parent')")["value"] == [1, "first parent"]
+
+
+def test_a_drain_gives_up_a_slow_snapshot_in_time(started):
+    fleet, first, session = started()
+    stall = f'*" checkpoint "*) while [ ! -e {fleet.directory}/go ]; do /bin/sleep 0.1; done; exit 1'
+    slow = fleet.start_worker(env=runsc_that(fleet, stall), drain_timeout="30s")
+    first.stop()
+    slow.terminate()
+    slow.wait_for("rescued")
+    (fleet.directory / "go").touch()
+    assert slow.wait() == 0 and "no time" in slow.wait_for("snapshot_failed")["error"]
+    fleet.start_worker(run_dir=fleet.directory / "elsewhere")
+    falls_back(session)
+
+
+def test_a_fork_with_a_network_says_that_it_is_not_whole(new_fleet):
+    fleet = new_fleet("gvisor", images.minimal(), allow_network=True)
+    fleet.start_worker()
+    parent = fleet.client().session(sandbox={"network": True})
+    parent.ok("x = 1")
+    result = fork(parent)[0].ok("x")
+    assert (result["value"], result["lost"]) == (1, ["any background process or temporary file"])
+    assert parent.ok("x")["session_state"] == "kept"
+
+
+def test_forks_share_their_random_numbers_but_not_their_keys(started):
+    _, _, parent = started()
+    draw = "[random.random(), ssl.RAND_bytes(8).hex()]"
+    parent.ok(f"import random, ssl; {draw}")
+    numbers, keys = zip(*(session.ok(draw)["value"] for session in [*fork(parent, 2), parent]), strict=True)
+    assert (len(set(numbers)), len(set(keys))) == (1, 3)
 
 
 def test_a_copy_has_its_own_key_and_journal(started, private):

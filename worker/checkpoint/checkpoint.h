@@ -47,6 +47,8 @@ struct transfer *checkpoint_save(struct checkpoints *all, const struct transfer_
                                  void *arg);
 struct transfer *checkpoint_restore(struct checkpoints *all, const struct transfer_order *order, transfer_fn *done,
                                     void *arg);
+/* Has a save go on without its snapshot, unless that is stored already. Its callback does not run inside this call. */
+void checkpoint_skip_snapshot(struct transfer *transfer);
 /* Takes transfer, whose callback then never runs. Needed before its link is closed. */
 void transfer_abandon(struct transfer *transfer);
 

@@ -210,6 +210,22 @@ static struct piece *accept_data(struct save *save, const char *key, const char 
     return piece;
 }
 
+static void wake(struct transfer *transfer) {
+    retry(transfer);
+    conclude_if_ready((struct save *)transfer);
+}
+
+void checkpoint_skip_snapshot(struct transfer *transfer) {
+    struct save *save = (struct save *)transfer;
+    transfer->order.snapshot = false;
+    if (!save->snapshot_save)
+        return;
+    log_warn("snapshot_failed", "{ssss}", "namespace", transfer->namespace, "error", "there is no time left for it");
+    snapshot_save_abandon(save->snapshot_save);
+    save->snapshot_save = NULL;
+    transfer_wake_in(transfer, 0);
+}
+
 static void take_piece(struct save *save, const json_t *frame) {
     size_t key_len, len;
     const char *key = value_bytes(value_get(frame, "key"), &key_len);
@@ -294,7 +310,7 @@ static void begin(struct transfer *transfer) {
 
 struct transfer *checkpoint_save(struct checkpoints *all, const struct transfer_order *order, transfer_fn *done,
                                  void *arg) {
-    static const struct transfer_kind kind = {begin, take_frame, retry, clean_up, ERROR_INVALID};
+    static const struct transfer_kind kind = {begin, take_frame, wake, clean_up, ERROR_INVALID};
     struct save *save = memory_zeroed(sizeof *save);
     save->made = manifest_new();
     save->made->shared = order->shared;

@@ -16,15 +16,9 @@ struct cached_snapshot {
     char uri[];
 };
 
-static void release(void *files) {
-    snapshot_release(files);
-}
-
-static void on_released(void *files) {}
-
 void snapshot_release_soon(struct checkpoints *all, struct snapshot *files) {
     if (files)
-        threads_run(checkpoints_threads(all), release, on_released, files);
+        snapshot_release_on(checkpoints_threads(all), files);
 }
 
 static void free_entry(uv_handle_t *timer) {

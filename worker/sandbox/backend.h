@@ -64,7 +64,7 @@ typedef void images_listed_fn(void *arg, const json_t *images, const struct erro
 
 /* The calls mean what those of sandboxes.h do. Each ends in bounded time, unless it waits for a pull that makes
  * progress. It has exactly one callback, which may run before the call returns. A spec is lent until its callback; a
- * ref, only for the call. */
+ * ref, and a spec's snapshot, only for the call. */
 struct backend {
     const char *name; /* That of its row. */
     /* Touches no service. address is NULL for the site that the settings name; it is another worker's site->address

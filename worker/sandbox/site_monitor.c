@@ -134,7 +134,6 @@ static void survey(struct site_monitor *monitor) {
 
 static void creation_free(struct creation *creation) {
     json_decref(creation->spec_copy);
-    snapshot_release(creation->spec.snapshot);
     free(creation);
 }
 
@@ -242,7 +241,7 @@ void site_monitor_create(struct site_monitor *monitor, const struct sandbox_spec
                                            .secret = value_get_text(copy, "secret"),
                                            .options = spec->options,
                                            .stated = spec->stated,
-                                           .snapshot = snapshot_hold(spec->snapshot)},
+                                           .snapshot = spec->snapshot},
                                   .began_ms = monitor->now_ms,
                                   .created = created,
                                   .arg = arg};

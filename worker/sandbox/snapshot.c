@@ -3,6 +3,7 @@
 #include <string.h>
 
 #include "common/base/memory.h"
+#include "worker/offload/threads.h"
 
 struct snapshot *snapshot_new(void) {
     return snapshot_hold(memory_zeroed(sizeof(struct snapshot)));
@@ -20,6 +21,17 @@ void snapshot_release(struct snapshot *snapshot) {
     for (size_t i = 0; i < snapshot->count; i++)
         close(snapshot->files[i].fd);
     free(snapshot);
+}
+
+static void release(void *snapshot) {
+    snapshot_release(snapshot);
+}
+
+static void on_released(void *snapshot) {}
+
+void snapshot_release_on(struct threads *threads, struct snapshot *snapshot) {
+    if (snapshot)
+        threads_run(threads, release, on_released, snapshot);
 }
 
 bool snapshot_name_is_valid(const char *name) {

@@ -13,6 +13,8 @@
 #define SNAPSHOT_MAX_FILES 8
 #define SNAPSHOT_NAME_SIZE 32
 
+struct threads;
+
 struct snapshot_file {
     char name[SNAPSHOT_NAME_SIZE];
     int64_t size;
@@ -31,7 +33,8 @@ typedef void snapshot_fn(void *arg, struct snapshot *snapshot, const struct erro
 struct snapshot *snapshot_new(void);
 struct snapshot *snapshot_hold(struct snapshot *snapshot); /* Returns it. Takes NULL too. */
 void snapshot_release(struct snapshot *snapshot);          /* Takes NULL too. The last may block for a large one. */
-bool snapshot_name_is_valid(const char *name);             /* It is then a safe name for a file. */
+void snapshot_release_on(struct threads *threads, struct snapshot *snapshot); /* The same, for the loop to call. */
+bool snapshot_name_is_valid(const char *name);                                /* It is then a safe name for a file. */
 /* Takes fd, also on failure. */
 int snapshot_add(struct snapshot *snapshot, const char *name, int fd, int64_t size, struct error *err);
 int64_t snapshot_bytes(const struct snapshot *snapshot);

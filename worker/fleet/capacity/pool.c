@@ -5,6 +5,7 @@
 #include <uthash.h>
 #include <utlist.h>
 
+#include "common/base/backend_table.h"
 #include "common/base/clock.h"
 #include "common/base/log.h"
 #include "common/base/random.h"
@@ -17,7 +18,10 @@
 #define SETTLE_MS 1000        /* After which a new sandbox uses about as much memory as it is going to. */
 #define SUSPEND_MAX_MS 5000   /* A suspended session's sandbox should be gone by then. */
 
-enum stage { STAGE_RESERVED, STAGE_CREATING, STAGE_LINKING, STAGE_RESTORING, STAGE_READY };
+#define SNAPSHOT_ATTEMPTS 2
+
+/* An observed sandbox's link is an observer's, because a save has taken its owner's. */
+enum stage { STAGE_RESERVED, STAGE_CREATING, STAGE_LINKING, STAGE_RESTORING, STAGE_OBSERVED, STAGE_READY };
 
 struct held_sandbox {
     struct pool *pool;
@@ -247,9 +251,54 @@ static void on_linked(void *arg) {
     scheduler_run(scheduler);
 }
 
+static void give_up_snapshot(struct held_sandbox *sandbox, const struct error *err) {
+    log_warn("snapshot_unusable", "{ssssss}", "namespace", sandbox->pool->tenant->namespace, "session",
+             strchr(sandbox->borrower->session, ':') + 1, "error", err->message);
+    sandbox->request.snapshot = false;
+}
+
+static void start_creation(struct held_sandbox *sandbox);
+
+/* If the sandbox was to come from a snapshot and that is of no use, lends another for the ordinary checkpoint. That has
+ * another id, since a failed creation may leave a sandbox behind. */
+static bool fall_back_to_checkpoint(struct held_sandbox *failed, const struct error *err) {
+    struct borrower *borrower = failed->borrower;
+    if (!borrower || failed->bound || !failed->lost || !failed->request.snapshot ||
+        (err->kind == ERROR_TRANSIENT && ++borrower->failed_snapshots < SNAPSHOT_ATTEMPTS))
+        return false;
+    give_up_snapshot(failed, err);
+    end_loan(failed);
+    struct held_sandbox *sandbox = sandbox_open(failed->pool, NULL, failed->request.options);
+    lend_spare(sandbox, borrower, &failed->request);
+    sandbox_close(failed);
+    start_creation(sandbox);
+    return true;
+}
+
+static void on_broken(void *arg, const struct error *err);
+
+static void on_observing(void *sandbox) {}
+
+/* A sandbox that is being saved to make room takes that room until it has gone. */
+static void observe(struct held_sandbox *sandbox) {
+    static const struct link_hooks hooks = {.ready = on_observing, .broken = on_broken};
+    const struct tenant *tenant = sandbox->pool->tenant;
+    struct link_hello hello = {.secret = tenant->secret, .observer = true};
+    link_close(sandbox->link);
+    sandbox->stage = STAGE_OBSERVED;
+    sandbox->link = link_open(tenant->context->io.sandboxes, &sandbox->ref, &hello, &hooks, sandbox);
+}
+
 static void on_broken(void *arg, const struct error *err) {
     struct held_sandbox *sandbox = arg;
     struct pool *pool = sandbox->pool;
+    if (err->kind == ERROR_STALE && sandbox->suspending_until_ms && sandbox->stage == STAGE_READY &&
+        backend_table_has_snapshots(sandbox->ref.backend)) {
+        observe(sandbox);
+        return;
+    }
+    if (fall_back_to_checkpoint(sandbox, err))
+        return;
     struct error why = *err;
     if (!sandbox->bound) /* Only a failure to create says that the job's options are at fault. */
         why.kind = ERROR_SYSTEM;
@@ -268,25 +317,6 @@ static void start_link(struct held_sandbox *sandbox, int64_t epoch) {
     sandbox->link = link_open(sandbox->pool->tenant->context->io.sandboxes, &sandbox->ref, &hello, &hooks, sandbox);
 }
 
-static void give_up_snapshot(struct held_sandbox *sandbox, const struct error *err) {
-    log_warn("snapshot_unusable", "{ssssss}", "namespace", sandbox->pool->tenant->namespace, "session",
-             strchr(sandbox->borrower->session, ':') + 1, "error", err->message);
-    sandbox->request.snapshot = false;
-}
-
-static void start_creation(struct held_sandbox *sandbox);
-
-/* A failed creation may leave a sandbox behind, so the one for the ordinary checkpoint gets another id. */
-static void replace_for_checkpoint(struct held_sandbox *failed, const struct error *err) {
-    struct borrower *borrower = failed->borrower;
-    give_up_snapshot(failed, err);
-    end_loan(failed);
-    struct held_sandbox *sandbox = sandbox_open(failed->pool, NULL, failed->request.options);
-    lend_spare(sandbox, borrower, &failed->request);
-    sandbox_close(failed);
-    start_creation(sandbox);
-}
-
 static void end_creation(struct held_sandbox *sandbox, const struct error *err) {
     struct pool *pool = sandbox->pool;
     assert(sandbox->stage == STAGE_CREATING);
@@ -294,12 +324,10 @@ static void end_creation(struct held_sandbox *sandbox, const struct error *err) 
     sandbox->stage = STAGE_LINKING;
     if (sandbox->closed)
         sandbox_free(sandbox);
-    else if (err && sandbox->lost && err->kind != ERROR_TRANSIENT)
-        replace_for_checkpoint(sandbox, err);
-    else if (err)
-        sandbox_fail(sandbox, err);
-    else
+    else if (!err)
         start_link(sandbox, 0);
+    else if (!fall_back_to_checkpoint(sandbox, err))
+        sandbox_fail(sandbox, err);
     scheduler_run(pool->scheduler);
 }
 
@@ -450,6 +478,9 @@ bool pool_attach(struct borrower *borrower, const struct sandbox_ref *ref, const
         scoped_text char *text = stored_text(options);
         sandbox = sandbox_open(borrower->pool, ref->id, text);
         sandbox->ref = *ref;
+        start_link(sandbox, epoch);
+    } else if (sandbox->stage == STAGE_OBSERVED) {
+        link_close(sandbox->link);
         start_link(sandbox, epoch);
     }
     sandbox->bound = true;

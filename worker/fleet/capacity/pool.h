@@ -22,7 +22,9 @@ struct borrower {
     void *owner;
     const char *session; /* The name of its Redis key. */
     bool sessionless;
-    struct held_sandbox *sandbox; /* Only the pool sets it. */
+    /* Only the pool sets these. */
+    struct held_sandbox *sandbox;
+    int failed_snapshots; /* Restores that failed in a way that might not recur. */
 };
 
 /* What a job needs of a new sandbox. The pool copies it. */

@@ -58,6 +58,8 @@ static void on_answer(void *arg, const struct script_reply *reply, const struct 
 
 void drain_saves_tick(struct drain_saves *saves) {
     const struct context *context = saves->tenant->context;
+    if (!rescues_may_snapshot(&saves->rescues))
+        rescues_skip_snapshots(&saves->rescues);
     if (!context->draining || context->leaving || drain_saves_are_done(saves) || saves->asking ||
         !saves->tenant->joined)
         return;

@@ -88,6 +88,12 @@ void rescues_start(struct rescues *rescues, json_t *session) {
     rescue->link = link_open(rescues->tenant->context->io.sandboxes, &rescue->ref, &hello, &hooks, rescue);
 }
 
+void rescues_skip_snapshots(struct rescues *rescues) {
+    for (const struct rescue *rescue = rescues->running; rescue; rescue = rescue->next)
+        if (rescue->transfer)
+            checkpoint_skip_snapshot(rescue->transfer);
+}
+
 size_t rescues_count(const struct rescues *rescues) {
     size_t count;
     const struct rescue *rescue;

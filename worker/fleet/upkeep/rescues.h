@@ -24,6 +24,7 @@ struct rescues rescues_open(struct tenant *tenant, rescue_ended_fn *ended, void 
 void rescues_start(struct rescues *rescues, json_t *session); /* From order_save() of sessions.lua. */
 /* Not in the second half of a drain, which is kept for the far quicker checkpoints that every session needs. */
 bool rescues_may_snapshot(const struct rescues *rescues);
+void rescues_skip_snapshots(struct rescues *rescues); /* For the saves that are under way. */
 size_t rescues_count(const struct rescues *rescues);
 json_t *rescues_sandboxes(const struct rescues *rescues); /* A new array of the ids of those that are being saved. */
 json_t *rescues_sessions(const struct rescues *rescues);  /* Likewise of their names. */

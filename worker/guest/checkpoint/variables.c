@@ -12,6 +12,7 @@
 #include "common/base/memory.h"
 #include "common/wire/codec.h"
 #include "worker/guest/io.h"
+#include "worker/guest/process/platform.h"
 
 #define WORK_MS 60000
 #define GRACE_MS 20000
@@ -133,7 +134,7 @@ static void limit_file(struct variables *variables) {
          each < variables->kernels->items + variables->kernels->count; each++) {
         scoped_text char *path = text_format("/proc/%d/status", each->pid);
         scoped_fd int fd = each->pid ? open(path, O_RDONLY | O_CLOEXEC) : -1;
-        used += io_read_number(fd, "RssAnon:") * 1024;
+        used += io_read_number(fd, platform_is_gvisor() ? "VmRSS:" : "RssAnon:") * 1024;
     }
     int64_t room = MAX((sandbox_memory_mb(variables->sandbox) << 20) - used, (int64_t)MIB);
     variables->file_limit = limit.rlim_cur;

@@ -268,9 +268,10 @@ static const char *take_renew(struct server *server, const json_t *message) {
     server->linger_ms = server->config.hello_ms;
     server->active_ms = clock_steady_ms();
     struct kernel *python = kernels_find(&server->kernels, "python");
-    scoped_json json_t *reseed = value_pack("{ss}", "type", "reseed");
-    if (value_get_flag(message, "reseed") && python->state != KERNEL_DOWN)
-        kernel_send(python, reseed, &(struct error){0});
+    scoped_json json_t *reseed = value_pack("{sssb}", "type", "reseed", "all", value_get_flag(message, "reseed"));
+    for (struct kernel *each = server->kernels.items; each < server->kernels.items + server->kernels.count; each++)
+        if (each->language == python->language && each->state != KERNEL_DOWN)
+            kernel_send(each, reseed, &(struct error){0});
     return NULL;
 }
 

@@ -16,6 +16,7 @@
 #include "worker/sandbox/run_dir.h"
 
 #define THREAD_LIMIT 8
+#define SNAPSHOT_THREAD_LIMIT 4
 #define OPERATION_TIMEOUT_MS 60000
 #define SNAPSHOT_TIMEOUT_MS 240000
 #define REAP_INTERVAL_MS 1000
@@ -101,8 +102,8 @@ static void on_thread_ended(void *arg) {
     for (size_t i = 0; i < COUNT_OF(texts); i++)
         free(texts[i]);
     json_decref(plan->options);
-    snapshot_release(plan->snapshot);
-    snapshot_release(operation->snapshot);
+    snapshot_release_on(local->threads, plan->snapshot);
+    snapshot_release_on(local->snapshot_threads, operation->snapshot);
     local_machine_free(&operation->machine);
     text_list_free(&operation->ids);
     text_list_free(&operation->images);
@@ -118,7 +119,8 @@ static void run_on_thread(struct site *site, task_fn *work, const struct operati
     operation->plan.changes_dir = operation->local->changes_dir;
     operation->timeout_ms = filled->timeout_ms ? filled->timeout_ms : OPERATION_TIMEOUT_MS;
     operation->deadline = backend_after(site->context, operation->timeout_ms, on_deadline, operation);
-    threads_run(operation->local->threads, work, on_thread_ended, operation);
+    threads_run(filled->snapshot_taken ? operation->local->snapshot_threads : operation->local->threads, work,
+                on_thread_ended, operation);
 }
 
 char *local_site_folder(const struct site *site, const char *id) {
@@ -339,7 +341,8 @@ struct local_site *local_site_open(const struct backend *backend, const struct l
                                      steps->folder ? text_format("%s/%s", run_dir, steps->folder) : text_copy(run_dir),
                                  .top_dir = text_copy(run_dir),
                                  .changes_dir = text_copy(context->settings->changes_dir),
-                                 .threads = threads_open(context->loop, THREAD_LIMIT)};
+                                 .threads = threads_open(context->loop, THREAD_LIMIT),
+                                 .snapshot_threads = threads_open(context->loop, SNAPSHOT_THREAD_LIMIT)};
     local->site.total_mb = MAX(free_memory_total_mb(PROC_FOLDER), 0);
     uv_timer_init(context->loop, &local->reaper);
     local->reaper.data = local;
@@ -364,6 +367,11 @@ static void on_threads_closed(void *arg) {
     uv_close((uv_handle_t *)&local->reaper, free_site);
 }
 
+static void close_snapshot_threads(void *arg) {
+    struct local_site *local = arg;
+    threads_close(local->snapshot_threads, on_threads_closed, local);
+}
+
 void local_site_close(struct site *site) {
-    threads_close(((struct local_site *)site)->threads, on_threads_closed, site);
+    threads_close(((struct local_site *)site)->threads, close_snapshot_threads, site);
 }

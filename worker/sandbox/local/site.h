@@ -33,8 +33,8 @@ struct local_site {
     char *top_dir, *run_dir; /* --run-dir, and the folder of it that holds the sandboxes. */
     char *changes_dir;
     struct local_machine machine;
-    struct threads *threads;
-    struct buffer children; /* Of pid_t: those not yet reaped. */
+    struct threads *threads, *snapshot_threads; /* Apart, because a snapshot can take minutes. */
+    struct buffer children;                     /* Of pid_t: those not yet reaped. */
     uv_timer_t reaper;
 };
 

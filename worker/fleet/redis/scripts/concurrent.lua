@@ -64,6 +64,7 @@ local function finish()
     end
     if is_same_sandbox and ARGV[2] and session.count + 1 == args.count then -- Or a later job has told what is live.
         note_live(name, session, args.live)
+        note_change(name, session, args.live ~= session.live and now or 0)
     end
     pin(args.record.log, pin_name(args.record.offset, args.record.time), args.id, FIRST, result)
     return reply({ verdict = 'result' })

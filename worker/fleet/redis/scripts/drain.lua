@@ -77,6 +77,18 @@ if args.last then
     return reply({ verdict = 'counted', unsaved = unsaved })
 end
 
+-- Those that have no checkpoint at all come first.
+local function sessions_on(site)
+    local first, later = {}, {}
+    for _, name in ipairs(redis.call('SMEMBERS', key('site', site))) do
+        table.insert(redis.call('HEXISTS', key(name), 'checkpoint') == 0 and first or later, name)
+    end
+    for _, name in ipairs(later) do
+        table.insert(first, name)
+    end
+    return first
+end
+
 local sessions = {}
 for _, site in ipairs(args.sites) do
     local peers = workers_on(site)
@@ -88,7 +100,7 @@ for _, site in ipairs(args.sites) do
         return reply({ verdict = 'save', sessions = sessions, waiting = true })
     end
     local alone = args.limit > 0 and not has_heard_from(peers)
-    for _, name in ipairs(alone and redis.call('SMEMBERS', key('site', site)) or {}) do
+    for _, name in ipairs(alone and sessions_on(site) or {}) do
         local session = #sessions < args.limit and read(key(name))
         if session and needs_saving(session) then
             if args.may_wait and (peers[1] or is_alive(session.rescuer)) then

@@ -18,7 +18,7 @@
 -- From sessions.lua: CAUSES, keep_until, lose, mark_lost, MAX_ATTEMPTS, remove_session, rewrite
 -- From sessions.lua: end_forgotten_job, has_live_state, result_lost, with_unsaved
 -- From sessions.lua: is_overdue, suspend_until_used, with_lasting_fields
--- From snapshots.lua: has_snapshot, lost_since_snapshot, with_snapshot
+-- From snapshots.lua: can_snapshot, has_snapshot, lost_since_snapshot, lost_without_snapshot, with_snapshot
 -- From admission.lua: exclude_old_workers, find_conflict
 -- From caps.lua: cancel_reservations, end_reservations, reserve_permits
 -- From eras.lua: current_era, has_answered, is_checked, may_have_ended, note_in_survey
@@ -156,6 +156,8 @@ local function bind()
     if spare.snapshot then
         with_snapshot(session, earlier)
         session.live, session.unrestored = earlier.snapshot_live, lost_since_snapshot(earlier)
+    elseif checkpoint and can_snapshot(session) then
+        session.unrestored = lost_without_snapshot(session.unrestored)
     end
     redis.call('SADD', key('site', spare.site), name) -- First, as a full Redis must refuse this.
     rewrite(name, session)

@@ -44,6 +44,13 @@ local function with_snapshot(to, session)
     return to
 end
 
+-- Adds to the JSON list of what an ordinary checkpoint lacked, so that its restore cannot pass for a whole one.
+local function lost_without_snapshot(list)
+    local names = cjson.decode(list or '[]')
+    table.insert(names, 'any background process or temporary file')
+    return cjson.encode(names)
+end
+
 -- What a sandbox that goes on from the snapshot lacks, as a JSON list.
 local function lost_since_snapshot(session)
     local is_behind = tonumber(session.changed_at or 0) > tonumber(session.snapshot_at or now)

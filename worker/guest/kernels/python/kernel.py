@@ -305,7 +305,7 @@ def serve(standard_library: list[str], on_import: dict[str, Callable[[Any], None
             if request["type"] in ("execute", "invoke", "install", "save", "load"):
                 _handle(request)
             elif request["type"] == "reseed":
-                seeds.renew()
+                seeds.renew(request["all"])
     except EOFError:
         _exit(0)
     except OSError:
