@@ -199,7 +199,10 @@ def test_a_write_after_the_snapshot_is_reported_lost(started):
     fork(session)
     assert session.ok(op="process", process="cat", stdin="late", wait_s=60)["stdout"] == "late"
     fleet.destroy_sandboxes()
-    assert session.ok("visit('next')")["lost"] == ["any change after the snapshot"]
+    result = session.run("visit('next')")
+    if result["status"] == "interrupted":  # The worker had not noticed, and a job beside a program never runs twice.
+        result = session.run("visit('next')")
+    assert (result["value"], result["lost"]) == ([1, "first next"], ["any change after the snapshot"])
     assert session.ok(op="process", process="cat")["stdout"] == ""
 
 
