@@ -3,6 +3,7 @@
 import socket
 import socketserver
 import threading
+import urllib.parse
 from datetime import UTC, datetime, timedelta
 
 import httpx
@@ -128,6 +129,29 @@ def test_forks_have_the_files_and_their_own_timeouts(new_sandbox):
         assert (second.get_info().metadata, left_s(second) > 1000, left_s(sandbox) <= 300) == ({"a": "b"}, True, True)
 
 
+def test_forks_that_the_caller_does_not_get_are_closed(e2b_gateway, new_sandbox):
+    group = {"group": unique("forks")}
+    sandbox = new_sandbox(metadata=group)
+
+    def is_alone():
+        listed = Sandbox.list(SandboxQuery(metadata=group), **e2b_gateway.options()).next_items()
+        return [item.sandbox_id for item in listed] == [sandbox.sandbox_id]
+
+    assert ["limit" in str(failure) for failure in sandbox.fork(count=2, timeout=10**8)] == [True, True]
+    wait_until(is_alone, "the copies that did not start to be closed")
+
+    with e2b_gateway.http("alice", {"X-API-Key": e2b_gateway.key_of("alice")}) as http:
+        code = "import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)"
+        http.post("/v1/jobs?wait=0", json={"session": sandbox.sandbox_id, "code": code}).raise_for_status()
+        with pytest.raises(httpx.ReadTimeout):  # The fork waits for that cell.
+            http.post(f"/sandboxes/{sandbox.sandbox_id}/fork", json={"timeout": 3000}, timeout=1)
+        wait_until(lambda: e2b_gateway.metric("open_requests") == 1, "the gateway to see that the caller has left")
+        sandbox.files.write("go", "")
+        steps = http.post("/v1/jobs", json={"op": "history", "session": sandbox.sandbox_id}).json()["value"]
+    assert [step["status"] for step in steps[-3:]] == ["ok"] * 3  # The first fork, the cell and the second fork.
+    wait_until(is_alone, "the copy whose caller had left to be closed")
+
+
 def test_an_idempotency_key_creates_one_sandbox(new_sandbox):
     key = unique("key")
     assert new_sandbox(idempotency_key=key).sandbox_id == new_sandbox(idempotency_key=key).sandbox_id
@@ -153,7 +177,53 @@ def test_keys_stay_apart(e2b_gateway, new_sandbox):
         assert http.get(bobs.download_url("secret"), headers=headers_for(alices)).status_code == 401
         assert http.get(bobs.download_url("secret")).status_code == 404
         assert http.post("/execute", headers=headers_for(alices, 49999), json={"code": "1"}).status_code == 403
-    assert alices._envd_access_token not in e2b_gateway.process.output()
+
+
+def test_the_traffic_token_runs_no_code(e2b_gateway, new_sandbox):
+    sandbox = new_sandbox()
+    headers = headers_for(sandbox, 49999, **{"E2B-Traffic-Access-Token": sandbox.traffic_access_token})
+    with e2b_gateway.http(headers=headers) as http:
+        answer = http.post("/execute", json={"code": "1"})
+        assert answer.status_code == 403 and "X-Access-Token" in answer.json()["message"]
+        assert http.get("/contexts").status_code == 200
+
+
+def test_no_key_token_or_signature_is_logged(served):
+    gateway = E2BGateway(served, log_level="debug")
+    with Sandbox.create(**gateway.options()) as sandbox, gateway.http() as http:
+        sandbox.files.write("a", "1")
+        url = sandbox.download_url("a")
+        headers = headers_for(sandbox, 49999, **{"E2B-Traffic-Access-Token": sandbox.traffic_access_token})
+        assert (http.get(url).text, http.get("/contexts", headers=headers).status_code) == ("1", 200)
+    gateway.process.stop()
+    assert {"/v2/sandboxes", "/files", "/contexts"} <= {line["route"] for line in gateway.process.logs("request")}
+    signature = httpx.URL(url).params["signature"]
+    secrets = gateway.key_of("alice"), sandbox._envd_access_token, sandbox.traffic_access_token
+    for secret in *secrets, signature, urllib.parse.quote(signature, safe=""):
+        assert secret not in gateway.process.output()
+
+
+def test_without_keys_tokens_count_only_under_localhost(served):
+    gateway = E2BGateway(served, users=(), ports_origin="http://*.ports.test")
+    with (
+        Sandbox.create(**gateway.options()) as public,
+        Sandbox.create(network={"allow_public_traffic": False}, **gateway.options()) as private,
+        gateway.http() as http,
+    ):
+
+        def status(sandbox, port, domain):
+            tokens = {"X-Access-Token": sandbox._envd_access_token}
+            tokens["E2B-Traffic-Access-Token"] = sandbox.traffic_access_token
+            return http.get("/health", headers={"Host": f"{port}-{sandbox.sandbox_id}.{domain}", **tokens}).status_code
+
+        domains = "localhost", "e2b.localhost:80", "ports.test", "localhost.test", "notlocalhost"
+        assert [status(public, 49983, domain) for domain in domains] == [204, 204, 403, 403, 403]
+        assert [status(public, 8000, domain) for domain in domains] == [502, 502, 502, 403, 403]  # Nothing listens.
+        assert [status(private, 8000, domain) for domain in domains] == [502, 502, 403, 403, 403]
+        public.files.write("a", "1")
+        signed = [http.get(public.download_url("a"), headers={"Host": host}) for host in ("localhost", "other.test")]
+        assert [answer.status_code for answer in signed] == [200, 403]
+    gateway.process.stop()
 
 
 def test_a_port_needs_its_token_without_a_domain_for_ports(e2b_gateway, new_sandbox):
@@ -223,7 +293,9 @@ def test_the_sdk_needs_only_a_domain(served, tmp_path):
 
 
 def test_what_is_not_offered_says_so(e2b_gateway, new_sandbox):
-    sandbox, options = new_sandbox(), e2b_gateway.options()
+    sandbox, paused, options = new_sandbox(), new_sandbox(), e2b_gateway.options()
+    paused.pause()
+    on_timeout = {"action": "pause", "mode": "filesystem"}
     attempts = {
         "template builds": lambda: Template.build(Template().from_image("debian"), "mine", **options),
         "volumes": lambda: Volume.create("mine", **options),
@@ -232,6 +304,10 @@ def test_what_is_not_offered_says_so(e2b_gateway, new_sandbox):
         "a sandbox's metrics": sandbox.get_metrics,
         "changes to a sandbox's network": lambda: sandbox.update_network({"allow_out": ["a.test"]}),
         "network.maskRequestHost": lambda: new_sandbox(network={"mask_request_host": "a.test"}),
+        "network.exposeLocalhostPorts": lambda: new_sandbox(network={"expose_localhost_ports": False}),
+        "a pause without memory": lambda: sandbox.pause(mode="filesystem"),
+        "a pause .*autoPauseMemory": lambda: new_sandbox(lifecycle={"on_timeout": on_timeout}),
+        "a resume without memory": lambda: paused.connect(on_resume="reboot"),
     }
     for feature, attempt in attempts.items():
         with pytest.raises(Exception, match=f"501: sandfleet does not offer {feature}"):

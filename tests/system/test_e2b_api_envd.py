@@ -1,11 +1,15 @@
 """Commands, terminals and files of E2B's API, through the official Python SDK."""
 
+import base64
+import contextlib
 import gzip
 import hashlib
 import io
 import json
 import random
+import select
 import struct
+from http.client import HTTPResponse
 
 import pytest
 from e2b import (
@@ -92,6 +96,32 @@ def test_more_input_and_output_than_the_sandbox_keeps_arrive_whole(sandbox):
     command.close_stdin()
     digest, _, *numbers = command.wait().stdout.split()
     assert digest == hashlib.sha256(data).hexdigest() and numbers == [str(n + 1) for n in range(1_000_000)]
+
+
+@pytest.mark.parametrize("method", ["SendInput", "StreamInput"])
+def test_input_that_waits_counts_against_the_limit_on_bodies(served, sandbox, method):
+    gateway = E2BGateway(served)
+    pid = sandbox.commands.run("sleep 600", background=True, stdin=True, timeout=0).pid
+    message = {"process": {"pid": pid}, "input": {"stdin": base64.b64encode(bytes(6_000_000)).decode()}}
+    kind, body = ("json", json.dumps(message).encode()) if method == "SendInput" else ("connect+json", frame(message))
+    head = (
+        f"POST /process.Process/{method} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/{kind}\r\n"
+        f"E2b-Sandbox-Id: {sandbox.sandbox_id}\r\nX-Access-Token: {sandbox._envd_access_token}\r\n"
+        f"Content-Length: {len(body)}\r\n\r\n"
+    )
+    whole = head.encode() + body
+    waiting = whole if method == "SendInput" else whole[:-1]  # A stream's frame stays unfinished.
+    with contextlib.ExitStack() as stack:
+        connections = []
+        for request in *[waiting] * 4, whole:  # Half of alice's share is 24 MiB.
+            connections.append(stack.enter_context(gateway.raw(b"")))
+            with contextlib.suppress(ConnectionError):
+                connections[-1].sendall(request)
+        answered, _, _ = select.select(connections, [], [], 90)
+        with HTTPResponse(answered[0]) as answer:
+            answer.begin()
+            assert b"resource_exhausted" in answer.read()
+    gateway.process.stop()
 
 
 def test_a_terminal_is_resized_and_its_bytes_are_exact(sandbox):

@@ -2,17 +2,19 @@
 
 import asyncio
 import json
+import struct
 
 import httpx
 import pytest
-from e2b import AsyncSandbox, FileNotFoundException, Sandbox, SandboxException
+from e2b import AsyncSandbox, FileNotFoundException, Sandbox, SandboxException, SandboxState
 
 from harness import images
 from harness.frameworks import PythonEnvironment
-from harness.gateway import E2BGateway
+from harness.gateway import SHORT_WAIT_S, E2BGateway
 from harness.machine import ROOT, wait_until
 
 SDK = PythonEnvironment("e2b-interpreter", "e2b-code-interpreter==2.11.15", "e2b==2.68.0", "pytest==9.2.0")
+ENDLESS = {"code": "import time; print('started'); time.sleep(3000)"}
 
 
 def post(gateway, sandbox, path, port=49999):
@@ -20,6 +22,12 @@ def post(gateway, sandbox, path, port=49999):
     headers = {"E2b-Sandbox-Id": sandbox.sandbox_id, "E2b-Sandbox-Port": str(port)}
     headers["X-Access-Token"] = sandbox._envd_access_token
     return {"method": "POST", "url": gateway.url + path, "headers": headers, "timeout": 170, "trust_env": False}
+
+
+def run(gateway, sandbox, code):
+    """The cell's output."""
+    lines = map(json.loads, httpx.request(**post(gateway, sandbox, "/execute"), json={"code": code}).iter_lines())
+    return "".join(line["text"] for line in lines if line["type"] == "stdout")
 
 
 def described(events):
@@ -72,6 +80,49 @@ print("after")
     text += "".join(line["text"] for line in rest if line["type"] == "stdout")
     assert (text.replace(".", ""), rest[-1]) == ("before\nafter\n", {"type": "end_of_execution"})
     assert described(watcher.get_new_events()) == ["create go", "chmod go"]  # It was given to its owner.
+
+
+def test_a_cell_outlasts_a_fleet_without_workers_unless_its_client_leaves(new_fleet):
+    fleet = new_fleet("bwrap", images.minimal(), allow_writable=True)
+    first = fleet.start_worker()
+    gateway = E2BGateway(fleet, wait=f"{SHORT_WAIT_S}s")
+    kept, left = (Sandbox.create(timeout=600, **gateway.options()) for _ in range(2))
+    code = "import os, time\nwhile not os.path.exists('go'): time.sleep(0.01)\nprint('after')"
+    with httpx.stream(**post(gateway, kept, "/execute"), json={"code": code}) as answer:
+        with httpx.stream(**post(gateway, left, "/execute"), json=ENDLESS), gateway.http("alice") as http:
+            first.kill()
+            waiting = http.post("/v1/jobs", json={"code": "1"})  # It fails when the cells' jobs do, or later.
+            assert waiting.json()["error"]["name"] == "NoWorker"
+            gateway.wait_for_metric("waiting_jobs", 0)
+        gateway.wait_for_metric("open_requests", 2)
+        fleet.start_worker()
+        kept.files.write("go", "", request_timeout=170)
+        lines = [json.loads(line) for line in answer.iter_lines()]
+    assert [line.get("text") for line in lines if line["type"] in ("stdout", "error")] == ["after\n"]
+    assert run(gateway, left, "print('free')") == "free\n"
+
+
+def test_a_gateway_that_stops_cancels_its_cells(served, e2b_gateway, new_sandbox):
+    sandbox, stopping = new_sandbox(), E2BGateway(served, drain_timeout="1s")
+    with httpx.stream(**post(stopping, sandbox, "/execute"), json=ENDLESS) as answer:
+        stopping.process.stop()
+        errors = [line["name"] for line in map(json.loads, answer.iter_lines()) if line["type"] == "error"]
+    assert errors == ["ExecutionAborted"]
+    assert run(e2b_gateway, sandbox, "print('free')") == "free\n"
+
+
+def test_the_end_of_a_watch_does_not_resume_a_paused_sandbox(new_fleet):
+    fleet = new_fleet("gvisor", images.minimal(), allow_writable=True)  # Its snapshots keep the watch.
+    fleet.start_worker()
+    gateway = E2BGateway(fleet)
+    sandbox = Sandbox.create(timeout=600, **gateway.options())
+    watch, message = post(gateway, sandbox, "/filesystem.Filesystem/WatchDir", 49983), b'{"path": "/tmp"}'
+    watch["headers"]["Content-Type"] = "application/connect+json"
+    with httpx.stream(**watch, content=struct.pack(">BI", 0, len(message)) + message):
+        assert sandbox.pause(request_timeout=170)
+    gateway.wait_for_metric("open_requests", 1)
+    gateway.wait_for_metric("waiting_jobs", 0)
+    assert sandbox.get_info().state == SandboxState.PAUSED
 
 
 def test_a_watcher_is_polled(e2b_gateway, new_sandbox):

@@ -263,7 +263,7 @@ void dispatcher_submit(struct dispatcher *dispatcher, const struct identity *ide
     if (limits_take(limits, identity, places, 1, &submission->place, &err) < 0 ||
         limits_take(limits, identity, room, bytes.len, &submission->bytes, &err) < 0) {
         submission_fail_with(submission, &err, (struct client_failure){0});
-    } else if (tenant->lacks_workers) {
+    } else if (tenant->lacks_workers && on_update) {
         submission->held = bytes;
         bytes = (struct buffer){0};
         DL_APPEND(tenant->held, submission);
@@ -280,14 +280,19 @@ void submission_abandon(struct submission **slot) {
         submission_end(*slot, NULL);
 }
 
+void dispatcher_cancel(struct dispatcher *dispatcher, const struct identity *identity, const char *id) {
+    scoped_json json_t *job = value_pack("{ssss}", "op", op_name(OP_CANCEL), "target", id);
+    dispatcher_submit(dispatcher, identity, NULL, job, ENCODING_JSON, NULL, NULL, NULL);
+}
+
 void submission_cancel(struct submission **slot) {
     if (!*slot)
         return;
     struct dispatcher *dispatcher = (*slot)->tenant->dispatcher;
     const struct identity *identity = (*slot)->identity;
-    scoped_json json_t *job = value_pack("{ssss}", "op", op_name(OP_CANCEL), "target", (*slot)->id);
+    scoped_text char *id = text_copy((*slot)->id);
     submission_abandon(slot);
-    dispatcher_submit(dispatcher, identity, NULL, job, ENCODING_JSON, NULL, NULL, NULL);
+    dispatcher_cancel(dispatcher, identity, id);
 }
 
 static void on_waiting(void *arg, const char *reason) {

@@ -50,9 +50,11 @@ int dispatcher_add_namespace(struct dispatcher *dispatcher, const char *namespac
                              struct error *err); /* Before its first job. */
 
 /* Checks the job, gives it an id if it has none, and sends it as that identity, which must outlive it. It changes the
- * job. *slot holds the submission until it ends. trace is a traceparent, or NULL. */
+ * job. *slot holds the submission until it ends. trace is a traceparent, or NULL. With no on_update, nobody could send
+ * the job again, so it goes to the queue even if no worker is alive. */
 void dispatcher_submit(struct dispatcher *dispatcher, const struct identity *identity, const char *trace, json_t *job,
                        enum encoding encoding, struct submission **slot, update_fn *on_update, void *arg);
+void dispatcher_cancel(struct dispatcher *dispatcher, const struct identity *identity, const char *id);
 /* Each takes the submission in the slot, if there is one, and ends it without an update. */
 void submission_abandon(struct submission **slot); /* A job that was sent still runs. */
 void submission_cancel(struct submission **slot);

@@ -13,6 +13,7 @@
 #define SPARE_FILES 256
 #define FILES_FOR_PORT 3 /* The connection to a worker, and the pair that libcurl opens to dial it. */
 #define DRAIN_TICK_MS 20
+#define DRAIN_CANCEL_MS 5000 /* For the cancels of a drain's end to reach the queue. */
 
 static const struct route routes[] = {
     {"POST", "/v1/jobs", route_submit, false},
@@ -177,7 +178,7 @@ static void on_request(void *arg, struct exchange *exchange) {
     }
     struct span parts[2];
     const struct route_table *e2b_routes = e2b_open(request);
-    bool has_token = e2b_is_for_sandbox(request); /* In place of a key. It may come under any host. */
+    bool has_token = e2b_is_for_sandbox(request); /* In place of a key. It has its own rules for Host and Origin. */
     if (!(has_token || check_origin(request)) || !find_route(request, e2b_routes ? e2b_routes : &own_routes, parts) ||
         !(has_token ? e2b_authenticate(request) : authenticate(request)) || !take_parts(request, parts))
         return;
@@ -320,6 +321,12 @@ const char *gateway_url(const struct gateway *gateway) {
 static void on_drain_tick(uv_timer_t *timer) {
     struct gateway *gateway = timer->data;
     mcp_abandon_disconnected(&gateway->mcp);
+    if (gateway->e2b_cells && !gateway->has_cancelled_cells && clock_steady_ms() >= gateway->drain_by_ms) {
+        gateway->has_cancelled_cells = true;
+        gateway->drain_by_ms = clock_steady_ms() + DRAIN_CANCEL_MS;
+    }
+    if (gateway->has_cancelled_cells)
+        e2b_abort_cells(gateway);
     if ((gateway->requests || gateway->dispatcher->submissions) && clock_steady_ms() < gateway->drain_by_ms)
         return;
     dispatcher_stop(gateway->dispatcher);

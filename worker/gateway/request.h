@@ -32,8 +32,10 @@ struct gateway {
     char *url;
     struct buffer description;
     size_t requests, e2b_searches;
+    struct execution *e2b_cells; /* Those that have no result yet. */
     uv_timer_t drain;
     int64_t drain_by_ms; /* 0 until it drains. */
+    bool has_cancelled_cells;
     struct route_counts counts[ROUTES_MAX];
     /* The latest tickets given out, for a caller who polls without one. A new one may push out any other. */
     struct kept_ticket {
@@ -128,6 +130,9 @@ bool e2b_is_for_sandbox(const struct request *request);
 bool e2b_authenticate(struct request *request); /* Such a request, which has a token. False if it has answered. */
 void e2b_note_end(struct request *request);     /* Of any request, before it lets go of its job. */
 void e2b_close(struct e2b_call *call);          /* Takes it, or NULL. */
+
+/* e2b/interpreter/execute.c. Fails the requests of e2b_cells, and cancels their jobs. */
+void e2b_abort_cells(struct gateway *gateway);
 
 /* run_code/route.c */
 request_fn route_run_code, code_run_close;

@@ -128,6 +128,17 @@ static json_t *decode_message(const struct request *request, const char *bytes, 
     return NULL;
 }
 
+bool e2b_hold(struct request *request, size_t bytes) {
+    struct holding *memory = &request->e2b->memory;
+    struct error err;
+    limits_give_back(memory);
+    if (!bytes || limits_take(&request->gateway->dispatcher->limits, request->identity, LIMIT_BODY_BYTES, bytes, memory,
+                              &err) == 0)
+        return true;
+    exchange_fail(request->exchange, 429, "TooManyRequests", "%s", err.message);
+    return false;
+}
+
 static void on_body(struct exchange *exchange, const char *bytes, size_t len, bool last) {
     struct request *request = exchange_data(exchange);
     struct error err;
@@ -136,6 +147,8 @@ static void on_body(struct exchange *exchange, const char *bytes, size_t len, bo
         exchange_fail(exchange, 400, "BadRequest", "the body: %s", message ? "it must be an object" : err.message);
         return;
     }
+    if (!e2b_hold(request, len))
+        return;
     request->kept = json_incref(message);
     request->on_body(request, message);
 }
@@ -225,8 +238,10 @@ static void on_update(void *arg, const struct job_update *update) {
     struct request *request = arg;
     struct e2b_call *call = request->e2b;
     const struct client_reply *reply = update->reply;
-    if (reply && !reply->is_result && call->on_event)
+    if (reply && !reply->is_result && call->on_event) {
+        call->failing_since_ms = 0;
         call->on_event(request, reply);
+    }
     if (request->submission || retry(request, update))
         return;
     bool is_first = !call->has_had_job, is_paused = reply && e2b_has_error(reply, "SessionSuspended");
@@ -243,12 +258,17 @@ static void on_update(void *arg, const struct job_update *update) {
         request->on_result(request, reply);
 }
 
+static void aim_at_sandbox(const struct e2b_call *call, json_t *job) {
+    json_object_update_missing_new(
+        job, value_pack("{sssbss}", "session", call->id, "continues", true, "if_suspended", "fail"));
+}
+
 void e2b_submit(struct request *request, json_t *job, result_fn *on_result) {
     struct e2b_call *call = request->e2b;
     char id[33];
     random_hex(id, sizeof id - 1);
-    json_object_update_missing_new(
-        job, value_pack("{sssssbss}", "id", id, "session", call->id, "continues", true, "if_suspended", "fail"));
+    json_object_update_missing_new(job, value_pack("{ss}", "id", id));
+    aim_at_sandbox(call, job);
     json_decref(call->job);
     call->job = job;
     call->failing_since_ms = 0;
@@ -257,7 +277,7 @@ void e2b_submit(struct request *request, json_t *job, result_fn *on_result) {
 }
 
 void e2b_send_and_forget(struct request *request, json_t *job) {
-    json_object_update_missing_new(job, value_pack("{ss}", "session", request->e2b->id));
+    aim_at_sandbox(request->e2b, job);
     dispatcher_submit(request->gateway->dispatcher, request->identity, request->trace, job, ENCODING_MSGPACK, NULL,
                       NULL, NULL);
     json_decref(job);
@@ -323,6 +343,7 @@ void e2b_close(struct e2b_call *call) {
     if (call->free_state)
         call->free_state(call->state);
     e2b_search_close(call->search);
+    limits_give_back(&call->memory);
     json_decref(call->job);
     json_decref(call->tag);
     free(call->user);

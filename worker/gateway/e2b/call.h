@@ -9,6 +9,7 @@
 
 #define E2B_DEFAULT_USER "user"
 #define E2B_MESSAGE_MAX_BYTES (8 * MIB)
+#define E2B_STREAM_PATIENCE_S 120 /* For how long a stream that has begun waits for a worker. */
 /* A session's labels are the sandbox's metadata, and these. */
 #define E2B_LABEL_PREFIX "sandfleet.e2b."
 #define E2B_LABEL_TEMPLATE E2B_LABEL_PREFIX "template"
@@ -32,6 +33,7 @@ struct e2b_call {
     int64_t patience_ms;   /* For how long a job is sent again, on request->timer, while the fleet is unavailable. */
 
     struct e2b_search *search; /* For the sandbox of a signed URL. */
+    struct holding memory;
     json_t *job, *tag;
     int64_t failing_since_ms;
     bool has_had_job; /* Only a request's first job may resume the sandbox. */
@@ -48,7 +50,9 @@ bool e2b_has_error(const struct client_reply *result, const char *name);
 
 /* 0 unless the header is a positive number of at most nine digits. */
 int64_t e2b_header_number(const struct request *request, const char *name);
-/* Reads the one message of a unary call or of a server's stream, and keeps it in request->kept. */
+/* Counts that much as what the request keeps of its body, in place of any earlier amount. False if it has answered. */
+bool e2b_hold(struct request *request, size_t bytes);
+/* Reads the one message of a unary call or of a server's stream, and keeps it, counted, in request->kept. */
 void e2b_read(struct request *request, e2b_json_fn *on_message);
 void e2b_answer(struct request *request, json_t *message); /* Takes it. Answers a unary call, or any other with 200. */
 /* Takes the message, and begins the stream if need be. `drained` is exchange_begin()'s. */
@@ -59,7 +63,8 @@ bool e2b_needs_stream(struct request *request); /* Answers and returns false if 
 /* Takes the job, and runs it in the sandbox, which must exist and be running, or else be one that resumes by itself.
  * on_result gets any other result, and may run before this returns. Every other outcome is answered. */
 void e2b_submit(struct request *request, json_t *job, result_fn *on_result);
-void e2b_send_and_forget(struct request *request, json_t *job); /* Takes it. Nothing waits for its result. */
+/* Takes the job. Nothing waits for its result, and it neither creates nor resumes the sandbox. */
+void e2b_send_and_forget(struct request *request, json_t *job);
 /* Looks the sandbox up in Redis, and answers if there is none. The session is in the form of view_session(). */
 void e2b_find(struct request *request, e2b_json_fn *on_session);
 bool e2b_is_owned(const struct identity *identity, const json_t *session); /* And not lost. */

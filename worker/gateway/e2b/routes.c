@@ -126,11 +126,16 @@ static bool is_open_to_all(const struct request *request) {
            (!request->gateway->keys->count || browser_is_under_ports_origin(request));
 }
 
+/* The traffic token is for a web app's visitors, so it runs no code. The SDKs send no other with calls on contexts. */
+static bool needs_access_token(const struct request *request) {
+    return request->e2b->port == E2B_ENVD_PORT || request->route->handle == e2b_route_execute;
+}
+
 static bool has_token(const struct request *request, const struct identity *owner) {
     const struct e2b_call *call = request->e2b;
     const char *access = exchange_header(request->exchange, "X-Access-Token");
     const char *traffic = exchange_header(request->exchange, "E2B-Traffic-Access-Token");
-    if (call->port == E2B_ENVD_PORT)
+    if (needs_access_token(request))
         return e2b_token_matches(access, E2B_ACCESS_TOKEN, owner, call->id);
     return e2b_token_matches(traffic, E2B_TRAFFIC_TOKEN, owner, call->id) ||
            (call->port == E2B_INTERPRETER_PORT ? e2b_token_matches(access, E2B_ACCESS_TOKEN, owner, call->id)
@@ -164,6 +169,21 @@ static bool is_from_other_origin(const struct request *request) {
     return origin && !(scheme && host && strcasecmp(scheme + 3, host) == 0);
 }
 
+static bool is_under_localhost(const char *host) {
+    static const char suffix[] = ".localhost";
+    size_t len = strcspn(host, ":"), suffix_len = sizeof suffix - 1;
+    return len > suffix_len && strncasecmp(host + len - suffix_len, suffix, suffix_len) == 0;
+}
+
+/* Without keys, the tokens follow from the id. So under a name that a stranger may control or reach, only what needs no
+ * token is served. */
+static bool is_at_allowed_host(const struct request *request) {
+    const char *host = exchange_header(request->exchange, "Host");
+    return request->gateway->keys->count || !host || authority_is_loopback(host) || is_under_localhost(host) ||
+           (request->route == port_routes && e2b_id_is_public(request->e2b->id) &&
+            browser_is_under_ports_origin(request));
+}
+
 bool e2b_authenticate(struct request *request) {
     struct exchange *exchange = request->exchange;
     const struct e2b_call *call = request->e2b;
@@ -173,13 +193,16 @@ bool e2b_authenticate(struct request *request) {
     const char *type = exchange_header(exchange, "Content-Type");
     if (call->port < 0) {
         exchange_fail(exchange, 400, "BadRequest", "E2b-Sandbox-Port: must be a number from 1 to 65535");
+    } else if (!is_at_allowed_host(request)) {
+        exchange_fail(exchange, 403, "Forbidden",
+                      "without API keys, Host must be localhost, a name under it, or its address");
     } else if (is_from_other_origin(request)) {
         exchange_fail(exchange, 403, "Forbidden", "requests from that Origin are not allowed");
     } else if (e2b_is_signed(request)) { /* Until its route has checked that, it counts as nobody's. */
         return take_user(request);
     } else if (!owner || !has_token(request, owner)) {
         exchange_fail(exchange, is_envd ? 401 : 403, "Unauthorized", "this needs the sandbox's %s",
-                      is_envd ? "X-Access-Token" : "E2B-Traffic-Access-Token");
+                      needs_access_token(request) ? "X-Access-Token" : "E2B-Traffic-Access-Token");
     } else if (call->protocol == E2B_UNARY && !(type && text_after(type, JSON_TYPE))) {
         exchange_fail(exchange, 415, "BadRequest", "Content-Type: must be " JSON_TYPE " or " CONNECT_STREAM_TYPE);
     } else {

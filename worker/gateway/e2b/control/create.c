@@ -47,6 +47,10 @@ static int check_offered(const json_t *body, struct error *err) {
     for (size_t i = 0; i < COUNT_OF(of_network); i++)
         if (is_stated(value_get(value_get(body, "network"), of_network[i])))
             return error_set(err, ERROR_INVALID, "sandfleet does not offer network.%s", of_network[i]);
+    if (json_is_false(value_get(value_get(body, "network"), "exposeLocalhostPorts")))
+        return error_set(err, ERROR_INVALID, "sandfleet does not offer network.exposeLocalhostPorts=false");
+    if (json_is_false(value_get(body, "autoPauseMemory")))
+        return error_set(err, ERROR_INVALID, "sandfleet does not offer a pause without memory (autoPauseMemory=false)");
     return 0;
 }
 

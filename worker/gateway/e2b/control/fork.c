@@ -1,4 +1,5 @@
-/* Forks a sandbox: one job copies its session, and then one for each copy starts it with a deadline of its own. */
+/* Forks a sandbox: one job copies its session, and then one for each copy starts it with a deadline of its own.
+ * A copy whose id the caller does not get is closed, since it may have no deadline. */
 #include <string.h>
 
 #include "common/base/clock.h"
@@ -12,6 +13,7 @@ struct forking {
     const char *on_deadline;
     double timeout_s;
     size_t count, pending;
+    bool is_forked;
     struct copy {
         struct request *request;
         char id[E2B_ID_SIZE];
@@ -28,6 +30,57 @@ static void free_forking(void *state) {
     }
     free(forking->template);
     free(forking);
+}
+
+static void close_copy(struct dispatcher *dispatcher, const struct identity *identity, const char *id) {
+    scoped_json json_t *job = value_pack("{ssss}", "op", "close", "session", id);
+    dispatcher_submit(dispatcher, identity, NULL, job, ENCODING_MSGPACK, NULL, NULL, NULL);
+}
+
+/* A `fork` job whose request has ended. */
+struct abandoned {
+    struct dispatcher *dispatcher;
+    const struct identity *identity;
+    json_t *job;
+};
+
+static void close_copies(const struct abandoned *fork) {
+    size_t i;
+    json_t *name;
+    json_array_foreach (value_get(fork->job, "into"), i, name)
+        close_copy(fork->dispatcher, fork->identity, json_string_value(name));
+}
+
+static void on_abandoned_update(void *arg, const struct job_update *update) {
+    struct abandoned *fork = arg;
+    if (update->error)
+        dispatcher_cancel(fork->dispatcher, fork->identity, value_get_text(fork->job, "id"));
+    else if (!update->reply || !update->reply->is_result)
+        return;
+    if (update->error || value_has_text(update->reply->body, "status", "ok"))
+        close_copies(fork);
+    json_decref(fork->job);
+    free(fork);
+}
+
+/* The copies cannot be closed before they exist. The same job again takes no effect, and tells when that is. */
+static void undo(struct request *request) {
+    const struct forking *forking = request->e2b->state;
+    struct abandoned fork = {request->gateway->dispatcher, request->identity, request->e2b->job};
+    if (forking->is_forked) {
+        close_copies(&fork);
+        return;
+    }
+    struct abandoned *kept = memory_zeroed(sizeof *kept);
+    *kept = fork;
+    scoped_json json_t *job = must(json_deep_copy(json_incref(kept->job)));
+    dispatcher_submit(fork.dispatcher, fork.identity, request->trace, job, ENCODING_MSGPACK, NULL, on_abandoned_update,
+                      kept);
+}
+
+static void on_paused(struct request *request) {
+    request->e2b->on_ended = NULL;
+    e2b_fail_paused(request);
 }
 
 static json_t *failure(int status, const char *message) {
@@ -51,8 +104,11 @@ static void on_opened(void *arg, const struct job_update *update) {
     if (copy->submission)
         return;
     copy->outcome = outcome_of(copy, update);
+    if (value_get(copy->outcome, "error"))
+        close_copy(copy->request->gateway->dispatcher, copy->request->identity, copy->id);
     if (--forking->pending)
         return;
+    copy->request->e2b->on_ended = NULL;
     scoped_json json_t *outcomes = must(json_array());
     for (size_t i = 0; i < forking->count; i++)
         json_array_append(outcomes, forking->copies[i].outcome);
@@ -61,8 +117,11 @@ static void on_opened(void *arg, const struct job_update *update) {
 
 static void on_forked(struct request *request, const struct client_reply *result) {
     struct forking *forking = request->e2b->state;
-    if (e2b_refuse_failure(request, result))
+    if (e2b_refuse_failure(request, result)) {
+        request->e2b->on_ended = NULL;
         return;
+    }
+    forking->is_forked = true;
     forking->pending = forking->count;
     for (struct copy *copy = forking->copies; copy < forking->copies + forking->count; copy++) {
         scoped_json json_t *job = value_pack("{sssssbsfss}", "op", "open", "session", copy->id, "continues", true,
@@ -83,7 +142,8 @@ static void copy_session(struct request *request, json_t *session) {
     }
     struct forking *forking = request->e2b->state = memory_zeroed(sizeof *forking);
     request->e2b->free_state = free_forking;
-    request->e2b->on_paused = e2b_fail_paused;
+    request->e2b->on_paused = on_paused;
+    request->e2b->on_ended = undo;
     forking->template = text_copy(e2b_template_of(session));
     forking->on_deadline = value_has_text(session, "on_deadline", "suspend") ? "suspend" : "close";
     forking->timeout_s = timeout_s;

@@ -74,7 +74,17 @@ void e2b_fail_paused(struct request *request) {
     exchange_fail(request->exchange, 409, "Conflict", "the sandbox is paused");
 }
 
+/* A checkpoint always brings back the interpreters' variables, and a snapshot all of the memory. */
+static bool refuse_without_memory(struct request *request, const char *action) {
+    bool is_refused = json_is_false(value_get(request->kept, "memory"));
+    if (is_refused)
+        exchange_fail(request->exchange, 501, "NotOffered", "sandfleet does not offer %s without memory", action);
+    return is_refused;
+}
+
 static void suspend(struct request *request, json_t *session) {
+    if (refuse_without_memory(request, "a pause"))
+        return;
     request->e2b->on_paused = e2b_fail_paused;
     e2b_submit(request, value_pack("{ss}", "op", "suspend"), on_done);
 }
@@ -91,6 +101,8 @@ static void on_connected(struct request *request, const struct client_reply *res
 }
 
 static void resume(struct request *request) {
+    if (refuse_without_memory(request, "a resume"))
+        return;
     json_t *job = deadline_job("open", json_number_value(value_get(request->e2b->job, "deadline_s")), true);
     json_object_set_new(job, "if_suspended", json_string("restore"));
     e2b_submit(request, job, on_connected);
@@ -114,10 +126,9 @@ void e2b_route_connect(struct request *request) {
 /* `close` waits its turn. A deadline that has passed stops the cells that it would wait for. */
 static void close_session(struct request *request, json_t *session) {
     if (value_has_text(session, "state", "busy")) {
-        scoped_json json_t *job = deadline_job("update", AT_ONCE_S, false);
-        json_object_update_new(job, value_pack("{ssss}", "session", request->e2b->id, "on_deadline", "close"));
-        dispatcher_submit(request->gateway->dispatcher, request->identity, request->trace, job, ENCODING_MSGPACK, NULL,
-                          NULL, NULL);
+        json_t *job = deadline_job("update", AT_ONCE_S, false);
+        json_object_set_new(job, "on_deadline", json_string("close"));
+        e2b_send_and_forget(request, job);
     }
     e2b_submit(request, value_pack("{sssbss}", "op", "close", "continues", false, "if_suspended", "restore"), on_done);
 }

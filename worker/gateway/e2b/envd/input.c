@@ -27,6 +27,22 @@ static void free_writer(void *state) {
     free(writer);
 }
 
+/* False if it has answered. */
+static bool count_buffers(struct request *request) {
+    const struct writer *writer = request->e2b->state;
+    return e2b_hold(request, writer->frames.len + writer->bytes.len);
+}
+
+/* Unlike buffer_consume(), it gives back the room, which is no longer counted. */
+static void drop_frames(struct writer *writer, size_t len) {
+    if (!len)
+        return;
+    struct buffer rest = {0};
+    buffer_append(&rest, writer->frames.data + len, writer->frames.len - len);
+    buffer_free(&writer->frames);
+    writer->frames = rest;
+}
+
 static void advance(struct request *request);
 
 static void on_retry_due(uv_timer_t *timer) {
@@ -71,14 +87,14 @@ static bool take_frames(struct request *request) {
         scoped_json json_t *message = frame.message;
         taken += frame.len;
         if (!writer->selected) {
-            buffer_consume(&writer->frames, taken);
+            drop_frames(writer, taken);
             e2b_select(request, value_get(message, "start"), on_selected);
             return false;
         }
         if (!add_input(request, value_get(message, "data")))
             return false;
     }
-    buffer_consume(&writer->frames, taken);
+    drop_frames(writer, taken);
     if (found < 0)
         exchange_fail(request->exchange, 400, "BadRequest", "the body: %s", err.message);
     return found == 0;
@@ -92,6 +108,8 @@ static void advance(struct request *request) {
         if (writer->frames.len && !take_frames(request))
             return;
     }
+    if (!count_buffers(request))
+        return;
     writer->writing = MIN(writer->bytes.len - writer->written, WRITE_MAX_BYTES);
     if (writer->writing) {
         json_t *job = e2b_job_without_output(writer->selected);
@@ -117,6 +135,8 @@ static struct writer *open_writer(struct request *request) {
 
 static void send_input(struct request *request, json_t *message) {
     open_writer(request)->has_arrived = true;
+    json_decref(request->kept); /* Only its bytes are needed after this call. */
+    request->kept = NULL;
     if (add_input(request, message))
         e2b_select(request, message, on_selected);
 }
@@ -130,7 +150,8 @@ static void on_piece(struct exchange *exchange, const char *bytes, size_t len, b
     struct writer *writer = request->e2b->state;
     buffer_append(&writer->frames, bytes, len);
     writer->has_arrived = last;
-    advance(request);
+    if (count_buffers(request))
+        advance(request);
 }
 
 void e2b_route_stream_input(struct request *request) {

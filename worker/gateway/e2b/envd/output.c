@@ -9,8 +9,8 @@
 #include "worker/gateway/e2b/routes.h"
 
 #define WAIT_MAX_S 20 /* A read whose client has left holds one of the sandbox's places for this long. */
-#define PATIENCE_MS 120000
-#define HOLD_OUTPUT_S 60 /* Longer than another worker takes to find the sandbox. */
+/* Longer than a stream goes without a read: the last one's wait, the gateway's --wait, and then its patience. */
+#define HOLD_OUTPUT_S (WAIT_MAX_S + 40 + E2B_STREAM_PATIENCE_S)
 #define LABEL_MAX_BYTES 4096
 
 struct follower {
@@ -59,7 +59,7 @@ static void begin(struct request *request, const json_t *value) {
     struct follower *follower = request->e2b->state;
     json_decref(follower->selected);
     follower->selected = value_pack("{sO*sO*}", "process", value_get(value, "process"), "pid", value_get(value, "pid"));
-    request->e2b->patience_ms = PATIENCE_MS;
+    request->e2b->patience_ms = (int64_t)E2B_STREAM_PATIENCE_S * 1000;
     send_event(request, "start", value_pack("{sO*}", "pid", value_get(value, "pid")));
 }
 

@@ -8,7 +8,6 @@
 
 #define NAME_PREFIX "e2b-watch-"
 #define WAIT_S 20
-#define PATIENCE_MS 120000
 #define POLL_MAX_EVENTS 10000 /* Then the rest wait for the next poll. */
 
 struct watcher {
@@ -135,7 +134,7 @@ static void on_stream_started(struct request *request, const struct client_reply
         request->e2b->on_ended = NULL;
         return;
     }
-    request->e2b->patience_ms = PATIENCE_MS;
+    request->e2b->patience_ms = (int64_t)E2B_STREAM_PATIENCE_S * 1000;
     e2b_stream_send(request, value_pack("{s{}}", "start"), on_drained);
     read_on(request, WAIT_S, on_streamed);
 }
@@ -191,18 +190,32 @@ static bool open_named_watcher(struct request *request, const json_t *message) {
     return request->e2b->state;
 }
 
+static void answer_poll(struct request *request) {
+    const struct watcher *watcher = request->e2b->state;
+    exchange_set_error_writer(request->exchange, e2b_write_error);
+    if (watcher->has_missed)
+        fail_for_missed_events(request);
+    else
+        e2b_answer(request, value_pack("{sO}", "events", watcher->events));
+}
+
+/* The sandbox may already count the gathered events as had. If the failure lasts, the next poll reports it. */
+static void answer_despite_failure(struct exchange *exchange, int status, const char *name, const char *message) {
+    answer_poll(exchange_data(exchange));
+}
+
 /* A read from an offset is what tells the sandbox that all before it has been had. So a poll ends with a read whose
  * events it leaves out. */
 static void on_polled(struct request *request, const struct client_reply *result) {
     struct watcher *watcher = request->e2b->state;
     if (e2b_refuse_failure(request, result))
         return;
-    if (watcher->has_missed) {
-        fail_for_missed_events(request);
-    } else if (!value_get_int(result->body, "stdout_bytes", 0) || json_array_size(watcher->events) >= POLL_MAX_EVENTS) {
-        e2b_answer(request, value_pack("{sO}", "events", watcher->events));
+    if (watcher->has_missed || !value_get_int(result->body, "stdout_bytes", 0) ||
+        json_array_size(watcher->events) >= POLL_MAX_EVENTS) {
+        answer_poll(request);
     } else {
         watcher->has_missed = !take_events(watcher, result->body);
+        exchange_set_error_writer(request->exchange, answer_despite_failure);
         read_on(request, 0, on_polled);
     }
 }

@@ -2,6 +2,7 @@
  * as its events come. Events may be missing, so what they left out is taken from the result. */
 #include <string.h>
 #include <sys/param.h>
+#include <utlist.h>
 
 #include "common/base/text.h"
 #include "worker/gateway/e2b/interpreter/lines.h"
@@ -16,6 +17,8 @@
 enum stage { STAGE_STDOUT, STAGE_STDERR, STAGE_VALUE, STAGE_DISPLAYS, STAGE_MAIN, STAGE_ERROR, STAGE_END };
 
 struct execution {
+    struct request *request;
+    struct execution *prev, *next; /* In the gateway's e2b_cells, while its job may still run. */
     int64_t seq;
     bool has_gap;   /* An event was missed or left out, so no later one is passed on. */
     size_t sent[2]; /* Of each stream, in bytes of valid text. */
@@ -33,6 +36,15 @@ static void free_execution(void *state) {
     json_decref(execution->result);
     json_decref(execution->main);
     free(execution);
+}
+
+/* Whether it was listed. */
+static bool unlist(struct execution *execution) {
+    if (!execution->prev)
+        return false;
+    DL_DELETE(execution->request->gateway->e2b_cells, execution);
+    execution->prev = NULL;
+    return true;
 }
 
 static void advance(struct request *request);
@@ -83,6 +95,8 @@ static void write_error(struct exchange *exchange, int status, const char *name,
 static void on_event(struct request *request, const struct client_reply *event) {
     struct execution *execution = request->e2b->state;
     int64_t seq = value_get_int(event->body, "seq", 0);
+    if (seq) /* The cell has started. Until then, a fleet with no worker fails it at once. */
+        request->e2b->patience_ms = (int64_t)E2B_STREAM_PATIENCE_S * 1000;
     if (seq && seq <= execution->seq)
         return;
     const json_t *text = value_get(event->body, "text");
@@ -257,6 +271,7 @@ static double stated_cap_s(const json_t *result) {
 
 static void on_result(struct request *request, const struct client_reply *result) {
     struct execution *execution = request->e2b->state;
+    unlist(execution);
     double cap_s = stated_cap_s(result->body);
     if (cap_s > 0 && cap_s < json_number_value(value_get(request->e2b->job, "timeout_s"))) {
         submit(request, cap_s);
@@ -282,16 +297,33 @@ static void submit(struct request *request, double timeout_s) {
     const json_t *body = request->kept;
     json_t *context = value_get(body, "context_id");
     const char *language = context ? NULL : e2b_language_of(request, body);
-    if (context || language)
-        e2b_submit(request,
-                   value_pack("{sO*sosO*sbs[]sf}", "code", value_get(body, "code"), "interpreter",
-                              context ? json_incref(context) : json_string(language), "env",
-                              value_get(body, "env_vars"), "stream", true, "collect", "timeout_s", timeout_s),
-                   on_result);
+    if (!context && !language)
+        return;
+    struct execution *execution = request->e2b->state;
+    DL_APPEND(request->gateway->e2b_cells, execution);
+    e2b_submit(request,
+               value_pack("{sO*sosO*sbs[]sf}", "code", value_get(body, "code"), "interpreter",
+                          context ? json_incref(context) : json_string(language), "env", value_get(body, "env_vars"),
+                          "stream", true, "collect", "timeout_s", timeout_s),
+               on_result);
 }
 
+/* By its id, since a job that was sent runs on after its submission has failed. */
 static void cancel(struct request *request) {
-    submission_cancel(&request->submission);
+    if (!unlist(request->e2b->state))
+        return;
+    uv_timer_stop(&request->timer);
+    submission_abandon(&request->submission);
+    dispatcher_cancel(request->gateway->dispatcher, request->identity, value_get_text(request->e2b->job, "id"));
+}
+
+void e2b_abort_cells(struct gateway *gateway) {
+    struct execution *execution, *next;
+    DL_FOREACH_SAFE (gateway->e2b_cells, execution, next) {
+        cancel(execution->request);
+        exchange_fail(execution->request->exchange, 503, "QueueUnavailable",
+                      "the gateway is stopping, so it has cancelled the cell");
+    }
 }
 
 static void execute(struct request *request, json_t *body) {
@@ -299,7 +331,8 @@ static void execute(struct request *request, json_t *body) {
         exchange_fail(request->exchange, 400, "BadRequest", "give only one of context_id and language");
         return;
     }
-    request->e2b->state = memory_zeroed(sizeof(struct execution));
+    struct execution *execution = request->e2b->state = memory_zeroed(sizeof *execution);
+    execution->request = request;
     request->e2b->free_state = free_execution;
     request->e2b->on_event = on_event;
     request->e2b->on_ended = cancel;
