@@ -156,7 +156,8 @@ static int run_one(struct settings *settings, const struct text_list *arguments,
         return -1;
     session_flags_allow_hosts(&flags.place, settings);
     const char *language = value_get_text(job, "language");
-    struct run run = {.id = value_get_text(job, "id"), .output = {loop, settings, flags.event || flags.handler}};
+    struct run run = {.id = value_get_text(job, "id"),
+                      .output = {.loop = loop, .settings = settings, .invoked = flags.event || flags.handler}};
     run.output.value_on_stdout =
         run.output.invoked || run_job_is_inline(&flags, file) || (language && strcasecmp(language, "r") == 0);
     int status = call(&run, settings, job, err);
