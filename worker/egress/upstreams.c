@@ -1,13 +1,13 @@
 #include "worker/egress/upstreams.h"
 
 #include <curl/curl.h>
-#include <fcntl.h>
 #include <openssl/x509_vfy.h>
+#include <unistd.h>
 
 #include "common/base/memory.h"
 #include "common/base/text.h"
+#include "common/base/text_file.h"
 #include "common/net/http_headers.h"
-#include "worker/offload/files.h"
 
 /* A new string, or NULL if the URL lacks that part. */
 static char *part_of(CURLU *url, CURLUPart part) {
@@ -105,16 +105,6 @@ int upstreams_parse(struct upstreams *all, const char *json, size_t len, struct 
     return 0;
 }
 
-static int read_file(const char *path, struct buffer *text, struct error *err) {
-    scoped_fd int fd = open(path, O_RDONLY | O_CLOEXEC);
-    if (fd < 0)
-        return error_errno(err, "open %s", path);
-    if (files_read(fd, 0, UPSTREAMS_MAX_BYTES + 1, text, err) < 0)
-        return -1;
-    return text->len > UPSTREAMS_MAX_BYTES ? error_set(err, ERROR_INVALID, "it is over %d bytes", UPSTREAMS_MAX_BYTES)
-                                           : 0;
-}
-
 static int load_authorities(struct upstream *upstream, struct error *err) {
     const char *usual = getenv("SSL_CERT_FILE");
     if (!upstream->ca_file && usual && *usual)
@@ -131,7 +121,7 @@ static int load_authorities(struct upstream *upstream, struct error *err) {
 int upstreams_read(struct upstreams *all, const char *path, struct error *err) {
     scoped_buffer struct buffer text = {0};
     *all = (struct upstreams){0};
-    bool valid = !path || (read_file(path, &text, err) == 0 &&
+    bool valid = !path || (text_file_read(path, UPSTREAMS_MAX_BYTES, &text, err) == 0 &&
                            upstreams_parse(all, text.len ? text.data : "", text.len, err) == 0);
     for (size_t i = 0; valid && i < all->count; i++)
         valid = load_authorities(&all->items[i], err) == 0;

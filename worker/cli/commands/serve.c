@@ -4,11 +4,11 @@
 
 #include "common/base/log.h"
 #include "common/base/memory.h"
+#include "common/base/text_file.h"
 #include "worker/cli/caller.h"
 #include "worker/cli/command.h"
 #include "worker/cli/embedded.h"
 #include "worker/cli/embedded/admission.h"
-#include "worker/cli/text_file.h"
 #include "worker/gateway/gateway.h"
 
 #define KEYS_FILE_MAX_BYTES MIB

@@ -4,8 +4,8 @@
 
 #include "common/base/memory.h"
 #include "common/base/random.h"
+#include "common/base/text_file.h"
 #include "common/wire/job.h"
-#include "worker/cli/text_file.h"
 
 static const char *inline_code(const struct run_flags *flags, const char *file) {
     const char *variable = getenv("PYTHON_CODE");

@@ -4,11 +4,11 @@
 #include <string.h>
 
 #include "common/base/memory.h"
+#include "common/base/text_file.h"
 #include "worker/cli/caller.h"
 #include "worker/cli/command.h"
 #include "worker/cli/commands/submit/job_file.h"
 #include "worker/cli/reorder.h"
-#include "worker/cli/text_file.h"
 
 #define STEPS_PER_TURN 256
 #define WRITE_BYTES (64 * KIB)

@@ -1,4 +1,4 @@
-#include "worker/cli/text_file.h"
+#include "common/base/text_file.h"
 
 #include <errno.h>
 #include <fcntl.h>
