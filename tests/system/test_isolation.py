@@ -204,9 +204,10 @@ def test_timeouts_commands_and_crashes_are_the_same_behind_each_wall(session):
 def test_memory_is_limited(rig, new_session):
     session = new_session(sandbox={"memory_mb": 100})
     session.ok("held = b'x' * (50 << 20)")
-    assert session.run("more = b'x' * (100 << 20)")["status"] == "out_of_memory"
+    hold = "; import time; time.sleep(100)"  # On gVisor the guest measures, and can miss a brief peak.
+    assert session.run("more = b'x' * (100 << 20)" + hold)["status"] == "out_of_memory"
     session.ok(op="reset")
-    command = session.job(op="command", argv=["python3", "-c", "b'x' * (150 << 20)"])
+    command = session.job(op="command", argv=["python3", "-c", "held = b'x' * (150 << 20)" + hold])
     if rig.has_cgroups:
         assert command["status"] == "out_of_memory"
         assert session.run("import os\nos.kill(os.getpid(), 9)")["status"] == "error"
