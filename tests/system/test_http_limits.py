@@ -264,22 +264,22 @@ def test_a_drain_finishes_what_it_can_and_names_the_rest(served):
 
 
 def split_by_op(job):
-    """Rewrites the job's schema as one choice for each op. With all of its conditions, schemathesis gives up."""
+    """The job's schema as one whole choice for each op. With all of its conditions, schemathesis gives up."""
 
     def for_op(rule, op):
         if set(rule.get("if", {}).get("properties", {})) != {"op"}:
             return {}  # It then makes some jobs that are rejected, which schemathesis.toml allows.
         return rule.get("then" if op in rule["if"]["properties"]["op"]["enum"] else "else", {})
 
-    rules = job.pop("allOf")
-    job["anyOf"] = [
-        {
-            "properties": {"op": {"const": op}},
-            "required": ["op"] if op else [],
-            "allOf": [for_op(it, op) for it in rules],
-        }
-        for op in job["properties"]["op"]["enum"]
-    ]
+    def choice(op):
+        properties, required = job["properties"] | {"op": {"const": op}}, {*job.get("required", []), *["op"] * bool(op)}
+        for rule in (for_op(it, op) for it in job["allOf"]):
+            required.update(rule.get("required", []))
+            for name, limit in rule.get("properties", {}).items():
+                properties[name] = limit if limit == {"type": "null"} else {"allOf": [properties[name], limit]}
+        return {"type": "object", "additionalProperties": False, "properties": properties, "required": sorted(required)}
+
+    return {"anyOf": [choice(op) for op in job["properties"]["op"]["enum"]]}
 
 
 @pytest.mark.timeout(900)
@@ -290,11 +290,11 @@ def test_schemathesis_finds_nothing(new_fleet, tmp_path):
     with gateway.http() as http:
         description = http.get("/openapi.json").json()
     job = description["components"]["schemas"]["Job"]
-    split_by_op(job)
+    description["components"]["schemas"]["JobByOp"] = split_by_op(job)
     if os.environ.get("SFTEST_LENGTHY") != "1":  # It would spend most of its time on a body of 266 MB, to get a 413.
         del job["$defs"]["argument"]["maxLength"]
     job["$defs"]["sandbox"]["properties"]["cpus"]["minimum"] = 0.5  # With less, searching a workdir of / takes minutes.
-    (tmp_path / "openapi.json").write_text(json.dumps(description))
+    (tmp_path / "openapi.json").write_text(json.dumps(description).replace('/schemas/Job"', '/schemas/JobByOp"'))
     argv = [Path(sys.executable).with_name("schemathesis"), "--config-file", ROOT / "tests/system/schemathesis.toml"]
     argv += ["run", "openapi.json", "--url", gateway.url, "-H", f"Authorization: Bearer {key_of('alice')}"]
     done = subprocess.run(argv, cwd=tmp_path, capture_output=True, text=True, check=False)
