@@ -98,7 +98,7 @@ def test_curl_git_pip_and_python_reach_the_allowed_hosts(network, session, clien
 
 
 @as_both_users
-def test_nothing_else_is_reached(network, session, client, writable):
+def test_nothing_else_is_reached(network, session, client, backend, writable):
     site, decoy = network.site, network.decoy
     network.open(session, [network.plain, network.secure, f"*.site.test:{site.port}"], writable=writable)
     network.resolver.asked.clear()
@@ -119,7 +119,8 @@ def test_nothing_else_is_reached(network, session, client, writable):
 
     direct = f"[socket.socket().connect_ex((ip, {decoy.port})) > 0 for ip in {[SITE_IP, DECOY_IP]}]"
     assert value(session, direct) == [True, True]
-    assert value(session, "[name for _, name in socket.if_nameindex() if name.startswith(('eth', 'en'))]") == []
+    interfaces = value(session, "[name for _, name in socket.if_nameindex() if name.startswith(('eth', 'en'))]")
+    assert interfaces == (["eth0"] if backend == "kubernetes" else [])  # A NetworkPolicy closes a pod's.
     moved = raw(f"HTTP/1.1 302 Found\r\nLocation: http://decoy.test:{site.port}/\r\nContent-Length: 0\r\n\r\n")
     result = bash(session, f"curl -sL 'http://{network.plain}{moved}'")
     assert "is refused" in result["stdout"] and result["refused_hosts"] == [f"decoy.test:{site.port}"]
