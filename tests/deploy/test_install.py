@@ -49,7 +49,7 @@ def test_completion_knows_commands_flags_and_choices(prefix, flags):
     assert complete("") == {*flags, "--help", "--version"}
     for command, expected in flags.items():
         assert complete(command, "--") == expected
-    backends = {"docker", "bwrap", "e2b", "kubernetes"}
+    backends = {"docker", "bwrap", "e2b", "gvisor", "kubernetes"}
     assert complete("worker", "--backend", "") == complete("worker", "--backend", "=") == backends
     assert complete("worker", "--log-level", "=", "w") == {"warn"}
     assert complete("run", "scr") == complete("nonsense", "--b") == set()
