@@ -16,6 +16,7 @@
 #include "worker/sandbox/backend.h"
 #include "worker/sandbox/local/cgroup.h"
 #include "worker/sandbox/local/small_file.h"
+#include "worker/sandbox/out_of_memory.h"
 
 #define LABELS_FORMAT "1 %s %s"
 #define DEATH_TIMEOUT_MS 20000
@@ -127,7 +128,8 @@ void run_folder_note_oom_kills(const char *folder) {
         small_file_write(folder, "oom_kills", "%lld\n", (long long)kills);
 }
 
-bool run_folder_has_new_oom_kills(const char *folder) {
+/* Since the last note. */
+static bool has_new_oom_kills(const char *folder) {
     scoped_text char *noted = small_file_read(folder, "oom_kills");
     return count_oom_kills(folder) > (noted ? strtoll(noted, NULL, 10) : 0);
 }
@@ -188,4 +190,11 @@ void run_dir_list(const char *run_dir, const char *fleet, const char *namespace,
         else if (labels && strncmp(labels, "1 ", 2) == 0)
             clear_if_stale(folder);
     }
+}
+
+void run_folder_explain_end(const char *folder, struct error *err) {
+    int fd = run_folder_dial(folder, err);
+    close_fd(&fd);
+    if (err->kind == ERROR_GONE && has_new_oom_kills(folder))
+        sandbox_set_out_of_memory(err);
 }

@@ -33,6 +33,7 @@ int run_folder_set_pid(const char *folder, pid_t pid, struct error *err);
 int run_folder_dial(const char *folder, struct error *err);
 /* Records in `oom_kills` how many processes the memory limit has killed so far, for whichever worker asks later. */
 void run_folder_note_oom_kills(const char *folder);
-bool run_folder_has_new_oom_kills(const char *folder); /* Since the last note. */
 /* Kills the sandbox, waits for its end, and removes its cgroup and folder. Succeeds if there is none. */
 int run_folder_destroy(const char *folder, struct error *err);
+/* For a stream that has broken with err. Replaces that if the guest cannot be dialled, or was killed for memory. */
+void run_folder_explain_end(const char *folder, struct error *err);

@@ -7,7 +7,6 @@
 #include "common/base/memory.h"
 #include "common/base/random.h"
 #include "worker/sandbox/gvisor/inbox.h"
-#include "worker/sandbox/out_of_memory.h"
 #include "worker/sandbox/run_dir.h"
 
 #define TOKEN_DIGITS 32
@@ -57,10 +56,7 @@ static void ask_and_end(void *arg, const struct error *closing) {
     struct inbox_stream *stream = arg;
     struct error err = stream->cause;
     stream->wait = NULL;
-    int fd = run_folder_dial(stream->folder, &err);
-    close_fd(&fd);
-    if (err.kind == ERROR_GONE && run_folder_has_new_oom_kills(stream->folder))
-        sandbox_set_out_of_memory(&err);
+    run_folder_explain_end(stream->folder, &err);
     stream->hooks->ended(stream->arg, &err);
 }
 

@@ -2,7 +2,6 @@
 
 #include "common/base/memory.h"
 #include "common/net/duplex.h"
-#include "worker/sandbox/out_of_memory.h"
 #include "worker/sandbox/run_dir.h"
 
 /* A dying guest's connection may close a moment before its listening socket does. */
@@ -28,10 +27,7 @@ static void ask_and_end(void *arg, const struct error *closing) {
     struct local_stream *stream = arg;
     struct error err = stream->cause;
     stream->wait = NULL;
-    int fd = run_folder_dial(stream->folder, &err);
-    close_fd(&fd);
-    if (err.kind == ERROR_GONE && run_folder_has_new_oom_kills(stream->folder))
-        sandbox_set_out_of_memory(&err);
+    run_folder_explain_end(stream->folder, &err);
     stream->hooks->ended(stream->arg, &err);
 }
 
