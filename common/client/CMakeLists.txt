@@ -1,4 +1,4 @@
-sandfleet_library(client SOURCES client.c envelope.c inbox.c letters.c sessions.c LINKS net wire)
+sandfleet_library(client SOURCES client.c envelope.c inbox.c letters.c sessions.c silence.c LINKS net wire)
 
 # libsandfleet.so exports only what sandfleet.h declares.
 add_library(libsandfleet SHARED sandfleet.c)

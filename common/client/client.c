@@ -5,83 +5,25 @@
 #include <stdio.h>
 #include <string.h>
 #include <sys/param.h>
-#include <uthash.h>
 #include <utlist.h>
 
 #include "common/base/clock.h"
 #include "common/base/memory.h"
 #include "common/base/random.h"
-#include "common/client/envelope.h"
-#include "common/client/inbox.h"
-#include "common/client/sessions.h"
+#include "common/client/internal.h"
 #include "common/net/kafka_log.h"
-#include "common/net/producer.h"
-#include "common/wire/trace.h"
 
 #define CALL_HEADER "sandfleet-call"
 #define JOB_HEADER "sandfleet-job"
 #define TICK_MS 250
-#define PROBE_AFTER_MS 5000   /* Of silence, before asking whether any worker is alive. */
-#define NOTICE_AFTER_MS 3000  /* Of waiting for a topic, or for the answer to a probe. */
 #define CONNECT_WAIT_MS 10000 /* Brokers that have never answered are more likely misspelt than restarting. */
 #define OWN_TOPIC_WAIT_MS 5000
-#define FAILOVER_WAITS 4 /* After a broker's death, workers can need over 20 s to get their partitions back. */
-#define TOKEN_DIGITS 16
 #define CALL_TEXT_SIZE (TOKEN_DIGITS + 34)
 
 /* What CALL_HEADER says after the client's token. A probe has the number 0. */
 struct mark {
     uint64_t number;
     unsigned copy;
-};
-
-struct client_call {
-    struct client *client;
-    uint64_t number;
-    struct envelope envelope;
-    size_t bytes;
-    char trace[TRACE_SIZE];
-    client_reply_fn *on_reply;
-    void (*accepted)(void *arg);
-    void *arg;
-    bool queued, was_sent, ended, reworded;
-    unsigned copy;  /* Counts the times that it has been queued again. */
-    unsigned sends; /* Unanswered by the producer, which holds a pointer for each. */
-    struct client_call *prev, *next;
-    UT_hash_handle hh;
-};
-
-/* The calls that wait to be sent to one topic. Only the first is ever sent, which keeps their order. */
-struct send_queue {
-    char *topic;
-    struct client_call *calls;
-    int64_t blocked_ms; /* How long the first has been waiting for its topics. */
-    bool paused;        /* Until the next tick, after a failure. */
-    bool noticed;
-};
-
-enum { QUEUE_CONTROL, QUEUE_JOBS, QUEUE_COUNT };
-
-struct client {
-    const struct settings *settings;
-    struct client_options options;
-    struct producer *producer;
-    struct inbox *inbox;
-    uv_timer_t tick, soon;
-    char token[TOKEN_DIGITS + 1];
-    struct send_queue queues[QUEUE_COUNT];
-    struct client_call *calls; /* By number, oldest first. */
-    uint64_t last_number;
-    size_t bytes, undelivered;
-    struct known_sessions sessions;
-    int64_t last_tick_ms, silent_ms;
-    int64_t unchecked_ms; /* How long calls have waited since the reply topics were last checked. */
-    bool inbox_stale;     /* It may have missed replies. Nothing is sent until it has been replaced. */
-    bool inbox_replaced;
-    bool kafka_impaired; /* A broker has been found down during this silence. */
-    enum client_workers workers;
-    bool probed, noticed, connected, closed;
-    struct client_failure failure; /* Why the call that is now ending failed. */
 };
 
 static struct send_queue *queue_of(const struct client_call *call) {
@@ -110,8 +52,6 @@ static void call_end(struct client_call *call, const struct client_reply *result
     on_reply(arg, result, err);
 }
 
-enum blame { BLAME_JOB, BLAME_QUEUE, BLAME_WORKERS };
-
 static void call_fail(struct client_call *call, enum blame blame, const char *reason) {
     struct client *client = call->client;
     struct error err;
@@ -126,14 +66,12 @@ struct client_failure client_failure_of(const struct client *client) {
     return client->failure;
 }
 
-/* Fails every call, except those that the callbacks submit meanwhile. */
-static void fail_all(struct client *client, enum blame blame, const char *reason) {
+void client_fail_all(struct client *client, enum blame blame, const char *reason) {
     for (uint64_t last = client->last_number; client->calls && client->calls->number <= last;)
         call_fail(client->calls, blame, reason); // NOLINT(clang-analyzer-unix.Malloc): it leaves the table.
 }
 
-/* A probe has no call. */
-static void send_marked(struct client *client, struct message message, const struct client_call *call, done_fn *done,
+void client_send_marked(struct client *client, struct message message, const struct client_call *call, done_fn *done,
                         void *arg) {
     char mark[CALL_TEXT_SIZE];
     int len =
@@ -213,7 +151,7 @@ static void call_send(struct client_call *call) {
                               .key_len = envelope->session ? strlen(envelope->session) : 0,
                               .value = envelope->value.data,
                               .value_len = envelope->value.len};
-    send_marked(client, message, call, on_delivered, call);
+    client_send_marked(client, message, call, on_delivered, call);
 }
 
 static void send_queued(struct client *client) {
@@ -238,14 +176,14 @@ static void on_soon(uv_timer_t *soon) {
     send_queued(soon->data);
 }
 
-static void notice(struct client *client, bool *noticed, const char *reason) {
+void client_notice(struct client *client, bool *noticed, const char *reason) {
     bool first = !*noticed;
     *noticed = true;
     if (first && client->options.waiting)
         client->options.waiting(client->options.arg, reason);
 }
 
-static char *describe_outage(const struct client *client) {
+char *client_describe_outage(const struct client *client) {
     scoped_text char *cause = kafka_log_latest();
     return text_format("cannot reach Kafka at %s%s%s%s", client->settings->brokers, cause ? " (" : "",
                        cause ? cause : "", cause ? ")" : "");
@@ -264,11 +202,11 @@ static void queue_blocked(struct client *client, struct send_queue *queue, const
         missing
             ? text_format("%s (%s)", err->message, callers_own ? "create it first" : "a worker creates it as it starts")
         : err->kind == ERROR_INVALID || client->connected ? text_copy(err->message)
-                                                          : describe_outage(client);
+                                                          : client_describe_outage(client);
     queue->paused = true;
     if (err->kind != ERROR_INVALID && queue->blocked_ms < limit_ms && queue->blocked_ms < client->options.wait_ms) {
         if (queue->blocked_ms >= NOTICE_AFTER_MS)
-            notice(client, &queue->noticed, reason);
+            client_notice(client, &queue->noticed, reason);
         return;
     }
     enum blame blame = callers_own && err->kind != ERROR_TRANSIENT ? BLAME_JOB : missing ? BLAME_WORKERS : BLAME_QUEUE;
@@ -311,11 +249,6 @@ static bool read_mark(const struct client *client, const rd_kafka_message_t *rec
     mark->number = strtoull(text + TOKEN_DIGITS + 1, &rest, 10);
     mark->copy = *rest ? (unsigned)strtoul(rest + 1, NULL, 10) : 0;
     return true;
-}
-
-static void end_silence(struct client *client) {
-    client->silent_ms = 0;
-    client->probed = client->noticed = client->kafka_impaired = false;
 }
 
 /* `continues` counts as content, and whoever first sent the id may have known the session better, or less well. */
@@ -375,7 +308,7 @@ static void on_record(void *arg, const rd_kafka_message_t *record) {
     struct client *client = arg;
     struct mark mark = {0};
     if (read_mark(client, record, &mark))
-        end_silence(client);
+        client_end_silence(client);
     share_tool_call(client, record, mark.number);
     struct client_call *call = find_call(client, mark.number);
     if (call && call->accepted) { /* A reply can overtake the broker's word that it has the job. */
@@ -405,76 +338,8 @@ static void on_record(void *arg, const rd_kafka_message_t *record) {
     call_end(call, &reply, NULL);
 }
 
-static void on_probe_delivered(void *arg, const struct error *err) {
-    struct client *client = arg;
-    client->undelivered--;
-}
-
-/* Silence may be a long job or a long queue. Any live worker answers a cancel at once, and this one stops nothing. */
-static void probe(struct client *client, const char *reply_topic) {
-    char id[7 + TOKEN_DIGITS] = "probe-";
-    random_hex(id + 6, TOKEN_DIGITS);
-    scoped_json json_t *job = value_pack("{ssssss+}", "id", id, "op", "cancel", "target", id, "-target");
-    if (strstr(reply_topic, ".replies."))
-        json_object_set_new(job, "reply_to", json_string(reply_topic));
-    scoped_buffer struct buffer value = {0};
-    codec_encode(ENCODING_JSON, job, &value);
-    struct message message = {
-        .topic = client->queues[QUEUE_CONTROL].topic, .value = value.data, .value_len = value.len};
-    send_marked(client, message, NULL, on_probe_delivered, client);
-    client->probed = true;
-}
-
 static void on_impaired(void *arg) {
     ((struct client *)arg)->kafka_impaired = true;
-}
-
-void client_note_workers(struct client *client, enum client_workers workers) {
-    client->workers = workers;
-}
-
-/* Why the silence may be Kafka's doing and pass, although Kafka answers; or NULL. */
-static const char *sign_of_failover(const struct client *client) {
-    if (client->kafka_impaired && client->workers != WORKERS_ABSENT)
-        return "a Kafka broker is down";
-    return client->workers == WORKERS_ALIVE && !client->undelivered ? "workers are alive but out of Kafka's reach"
-                                                                    : NULL;
-}
-
-static char *describe_silence(const struct client *client, const char *sign) {
-    if (client->undelivered && !sign)
-        return describe_outage(client);
-    return text_format("%s%sno worker of the namespace %s has answered for %" PRId64 " s", sign ? sign : "",
-                       sign ? ", and " : "", client->settings->namespaces.items[0], client->silent_ms / 1000);
-}
-
-static void watch_silence(struct client *client, int64_t elapsed_ms) {
-    const struct client_call *sent = client->calls;
-    while (sent && !sent->was_sent)
-        sent = sent->hh.next;
-    if (!sent || client->settings->embedded) {
-        end_silence(client);
-        return;
-    }
-    client->silent_ms += elapsed_ms;
-    int64_t wait_ms = client->options.wait_ms, probe_ms = wait_ms / 4 < PROBE_AFTER_MS ? wait_ms / 4 : PROBE_AFTER_MS;
-    client->unchecked_ms += elapsed_ms;
-    if (client->unchecked_ms >= probe_ms) { /* Other calls' replies end a silence, so this does not wait for one. */
-        client->unchecked_ms = 0;
-        inbox_refresh(client->inbox);
-    }
-    if (client->silent_ms >= probe_ms && !client->probed) {
-        probe(client, sent->envelope.reply_topic);
-    } else if (client->silent_ms >= wait_ms || client->silent_ms >= probe_ms + NOTICE_AFTER_MS) {
-        const char *sign = sign_of_failover(client);
-        scoped_text char *reason = describe_silence(client, sign);
-        if (client->silent_ms / (sign ? FAILOVER_WAITS : 1) < wait_ms) {
-            notice(client, &client->noticed, reason);
-            return;
-        }
-        end_silence(client);
-        fail_all(client, client->undelivered || sign ? BLAME_QUEUE : BLAME_WORKERS, reason);
-    }
 }
 
 static const struct inbox_hooks inbox_hooks = {on_record, on_looked_up, on_missed, on_impaired};
@@ -484,7 +349,7 @@ static void replace_inbox(struct client *client) {
     struct error err;
     struct inbox *fresh = inbox_open(client->tick.loop, client->settings, &inbox_hooks, client, &err);
     if (!fresh) {
-        fail_all(client, BLAME_QUEUE, err.message);
+        client_fail_all(client, BLAME_QUEUE, err.message);
         return;
     }
     inbox_close(client->inbox);
@@ -507,7 +372,7 @@ static void on_tick(uv_timer_t *tick) {
         replace_inbox(client);
     send_queued(client);
     if (!client->closed)
-        watch_silence(client, elapsed_ms);
+        client_watch_silence(client, elapsed_ms);
 }
 
 static struct client_options complete_options(const struct settings *settings, struct client_options options) {
@@ -612,7 +477,7 @@ void client_close(struct client *client) {
     client->closed = true;
     uv_timer_stop(&client->tick);
     uv_close((uv_handle_t *)&client->soon, on_soon_closed);
-    fail_all(client, BLAME_QUEUE, "the client was closed");
+    client_fail_all(client, BLAME_QUEUE, "the client was closed");
     inbox_close(client->inbox);
     producer_close(client->producer);
 }
