@@ -156,7 +156,7 @@ void settings_free(struct settings *settings); /* Every text in it must be from 
 void command_line_free(struct command_line *line);
 
 void settings_help(const struct command_line *line, struct buffer *out);
-void settings_markdown(struct buffer *out); /* The table of docs/configuration.md. */
+void settings_markdown(struct buffer *out); /* The table of docs/operating/configuration.md. */
 
 char *settings_cache_path(const char *name); /* Under the user's cache directory. It may not exist. */
 bool namespace_is_valid(const char *name);

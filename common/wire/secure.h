@@ -1,5 +1,5 @@
 /* The handshake and the cipher of a link on which a worker and a guest must prove who they are. It does no I/O: bytes
- * from the peer go in, and plain bytes and bytes for the peer come out. docs/guest.md gives the format.
+ * from the peer go in, and plain bytes and bytes for the peer come out. docs/internals/guest.md gives the format.
  *
  * A sandbox has two keys. Both sides know the shared one, which proves the guest. Only workers know the private half
  * of the other, so even code that could read the guest's memory could not open a link to it. */

@@ -1,5 +1,5 @@
 # A whole fleet on one machine. Sandboxes are containers of the same engine, outside this project and its network.
-# docs/deployment.md has the variables.
+# docs/operating/deployment.md has the variables.
 name: sandfleet
 
 x-settings: &settings

@@ -1,5 +1,5 @@
 # Kafka, Redis and an S3 store with which to try the chart. Each is one pod, which loses its data when it is deleted.
-# Kafka and Redis take no login. The store's keys are those of the Secret `sandfleet`. See docs/deployment.md.
+# Kafka and Redis take no login. The store's keys are those of the Secret `sandfleet`. See docs/operating/deployment.md.
 apiVersion: apps/v1
 kind: Deployment
 metadata: {name: kafka}

@@ -1,4 +1,4 @@
-# Prometheus rules for a fleet. docs/operations.md says what to do about each.
+# Prometheus rules for a fleet. docs/operating/operations.md says what to do about each.
 groups:
   - name: sandfleet
     rules:

@@ -36,7 +36,8 @@ def test_the_man_page_has_every_command_flag_and_setting(prefix, flags):
     text = re.sub(".\b", "", run(mandoc, "-Tascii", page))
     assert set(re.findall(r"^   (\w+)$", text, re.MULTILINE)) == set(flags)
     described = set(re.findall(r"^ {5,7}(?:-., )?(--[a-z0-9-]+)", text, re.MULTILINE))
-    table = set(re.findall(r"^\| `(?:-., )?(--[a-z0-9-]+)", (ROOT / "docs/configuration.md").read_text(), re.MULTILINE))
+    page = (ROOT / "docs/operating/configuration.md").read_text()
+    table = set(re.findall(r"^\| `(?:-., )?(--[a-z0-9-]+)", page, re.MULTILINE))
     assert table and described >= table.union(*flags.values())
 
 

@@ -1,4 +1,4 @@
-/* run.h, and behind it the guest's rules for epochs and counts (docs/guest.md). */
+/* run.h, and behind it the guest's rules for epochs and counts (docs/internals/guest.md). */
 #include <string.h>
 
 #include "tests/simulation/sim.h"

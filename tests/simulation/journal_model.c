@@ -1,4 +1,4 @@
-/* The guest's journal (docs/guest.md), and link_recall(). */
+/* The guest's journal (docs/internals/guest.md), and link_recall(). */
 #include "tests/simulation/sim.h"
 
 #define SHORT_JOURNAL_JOBS 1

@@ -135,9 +135,9 @@ def test_root_has_few_capabilities_and_cannot_harm_the_guest(writable_fleet):
         "echo 1 > /proc/sys/kernel/shmmni",
         "chmod 0 /.sandfleet/guest /opt/sandfleet/guest -v | grep changed",
     ]
-    if writable_fleet.backend == "kubernetes":  # A pod cannot mount part of /proc. docs/kubernetes.md says so.
+    if writable_fleet.backend == "kubernetes":  # A pod cannot mount part of /proc, as the manual says.
         attempts.remove("echo 1000 > /proc/1/oom_score_adj")
-    if writable_fleet.on_gvisor:  # It allows these four, to no gain: see docs/gvisor.md.
+    if writable_fleet.on_gvisor:  # It allows these four, to no gain: see docs/operating/gvisor.md.
         del attempts[1:5]
     with writable_fleet.shared_client.session(**WRITABLE) as session:
         status = dict(

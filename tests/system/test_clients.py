@@ -1,4 +1,4 @@
-"""libsandfleet from C, and the examples of docs/clients.md, run as they stand there."""
+"""libsandfleet from C, and the examples of docs/using/clients.md, run as they stand there."""
 
 import json
 import re
@@ -35,7 +35,7 @@ exec(sys.argv[1])
 
 
 def example(language):
-    [code] = re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs/clients.md").read_text(), re.M | re.S)
+    [code] = re.findall(rf"^```{language}\n(.*?)^```", (ROOT / "docs/using/clients.md").read_text(), re.M | re.S)
     return code
 
 

@@ -209,7 +209,7 @@ def test_a_package_a_server_a_repl_and_tmux_outlive_a_worker(task_fleet, session
 
 
 @pytest.mark.parametrize(
-    "example", examples("README.md", "python") + examples("docs/coding-agents.md", "python"), ids=str
+    "example", examples("README.md", "python") + examples("docs/using/coding-agents.md", "python"), ids=str
 )
 def test_the_examples(task_fleet, example, tmp_path):
     gateway = Gateway(task_fleet)

@@ -356,6 +356,6 @@ def test_bad_input_is_named_in_e2bs_form_of_error(e2b_gateway, method, path, bod
     assert (answer.status_code, answer.json()["code"]) == (400, 400) and cause in answer.json()["message"]
 
 
-@pytest.mark.parametrize("example", examples("docs/e2b-api.md", "python"), ids=str)
+@pytest.mark.parametrize("example", examples("docs/using/e2b-api.md", "python"), ids=str)
 def test_the_manuals_examples(example, e2b_gateway, tmp_path):
     example.run(tmp_path, e2b_gateway.env())

@@ -1,4 +1,4 @@
-"""Artifacts and the file ops, as docs/files.md describes them."""
+"""Artifacts and the file ops, as docs/using/files.md describes them."""
 
 import base64
 import hashlib

@@ -1,4 +1,4 @@
-"""Frameworks from PyPI and npm on a real fleet: the examples of docs/frameworks.md, and what an outage does."""
+"""Frameworks from PyPI and npm on a real fleet: the examples of docs/using/frameworks.md, and what an outage does."""
 
 import contextlib
 import json
@@ -14,7 +14,7 @@ from harness.fleet import Fleet
 from harness.gateway import Gateway, key_of
 from harness.machine import ROOT, run, wait_until
 
-PAGE = "docs/frameworks.md"
+PAGE = "docs/using/frameworks.md"
 PROGRAMS = Path(__file__).parent / "programs"
 AWAIT_OUTAGE = "touch /tmp/waiting; sleep 600"
 

@@ -1,4 +1,4 @@
-"""The guest's side of docs/guest.md, spoken to directly."""
+"""The guest's side of docs/internals/guest.md, spoken to directly."""
 
 import struct
 import time

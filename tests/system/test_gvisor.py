@@ -180,4 +180,4 @@ def test_a_docker_worker_stops_at_settings_that_cannot_work(new_fleet, usual, fl
 
 def test_the_manuals_example_runs_on_the_hosts_files(services, tmp_path):
     require_root()
-    examples("docs/gvisor.md")[0].run(tmp_path)
+    examples("docs/operating/gvisor.md")[0].run(tmp_path)

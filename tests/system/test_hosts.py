@@ -1,4 +1,4 @@
-"""A sandbox with `hosts`, as docs/network.md describes it. Every server, and the resolver, is the test's own."""
+"""A sandbox with `hosts`, as docs/using/network.md describes it. Every server, and the resolver, is the test's own."""
 
 import hashlib
 import threading

@@ -193,7 +193,7 @@ def test_bad_settings_stop_a_worker_and_the_doctor_says_why(new_fleet, tmp_path)
         assert finding("--upstreams-file", file, "--allowed-hosts", "a.internal")[0] == "ok"
 
 
-@pytest.mark.parametrize("example", examples("docs/network.md"), ids=str)
+@pytest.mark.parametrize("example", examples("docs/using/network.md"), ids=str)
 def test_the_manuals_examples(example, tmp_path):
     env = {"SANDFLEET_IMAGE": images.standard().root, "XDG_CACHE_HOME": tmp_path, "PORT": free_port()}
     example.run(tmp_path, NO_PROXIES | env)

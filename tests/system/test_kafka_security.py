@@ -1,4 +1,4 @@
-"""Workers and clients on a Kafka that demands TLS and SASL, and that enforces the ACLs of docs/clients.md."""
+"""Workers and clients on a Kafka that demands TLS and SASL, and that enforces the ACLs of docs/using/clients.md."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor

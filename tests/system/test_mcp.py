@@ -45,7 +45,7 @@ async def use_every_tool(client):
         return result.content[0].text
 
     tools = {tool.name for tool in (await client.list_tools()).tools}
-    assert tools == set(re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/mcp.md").read_text(), re.MULTILINE))
+    assert tools == set(re.findall(r"^\| `(\w+)` \|", (ROOT / "docs/using/mcp.md").read_text(), re.MULTILINE))
     assert await call("execute_code", code="x = 41; print('é'); x + 1") == "é\n[value]\n42"
     assert await call("execute_code", code="echo $((6 * 7))", language="bash") == "42\n"
     await call("write_file", path="a/long.txt", content="x" + "é" * 40_000)

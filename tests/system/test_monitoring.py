@@ -13,7 +13,7 @@ from harness.servers.proxy import Proxy
 
 LISTEN = "127.0.0.1:0"
 ALERTS = ROOT / "deploy/monitoring/alerts.yml"
-MANUAL = ROOT / "docs/operations.md"
+MANUAL = ROOT / "docs/operating/operations.md"
 TRACE = "00-0123456789abcdef0123456789abcdef-fedcba987654321{}-01"
 FOREVER = "import time; time.sleep(600)"
 

@@ -1,4 +1,4 @@
-"""`install` and `%pip install`, as docs/packages.md describes them."""
+"""`install` and `%pip install`, as docs/using/packages.md describes them."""
 
 import threading
 

@@ -1,4 +1,4 @@
-"""`pip` from a shell, a subprocess and a cell, as docs/packages.md describes it."""
+"""`pip` from a shell, a subprocess and a cell, as docs/using/packages.md describes it."""
 
 import json
 import threading

@@ -383,6 +383,6 @@ def test_a_sandbox_full_of_stalled_connections_still_runs_jobs(site):
 
 def test_the_manuals_examples_work(site, tmp_path):
     gateway = Gateway(site.fleet)
-    for example in examples("docs/ports.md"):
+    for example in examples("docs/using/ports.md"):
         example.run(tmp_path, {"SANDFLEET_URL": gateway.url})
     gateway.process.stop()

@@ -1,4 +1,4 @@
-"""schemas/ and docs/protocol.md say what a worker does."""
+"""schemas/ and docs/using/protocol.md say what a worker does."""
 
 import base64
 import json
@@ -12,7 +12,7 @@ from harness.client import CONTROL_OPS, encode, unique
 from harness.examples import examples
 from harness.machine import ROOT
 
-PAGE = "docs/protocol.md"
+PAGE = "docs/using/protocol.md"
 JOB = json.loads((ROOT / "schemas/job.schema.json").read_text())
 PAST = "2001-01-01T00:00:00Z"
 

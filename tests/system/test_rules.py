@@ -27,7 +27,7 @@ def tree(tmp_path_factory):
 
 
 def test_the_manual_names_each_mutant_and_none_accepts_any_violation():
-    manual = (ROOT / "docs/reliability.md").read_text()
+    manual = (ROOT / "docs/internals/reliability.md").read_text()
     assert [rule for rule in MUTANTS if f"`{rule}`" not in manual] == []
     unrelated = "j1 is error (Other) for no reason"
     assert [rule for rule, mutant in MUTANTS.items() if re.search(mutant["violation"], unrelated)] == []

@@ -1,4 +1,4 @@
-"""Both stores, as docs/store.md describes them."""
+"""Both stores, as docs/operating/store.md describes them."""
 
 import hashlib
 import json

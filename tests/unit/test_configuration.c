@@ -1,4 +1,5 @@
-/* The table that ends docs/configuration.md is the settings table. With --write, from the root, makes it so. */
+/* The table that ends docs/operating/configuration.md is the settings table. With --write, from the root, makes it so.
+ */
 #include <stdio.h>
 #include <string.h>
 
@@ -6,7 +7,7 @@
 #include "common/base/settings.h"
 #include "tests/unit/check.h"
 
-#define PAGE "docs/configuration.md"
+#define PAGE "docs/operating/configuration.md"
 #define HEADING "\n## All settings\n\n"
 
 static bool rewrite;

@@ -1,6 +1,6 @@
 /* The proxy through which a sandbox with `hosts` reaches those hosts. The sandbox has no network: its guest listens on
  * loopback, and passes each connection up the link as a channel. Every link to such a sandbox is served here, without
- * its owner's help. docs/network.md has the rules. Loop thread only. */
+ * its owner's help. docs/using/network.md has the rules. Loop thread only. */
 #pragma once
 
 #include "worker/sandbox/sandboxes.h"

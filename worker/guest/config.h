@@ -1,4 +1,5 @@
-/* Reads the guest's command line, which a backend in worker/sandbox writes. docs/guest.md describes each option. */
+/* Reads the guest's command line, which a backend in worker/sandbox writes. docs/internals/guest.md describes each
+ * option. */
 #pragma once
 
 #include <stdbool.h>

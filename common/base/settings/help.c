@@ -1,4 +1,4 @@
-/* Writes the settings table out as a command's --help, and as the Markdown table in docs/configuration.md. */
+/* Writes the settings table out as a command's --help, and as the Markdown table in docs/operating/configuration.md. */
 #include <string.h>
 
 #include "common/base/memory.h"

@@ -1,5 +1,5 @@
 /* The table of all settings, which drives the parser, --help and the manual. After changing a row, run
- * `build/tests/unit/test_configuration --write` to bring docs/configuration.md up to date. */
+ * `build/tests/unit/test_configuration --write` to bring docs/operating/configuration.md up to date. */
 #include <string.h>
 
 #include "common/base/host.h"

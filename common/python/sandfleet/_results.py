@@ -63,7 +63,7 @@ class Artifact:
 
 
 class Result:
-    """The outcome of a job. docs/protocol.md explains each field."""
+    """The outcome of a job. docs/using/protocol.md explains each field."""
 
     def __init__(self, raw: dict[str, Any]) -> None:
         self.raw = raw

@@ -1,4 +1,4 @@
-"""A namespace of the real node, set up as docs/kubernetes.md says, for workers that run in the node's network."""
+"""A namespace of the real node, set up as docs/operating/kubernetes.md says, for workers in the node's network."""
 
 import contextlib
 import functools

@@ -3,7 +3,7 @@
  *
  * Deferred records wait in first-in, first-out queues. A partition has one for each session that has a job in memory or
  * has just had one, and two for each user: for jobs with no session, and for sessions that have found no room yet.
- * docs/backlog.md gives the shares. */
+ * docs/internals/backlog.md gives the shares. */
 #pragma once
 
 #include "worker/fleet/kafka/record.h"

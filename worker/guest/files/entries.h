@@ -1,4 +1,4 @@
-/* Describes a file for a result or a watch's event. docs/files.md lists an entry's fields. */
+/* Describes a file for a result or a watch's event. docs/using/files.md lists an entry's fields. */
 #pragma once
 
 #include "worker/guest/process/sandbox.h"

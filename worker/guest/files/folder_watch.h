@@ -1,5 +1,5 @@
 /* A `watch` job's view of a folder: it turns inotify's events into lines of JSON, which programs.c keeps as it does a
- * program's output. docs/files.md describes the events. */
+ * program's output. docs/using/files.md describes the events. */
 #pragma once
 
 #include "common/base/buffer.h"

@@ -1,4 +1,4 @@
-/* The steps of the ops that start, restart, stop and list interpreters. docs/languages.md describes the ops. */
+/* The steps of the ops that start, restart, stop and list interpreters. docs/using/languages.md describes the ops. */
 #pragma once
 
 #include "worker/guest/job/job.h"

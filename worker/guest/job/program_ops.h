@@ -1,5 +1,5 @@
 /* The steps of the ops on spawned programs: `spawn`, `watch`, `process` and `list_processes`. They check a job's
- * fields, act on the set in programs/programs.h, and write the result. docs/processes.md describes the ops. */
+ * fields, act on the set in programs/programs.h, and write the result. docs/using/processes.md describes the ops. */
 #pragma once
 
 #include "worker/guest/job/job.h"

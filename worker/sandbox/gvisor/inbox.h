@@ -1,7 +1,7 @@
 /* A gVisor guest's inbox is a datagram socket in the sandbox's run folder, which the guest has as its stdin. Standard
  * streams are the only descriptors of the host that a snapshot survives, and code in the sandbox cannot send to this
  * one. A message is a frame with one end of a socket pair, on which the guest answers or serves a connection.
- * docs/guest.md lists the messages.
+ * docs/internals/guest.md lists the messages.
  *
  * A snapshot fails if the guest holds such a socket. So whoever takes one locks the inbox, and has the guest close them
  * all. Each stream then waits for the lock to go, and resumes where it was on a new socket. */

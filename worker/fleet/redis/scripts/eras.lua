@@ -2,7 +2,7 @@
 --
 -- Redis has a new replication id after each failover and each restart. That begins an era, which is named by the time
 -- of its start. The workers then survey their sites: survey.lua lists the sandboxes as unchecked, and recover.lua
--- brings Redis up to date with each guest's journal. docs/reliability.md has the whole account.
+-- brings Redis up to date with each guest's journal. docs/internals/reliability.md has the whole account.
 --
 -- From prelude.lua: allow_when_full, args, key, LOST_TTL_MS, now, read, workers_on
 
