@@ -23,31 +23,22 @@ def extract_source(version, directory, *paths):
     archive.unlink()
 
 
-def build_release(version):
-    """Returns the path of its program, which is built once and then kept in the cache."""
+def built_release(version):
+    """Returns a folder with its program, its C library and its `source`. It is built once and kept in the cache."""
 
     def build(directory):
         say(f"Building release {version} into {directory}")
-        source = directory / "source"
+        source, built = directory / "source", directory / "build"
         extract_source(version, source)
-        run(
-            "cmake",
-            "-S",
-            source,
-            "-B",
-            source / "build",
-            "-G",
-            "Ninja",
-            "-DBUILD_TESTING=OFF",
-            "-DCMAKE_BUILD_TYPE=Debug",
-        )
-        run("cmake", "--build", source / "build", "--target", "sandfleet")
-        shutil.move(source / "build/sandfleet", directory)
-        shutil.rmtree(source)
+        run("cmake", "-S", source, "-B", built, "-G", "Ninja", "-DBUILD_TESTING=OFF")
+        run("cmake", "--build", built, "--target", "sandfleet")
+        for file in (built / "sandfleet", *built.glob("libsandfleet.so*")):
+            shutil.move(file, directory)
+        shutil.rmtree(built)
 
-    return cached(f"release-{version}", COMMITS[version], build) / "sandfleet"
+    return cached(f"built-{version}", COMMITS[version], build)
 
 
 def release_prefix(version):
     """A `prefix` for Fleet.start_worker() or spawn(), which runs that release in place of today's program."""
-    return ["sh", "-c", 'shift && exec "$0" "$@"', build_release(version)]
+    return ["sh", "-c", 'shift && exec "$0" "$@"', built_release(version) / "sandfleet"]
