@@ -1,5 +1,5 @@
 cmake_minimum_required(VERSION 3.22)
-project(sandfleet VERSION 0.1.0 LANGUAGES C)
+project(sandfleet VERSION 0.2.0 LANGUAGES C)
 
 option(SANDFLEET_SANITIZE "Build with AddressSanitizer and UndefinedBehaviorSanitizer" OFF)
 option(SANDFLEET_FUZZ "Build the libFuzzer targets (needs clang)" OFF)

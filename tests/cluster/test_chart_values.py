@@ -97,7 +97,7 @@ def test_the_sandboxes_values_become_the_workers_flags():
     objects = render(PODS)
     assert {word for word in arguments(objects) if word.startswith("--kubernetes-")} == {
         "--kubernetes-namespace=agents-blue-sandboxes",
-        "--kubernetes-guest-image=sandfleet:0.1.0",
+        "--kubernetes-guest-image=sandfleet:0.2.0",
         "--kubernetes-check-port=8081",
         "--kubernetes-allow-open-network",
         "--kubernetes-runtime-class=gvisor",

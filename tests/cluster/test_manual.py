@@ -21,7 +21,7 @@ def test_an_operator_gets_from_nothing_to_a_job(node, tmp_path):
     [steps] = [
         example for example in examples("docs/operating/deployment.md", "sh") if "trial-services" in example.code
     ]
-    node.add_name(WORKER, f"{REGISTRY}/sandfleet:0.1.0")
+    node.add_name(WORKER, f"{REGISTRY}/sandfleet:0.2.0")
     node.add_name(images.minimal().tag, f"{REGISTRY}/sandfleet-sandbox:latest")
     services = shutil.copytree(ROOT / "deploy/helm", tmp_path / "deploy/helm") / "trial-services.yaml"
     services.write_text(

@@ -19,7 +19,7 @@ from ._errors import (
 from ._process import ProcessOutput
 from ._results import Artifact, ErrorInfo, Output, Result
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 __all__ = [
     "Artifact",
     "AsyncClient",
