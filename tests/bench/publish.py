@@ -15,7 +15,15 @@ from .sections import NAMES
 
 GOAL = 100_000  # Jobs a second.
 HEADROOM = 0.5
-HEADLINES = ("cell", "coding", "load", "pool", "sessionless", "memory")
+# The README's rows: the work, its section, how the names of our figure and of another's begin, and what that other is.
+HEADLINES = [
+    ("A cell in a warm session", "cell", "sandfleet", "ipykernel", "a local Jupyter kernel"),
+    ("Cells over 64 sessions", "load", "sandfleet,", "ipykernels", "local Jupyter kernels"),
+    ("A command in a writable session", "coding", "A command", "The command by docker exec", "`docker exec`"),
+    ("A new session's first job, with a pool", "pool", "sandfleet, first job", "docker run", "`docker run`"),
+    ("Jobs that each get a new sandbox", "sessionless", "sandfleet, plain", "bwrap", "`bwrap` and a new Python"),
+    ("The memory of an idle session", "memory", "Idle Python session", "Idle ipykernel", "a Jupyter kernel"),
+]
 
 
 def table(head, rows):
@@ -26,6 +34,19 @@ def target_table(sections):
     rows = [row for section in sections for row in report.target_rows(section)]
     rows = [[*row[:3], row[3].replace("MISSED", "**Missed**").replace("met", "Met")] for row in rows]
     return table(["Work", "Measured", "Target", ""], rows)
+
+
+def headline_table(sections):
+    def median(section, start):
+        figure = next(it for name, it in sections[section]["figures"].items() if name.startswith(start))
+        return amount(figure["median"], figure["unit"].replace("/s", "a second"))
+
+    rows = [
+        [work, median(section, ours), f"{median(section, theirs)} for {other}"]
+        for work, section, ours, theirs, other in HEADLINES
+        if section in sections
+    ]
+    return table(["Work", "sandfleet", "Compared with"], rows)
 
 
 def figure_table(sections):
@@ -88,7 +109,7 @@ def write(results, root=ROOT):
     kept.write_text(json.dumps(results, separators=(",", ":")).replace('{"size"', '\n{"size"') + "\n")
     blocks = {
         "targets": target_table(sections.values()),
-        "headlines": target_table(section for name, section in sections.items() if name in HEADLINES),
+        "headlines": headline_table(sections),
         "figures": figure_table(sections),
         "machine": machine(results),
         "sizing": sizing(sections),
