@@ -75,7 +75,7 @@ static void fetch(struct node *node, bool control, int partition) {
     bool unchecked = reading->position == log->length || sim.now_ms - reading->fetched_at_ms < 100 || reading->misled;
     reading->misled = reading->losses != log->losses && unchecked;
     reading->fetched_at_ms = sim.now_ms;
-    if (reading->misled) { /* The limit that docs/internals/reliability.md states. */
+    if (reading->misled) { /* The limit that docs/using/guarantees.md states. */
         entry->forgettable = true;
         disorder(entry->job);
     }

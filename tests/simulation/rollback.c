@@ -1,4 +1,4 @@
-/* A Redis that goes back in time, and what docs/internals/reliability.md does not promise when it does.
+/* A Redis that goes back in time, and what docs/using/guarantees.md does not promise when it does.
  *
  * From the moment when the replica stalls until the last worker has left the old primary, every write is lost. What
  * only such a write recorded is excused: a verdict that no guest saw, a signal, and all that a sandbox knew if it then

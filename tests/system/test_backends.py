@@ -137,7 +137,7 @@ def test_root_has_few_capabilities_and_cannot_harm_the_guest(writable_fleet):
     ]
     if writable_fleet.backend == "kubernetes":  # A pod cannot mount part of /proc, as the manual says.
         attempts.remove("echo 1000 > /proc/1/oom_score_adj")
-    if writable_fleet.on_gvisor:  # It allows these four, to no gain: see docs/operating/gvisor.md.
+    if writable_fleet.on_gvisor:  # It allows these four, to no gain: see docs/internals/isolation.md.
         del attempts[1:5]
     with writable_fleet.shared_client.session(**WRITABLE) as session:
         status = dict(

@@ -1,5 +1,5 @@
 /* Starts the process of a kernel or a command, with its user, folder, environment, descriptors, limits, capabilities
- * and seccomp filter. docs/internals/guest.md describes how it is confined. */
+ * and seccomp filter. docs/internals/kernels.md describes how it is confined. */
 #pragma once
 
 #include "worker/guest/process/sandbox.h"

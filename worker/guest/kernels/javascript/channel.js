@@ -1,4 +1,4 @@
-// The kernel's end of its socket to the guest: lines of JSON, as docs/internals/guest.md describes.
+// The kernel's end of its socket to the guest: lines of JSON, as docs/internals/kernels.md describes.
 'use strict';
 
 const { readSync, writeSync } = require('node:fs');

@@ -1,6 +1,6 @@
 """An interpreter that runs no cell, and is forked into each new Bubblewrap sandbox.
 
-See "Templates" in docs/internals/guest.md.
+See "Templates" in docs/internals/kernels.md.
 
 template ── clone ──▶ PID 1 of new namespaces ── exec ──▶ guest
                         └── fork ──▶ kernel, which waits for the guest to give it its descriptors

@@ -1,4 +1,4 @@
-# The kernel's pipes to the guest, as docs/internals/guest.md describes: lines of R source in, lines of JSON out.
+# The kernel's pipes to the guest, as docs/internals/kernels.md describes: lines of R source in, lines of JSON out.
 
 NEWLINE <- as.raw(10L)
 READ_BYTES <- 16384L
