@@ -1,5 +1,5 @@
 /* The archive in which a checkpoint holds the sandbox's folders. packer.c writes it as a sequence of pieces, and
- * unpacker.c restores the folders from them. docs/using/durable.md has the format.
+ * unpacker.c restores the folders from them. docs/internals/checkpoints.md has the format.
  *
  * Where a piece ends depends only on nearby content, so a change to one file leaves the other pieces as they were. */
 #pragma once
