@@ -187,7 +187,10 @@ def test_bad_settings_stop_a_worker_and_the_doctor_says_why(new_fleet, tmp_path)
     file.write_text('{"a": {"url": "https://site.test"}}')
     assert finding("--upstreams-file", file) == ("warn", "no job may name the upstream a.internal")
     assert finding("--upstreams-file", file, "--allowed-hosts", "a.internal")[0] == "ok"
-    text = file.read_text() + "\r\n"
+    text = examples("docs/using/network.md", "json")[-1].code
+    file.write_text(text.replace("/etc/corp/ca.pem", "/etc/ssl/certs/ca-certificates.crt"))
+    assert finding("--upstreams-file", file) == ("warn", "no job may name the upstream mirror.internal")
+    text = '{"a": {"url": "https://site.test"}}\r\n'
     for encoding in ("utf-8-sig", "utf-16"):
         file.write_text(text, encoding=encoding)
         assert finding("--upstreams-file", file, "--allowed-hosts", "a.internal")[0] == "ok"

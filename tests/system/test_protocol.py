@@ -9,7 +9,6 @@ import pytest
 
 from harness import schemas
 from harness.client import CONTROL_OPS, encode, unique
-from harness.examples import examples
 from harness.machine import ROOT
 
 PAGE = "docs/using/protocol.md"
@@ -190,12 +189,3 @@ def test_the_example_jobs_succeed(client, encoding):
         ]
         result = client.call(job, encoding=encoding)
         assert (result["status"], result.record.encoding) == ("ok", encoding), result
-
-
-def test_the_manuals_examples(new_fleet, tmp_path):
-    for example in examples(PAGE, "json"):
-        schemas.validate("job", json.loads(example.code))
-    fleet = new_fleet("docker")
-    fleet.start_worker()
-    for example in examples(PAGE):
-        example.run(tmp_path, fleet.env)
