@@ -8,6 +8,10 @@ from .machine import SUDO, cached, install, locked, run, say
 from .servers.docker import Docker
 
 INSTALLED = Path("/usr/local/bin/runsc")
+RUNTIMES = {
+    "runsc": {"path": str(INSTALLED), "runtimeArgs": ["--network=host"]},
+    "runsc-offline": {"path": str(INSTALLED), "runtimeArgs": ["--network=none"]},
+}
 
 
 def _unpack(directory):
@@ -38,5 +42,4 @@ class RunscDocker(Docker):
     """
 
     def configuration(self):
-        flags = {"runsc": "--network=host", "runsc-offline": "--network=none"}
-        return {"runtimes": {name: {"path": str(INSTALLED), "runtimeArgs": [flag]} for name, flag in flags.items()}}
+        return {"runtimes": RUNTIMES}
