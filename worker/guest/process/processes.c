@@ -291,9 +291,9 @@ pid_t process_first_child(pid_t parent) {
 }
 
 int64_t process_cpu_us(pid_t pid) {
-    clockid_t clock;
+    clockid_t clock = (clockid_t)(~(unsigned)pid << 3 | 2); /* As clock_getcpuclockid(), without its system call. */
     struct timespec used;
-    if (clock_getcpuclockid(pid, &clock) != 0 || clock_gettime(clock, &used) < 0)
+    if (clock_gettime(clock, &used) < 0)
         return 0;
     return used.tv_sec * 1000000 + used.tv_nsec / 1000;
 }

@@ -24,8 +24,10 @@ flags = _ast.PyCF_ALLOW_TOP_LEVEL_AWAIT
 
 def remember(source: str, kind: str) -> str:
     """Names a source, and keeps it for tracebacks, warnings and inspect."""
-    filename = f"<{kind} {_last_number + 1}>"
-    adopt(filename, source)
+    global _last_number
+    _last_number += 1
+    filename = f"<{kind} {_last_number}>"
+    _keep(filename, source)
     return filename
 
 
@@ -33,9 +35,14 @@ def adopt(filename: str, source: str) -> None:
     """Keeps a source under its name, which may be an earlier kernel's."""
     global _last_number
     _last_number = max(_last_number, int(filename[:-1].rpartition(" ")[2]))
+    _keep(filename, source)
+
+
+def _keep(filename: str, source: str) -> None:
     sources[filename] = source
     _unpublished.append(filename)
-    publish_sources()
+    if "linecache" in sys.modules:
+        publish_sources()
 
 
 def publish_sources(linecache: Any = None) -> None:
@@ -75,9 +82,29 @@ def _is_silenced(source: str, last: _ast.stmt) -> bool:
     return line.encode()[last.end_col_offset :].lstrip().startswith(b";")
 
 
+def _mentions_ipython(source: str) -> bool:
+    return "IPython" in source or "get_ipython" in source
+
+
+def _compile_expression(source: str, filename: str) -> CodeType | None:
+    """Spares the usual one-line cell its syntax tree. Lines that may be statements are not tried, and nor are those
+    with an escape, about which a second parse would warn again."""
+    line = source.rstrip("\n")
+    if "\n" in line or "=" in line or ";" in line or "\\" in line:
+        return None
+    try:
+        code: CodeType = compile(line, filename, "eval", flags, True)
+    except SyntaxError:
+        return None
+    return code
+
+
 def _compile(source: str, filename: str) -> list[CodeType]:
     """Pieces to run in turn, of which the last gives the cell's value."""
     global flags
+    is_plain = not job.ipython and not _mentions_ipython(source)
+    if is_plain and (code := _compile_expression(source, filename)):
+        return [code]
     tree = None
     try:
         tree = _parse(source, filename)
@@ -90,7 +117,7 @@ def _compile(source: str, filename: str) -> list[CodeType]:
         source = magics.translate(source)
         tree = _parse(source, filename)
 
-    if "IPython" in source or "get_ipython" in source:
+    if _mentions_ipython(source):
         from . import notebook
 
         notebook.prepare(tree)

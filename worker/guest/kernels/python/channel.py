@@ -48,10 +48,13 @@ def in_forked_child() -> bool:
 
 def send(line: bytes, body: bytes = b"") -> None:
     """Any thread. The interrupt handler leaves this function alone, so a message is never torn."""
+    line += b"\n"
     with _sending:
-        for rest in memoryview(line + b"\n"), memoryview(body):
-            while rest:
-                rest = rest[write(OUTPUT, rest) :]
+        sent = write(OUTPUT, line)
+        if sent < len(line) or body:
+            for rest in memoryview(line)[sent:], memoryview(body):
+                while rest:
+                    rest = rest[write(OUTPUT, rest) :]
 
 
 def line_of(**fields: object) -> bytes:
@@ -64,10 +67,12 @@ def has_message() -> bool:
 
 def receive() -> dict[str, Any]:
     """One thread at a time. Raises EOFError once the guest has gone."""
-    while (end := _received.find(b"\n")) < 0:
+    while not _received or (end := _received.find(b"\n")) < 0:
         data = read(INPUT, 1 << 16)
         if not data:
             raise EOFError
+        if not _received and data.find(b"\n") == len(data) - 1:  # As nearly every message comes.
+            return plain.decode(data)  # type: ignore[no-any-return]
         _received.extend(data)
     line = _received[:end]
     del _received[: end + 1]

@@ -112,7 +112,8 @@ def _call_each(hooks: list[Callable[[], None]]) -> None:
         hook()
 
 
-def _run(current: job.Job) -> None:
+def _run() -> None:
+    current = job.current
     request = current.request
     if request["type"] == "execute":
         _prepare(current, job.namespace)
@@ -143,10 +144,10 @@ def _run(current: job.Job) -> None:
         current.set_value(plain.encode(installs.run_op(current), job.max_part_bytes()))
 
 
-def _exit_code(error: BaseException | None) -> int:
+def _exit_code(error: BaseException) -> int:
     """What the interpreter would exit with."""
     if not isinstance(error, SystemExit):
-        return int(error is not None)
+        return 1
     return error.code & 0xFF if isinstance(error.code, int) else int(error.code is not None)
 
 
@@ -179,8 +180,8 @@ def _handle(request: dict[str, Any]) -> None:
     current = job.current = job.Job(request)
     streams.reset()
     sys.path_importer_cache.pop(WORKSPACE, None)  # Its listing may be older than a file of the same clock tick.
-    error = _attempt(lambda: _run(current))
-    exit_code = _exit_code(error)
+    error = _attempt(_run)
+    exit_code = 0 if error is None else _exit_code(error)
     _attempt(streams.flush)
     if channel.in_forked_child():
         _exit(exit_code)
@@ -191,7 +192,7 @@ def _handle(request: dict[str, Any]) -> None:
             _attempt(hook)
     if current.last and (count_threads() or "atexit" in sys.modules) and not current.interrupted:
         _attempt(_end_as_script)
-    _attempt(streams.finish_files if current.last else lambda: streams.flush_files([*job.namespace.values()]))
+    _attempt(streams.finish_files if current.last else streams.flush_variables)
     if error is not None and exit_code:
         _report_error(current, error)
     del error
@@ -200,12 +201,14 @@ def _handle(request: dict[str, Any]) -> None:
 
         _attempt(rich.publish_figures)
     current.running = False
-    for cleanup in reversed(current.cleanups):
+    while current.cleanups:
         try:
-            cleanup()
+            current.cleanups.pop()()
         except Exception:  # A cell broke what it needs; the result matters more.
             continue
-    fields = b"".join([b',"%s":%s' % (name.encode(), text) for name, text in current.fields.items()])
+    fields = b""
+    for name in current.fields:
+        fields += b',"%s":%s' % (name.encode(), current.fields[name])
     channel.send(b'{"type":"done","count":%d,"exit_code":%d%s}' % (request["count"], exit_code, fields))
 
 

@@ -23,6 +23,7 @@ class Output(FileIO):
 
 
 _outputs: dict[int, TextIOWrapper] = {}
+_system = vars(sys)
 
 
 def output(descriptor: int) -> TextIOWrapper:
@@ -55,12 +56,16 @@ def reset() -> None:
     """Undoes whatever the last cell did that would cost this one its input, its output or its interrupt."""
     has_stdin = "stdin" in job.current.request
     channel.restore_standard_descriptors(has_stdin)
-    vars(sys).update(stdin=_input(has_stdin), stdout=output(1), stderr=output(2))
-    vars(sys).update(__stdin__=sys.stdin, __stdout__=sys.stdout, __stderr__=sys.stderr)
+    _system["stdin"] = _system["__stdin__"] = _input(has_stdin)
+    _system["stdout"] = _system["__stdout__"] = output(1)
+    _system["stderr"] = _system["__stderr__"] = output(2)
 
 
 def flush() -> None:
-    for stream in (sys.stdout, sys.stderr, *_outputs.values()):
+    out, err = _outputs[1], _outputs[2]
+    if sys.stdout is out and sys.stderr is err and out.write_through and err.write_through:
+        return
+    for stream in sys.stdout, sys.stderr, out, err:
         try:
             stream.flush()
         except Exception:  # Closed or replaced by the cell.
@@ -77,6 +82,10 @@ def flush_files(objects: list[Any]) -> None:
                 file.flush()
         except (OSError, ValueError):  # Closed, or the disk is full, which its next use reports.
             continue
+
+
+def flush_variables() -> None:
+    flush_files([*job.namespace.values()])
 
 
 def finish_files() -> None:
