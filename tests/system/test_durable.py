@@ -332,6 +332,24 @@ def test_a_drain_saves_what_nobody_could_adopt(new_fleet):
     wait_until(lambda: not objects(fleet), "the checkpoints of sessions that are not durable to be deleted")
 
 
+def test_a_drain_saves_more_sessions_than_one_call_looks_at_and_they_hardly_grow(new_fleet):
+    fleet = new_fleet("bwrap", drain_timeout="2m", lease="30s")
+    worker, client = fleet.start_worker(), fleet.client()
+    sessions = [client.session() for _ in range(45)]
+    for job in [session.send(f"x = {number}") for number, session in enumerate(sessions)]:
+        assert client.result(job)["status"] == "ok"
+    memory = "[int(line.split()[1]) for line in open('/proc/self/status') if line.startswith('RssAnon')][0]"
+    before_kb = sessions[0].ok(memory)["value"]
+    busy = sessions[1].send("import time; print(flush=True); time.sleep(1); x = 'late'", stream=True)
+    client.event(busy, "stdout")
+    worker.stop(150)
+    assert sorted(entry["session"] for entry in worker.logs("rescued")) == sorted(each.name for each in sessions)
+    fleet.start_worker()
+    assert sessions[0].ok(memory)["value"] - before_kb < 1024
+    fleet.destroy_sandboxes()
+    assert [restored(sessions[number], "x")["value"] for number in (1, 44)] == ["late", 44]
+
+
 @pytest.mark.parametrize("peer_lives", [True, False])
 def test_a_drain_relies_only_on_a_peer_that_it_has_heard_from(new_fleet, peer_lives):
     fleet = new_fleet("bwrap", lease="10s")

@@ -6,6 +6,7 @@
 #include "worker/fleet/upkeep/rescues.h"
 
 #define ASK_INTERVAL_MS 250 /* While jobs still run, each of which frees a session when it ends. */
+#define NAMES_PER_CALL 32
 
 struct drain_saves {
     struct tenant *tenant;
@@ -17,9 +18,11 @@ struct drain_saves {
     int64_t gone; /* Sessions whose sandbox had gone before the drain, which it therefore does not lose. */
     bool asking, done;
 
-    /* Of the call that is under way. */
-    size_t reported;
-    bool final; /* No job or save was left that could change the answer. */
+    size_t reported; /* The saves in the call that is under way. */
+
+    /* A pass looks at every session once. Its first call lists them, and each later one looks at a few. */
+    json_t *unseen; /* The names that this pass has yet to get to, with the next one last. */
+    bool final;     /* It began with no job or save left that could change its answers, and has found nothing. */
 };
 
 static void on_rescue_ended(void *arg, const char *sandbox_id, const struct error *err) {
@@ -37,13 +40,18 @@ struct drain_saves *drain_saves_open(struct tenant *tenant, struct reaper *reape
                                   .has_tasks = has_tasks,
                                   .arg = arg,
                                   .rescues = rescues_open(tenant, on_rescue_ended, saves),
-                                  .unsaved = -1};
+                                  .unsaved = -1,
+                                  .unseen = must(json_array())};
     return saves;
 }
 
 static void on_answer(void *arg, const struct script_reply *reply, const struct error *err) {
     struct drain_saves *saves = arg;
     saves->asking = false;
+    if (!script_says(reply, "save") || value_get(reply->answer, "waiting")) {
+        json_array_clear(saves->unseen); /* The pass has missed some, so another must begin. */
+        saves->final = false;
+    }
     if (!script_says(reply, "save") || saves->tenant->context->leaving || saves->tenant->context->stopped)
         return;
     while (saves->reported--)
@@ -53,7 +61,25 @@ static void on_answer(void *arg, const struct script_reply *reply, const struct 
     json_t *session;
     json_array_foreach (value_get(reply->answer, "sessions"), count, session)
         rescues_start(&saves->rescues, session);
-    saves->done = saves->final && !count && !value_get(reply->answer, "waiting");
+    const json_t *rest = value_get(reply->answer, "rest");
+    for (size_t i = json_array_size(rest); i > 0; i--)
+        json_array_append(saves->unseen, json_array_get(rest, i - 1));
+    saves->final &= !count;
+    if (json_array_size(saves->unseen))
+        drain_saves_tick(saves);
+    else
+        saves->done = saves->final;
+}
+
+/* NULL if a new pass is to begin. */
+static json_t *take_next_names(struct drain_saves *saves) {
+    size_t left = json_array_size(saves->unseen);
+    json_t *names = left ? must(json_array()) : NULL;
+    for (; left > 0 && json_array_size(names) < NAMES_PER_CALL; left--) {
+        json_array_append(names, json_array_get(saves->unseen, left - 1));
+        json_array_remove(saves->unseen, left - 1);
+    }
+    return names;
 }
 
 void drain_saves_tick(struct drain_saves *saves) {
@@ -64,8 +90,10 @@ void drain_saves_tick(struct drain_saves *saves) {
         !saves->tenant->joined)
         return;
     size_t running = rescues_count(&saves->rescues);
-    saves->final = !saves->has_tasks(saves->arg) && !running;
-    if (!saves->final && clock_steady_ms() < saves->ask_at_ms)
+    bool in_pass = json_array_size(saves->unseen) > 0;
+    if (!in_pass)
+        saves->final = !saves->has_tasks(saves->arg) && !running;
+    if (running == RESCUES_MAX || (!in_pass && !saves->final && clock_steady_ms() < saves->ask_at_ms))
         return;
     saves->asking = true;
     saves->ask_at_ms = clock_steady_ms() + ASK_INTERVAL_MS;
@@ -77,6 +105,7 @@ void drain_saves_tick(struct drain_saves *saves) {
     json_t *args = value_pack("{sOsIsIsbsb}", "saved", saves->rescues.saved, "limit",
                               (json_int_t)(RESCUES_MAX - running), "draining_ms", (json_int_t)draining_ms, "may_wait",
                               may_wait, "may_snapshot", rescues_may_snapshot(&saves->rescues));
+    json_object_update_new(args, value_pack("{so*}", "names", take_next_names(saves)));
     script_call(saves->tenant, SCRIPT_DRAIN, args, NULL, 0, on_answer, saves);
 }
 
@@ -116,5 +145,6 @@ void drain_saves_abandon(struct drain_saves *saves) {
 void drain_saves_close(struct drain_saves *saves) {
     assert(!saves->asking);
     rescues_close(&saves->rescues);
+    json_decref(saves->unseen);
     free(saves);
 }

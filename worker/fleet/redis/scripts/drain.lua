@@ -1,6 +1,8 @@
 -- Saves sessions from a drain. A save is no job and needs no claim: it counts only if no job has started since.
 --   args.saved        checkpoints that the caller has written, as in upkeep/rescues.h
 --   args.limit        how many more sessions it can take. It gets each once, and only if nobody else could adopt it
+--   args.names        the sessions to look at, or else all on its sites. The answer's `rest` has those that it did
+--                     not get to, for later calls. So a call's time does not grow with the number of sessions
 --   args.draining_ms  how long it has been draining
 --   args.may_wait     it can still wait to hear from another worker. If it should, the answer has `waiting`
 --   args.may_snapshot it still has time for snapshots
@@ -11,6 +13,8 @@
 -- From sessions.lua: order_save, retire_later, take_save
 -- From snapshots.lua: can_snapshot
 -- From eras.lua: current_era, is_site_checked
+
+local MAX_READS = 32
 
 if not is_alive(args.worker) then
     return reply({ verdict = 'fenced' })
@@ -60,7 +64,7 @@ local function count_unsaved(site)
     end
     local count = 0
     for _, name in ipairs(redis.call('SMEMBERS', key('site', site))) do
-        local session = read(key(name))
+        local session = redis.call('HEXISTS', key(name), 'checkpoint') == 0 and read(key(name)) or {}
         local left_to_another = session.rescuer ~= args.worker and has_heard_from({ session.rescuer })
         if is_unsaved(session) and not left_to_another then
             count = count + 1
@@ -78,37 +82,45 @@ if args.last then
 end
 
 -- Those that have no checkpoint at all come first.
-local function sessions_on(site)
-    local first, later = {}, {}
+local function add_sessions_on(site, names)
+    local later = {}
     for _, name in ipairs(redis.call('SMEMBERS', key('site', site))) do
-        table.insert(redis.call('HEXISTS', key(name), 'checkpoint') == 0 and first or later, name)
+        table.insert(redis.call('HEXISTS', key(name), 'checkpoint') == 0 and names or later, name)
     end
     for _, name in ipairs(later) do
-        table.insert(first, name)
+        table.insert(names, name)
     end
-    return first
 end
 
-local sessions = {}
+local sessions, names, lone_sites = {}, args.names or {}, {}
 for _, site in ipairs(args.sites) do
     local peers = workers_on(site)
     if contains(peers, args.worker) then
         -- Its heartbeat has yet to say that it drains. Until then it would count on itself, or two on each other.
-        return reply({ verdict = 'save', sessions = sessions, waiting = true })
+        return reply({ verdict = 'save', waiting = true })
     end
     if surveying and not is_site_checked(site) then -- Redis may not know all that there is to save.
-        return reply({ verdict = 'save', sessions = sessions, waiting = true })
+        return reply({ verdict = 'save', waiting = true })
     end
-    local alone = args.limit > 0 and not has_heard_from(peers)
-    for _, name in ipairs(alone and sessions_on(site) or {}) do
-        local session = #sessions < args.limit and read(key(name))
-        if session and needs_saving(session) then
-            if args.may_wait and (peers[1] or is_alive(session.rescuer)) then
-                return reply({ verdict = 'save', sessions = sessions, waiting = true })
-            end
-            redis.call('HSET', key(name), 'rescuer', args.worker)
-            table.insert(sessions, order_save(name, session))
+    if not has_heard_from(peers) then
+        lone_sites[site] = peers
+        if not args.names then
+            add_sessions_on(site, names)
         end
     end
 end
-return reply({ verdict = 'save', sessions = sessions })
+
+local rest = {}
+for index, name in ipairs(names) do
+    local session = #sessions < args.limit and index <= MAX_READS and read(key(name))
+    if not session then
+        table.insert(rest, name)
+    elseif lone_sites[session.site] and needs_saving(session) then
+        if args.may_wait and (lone_sites[session.site][1] or is_alive(session.rescuer)) then
+            return reply({ verdict = 'save', sessions = sessions, waiting = true })
+        end
+        redis.call('HSET', key(name), 'rescuer', args.worker)
+        table.insert(sessions, order_save(name, session))
+    end
+end
+return reply({ verdict = 'save', sessions = sessions, rest = rest })
