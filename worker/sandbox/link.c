@@ -190,9 +190,10 @@ static void on_tick(uv_timer_t *timer) {
         return;
     link->extend_in_ms -= link->tick_ms;
     extend_if_due(link);
-    scoped_json json_t *ping = value_pack("{ss}", "type", "ping");
-    if (!both_heard && link->silent_ms)
+    if (!both_heard && link->silent_ms) {
+        scoped_json json_t *ping = value_pack("{ss}", "type", "ping");
         link_send(link, ping, &err);
+    }
     link->sent = false;
 }
 

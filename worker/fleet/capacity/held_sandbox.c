@@ -26,6 +26,11 @@ void held_sandbox_recount(struct held_sandbox *sandbox, bool exists) {
         [USAGE_LIMITS_MB] = sandbox->memory_mb,
         [USAGE_UNMEASURED_MB] = sandbox->unmeasured ? room_allowance_mb(sandbox->memory_mb) : 0,
     };
+    bool is_spare = exists && sandbox->pooled;
+    if (is_spare && !sandbox->counted[USAGE_SPARES])
+        DL_APPEND2(sandbox->pool->spares, sandbox, spare_prev, spare_next);
+    else if (!is_spare && sandbox->counted[USAGE_SPARES])
+        DL_DELETE2(sandbox->pool->spares, sandbox, spare_prev, spare_next);
     for (enum usage usage = 0; usage < COUNT_OF(uses); usage++) {
         int64_t change = (exists ? uses[usage] : 0) - sandbox->counted[usage];
         sandbox->counted[usage] += change;

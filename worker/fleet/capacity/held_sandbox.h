@@ -35,7 +35,7 @@ struct held_sandbox {
     bool unmeasured;             /* The site's free memory may not show it yet. */
     int64_t ready_at_ms;
     int64_t counted[USAGE_OFFERS]; /* What the scheduler has been told of it. */
-    struct held_sandbox *unmeasured_prev, *unmeasured_next;
+    struct held_sandbox *unmeasured_prev, *unmeasured_next, *spare_prev, *spare_next;
     UT_hash_handle hh;
 };
 
@@ -44,7 +44,7 @@ struct pool {
     struct scheduler *scheduler;
     struct reaper *reaper;
     struct held_sandbox *sandboxes; /* By id. */
-    struct held_sandbox *unmeasured;
+    struct held_sandbox *unmeasured, *spares;
     int64_t creating, refill_at_ms;
     int64_t extra_spares, shrink_at_ms; /* Wanted beyond --pool-size, because jobs found the pool empty. */
 };

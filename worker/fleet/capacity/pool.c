@@ -35,8 +35,8 @@ static int64_t spare_count(const struct pool *pool) {
 }
 
 static struct held_sandbox *find_spare(const struct pool *pool, enum stage least) {
-    for (struct held_sandbox *sandbox = spare_count(pool) ? pool->sandboxes : NULL; sandbox; sandbox = sandbox->hh.next)
-        if (sandbox->pooled && sandbox->stage >= least)
+    for (struct held_sandbox *sandbox = pool->spares; sandbox; sandbox = sandbox->spare_next)
+        if (sandbox->stage >= least)
             return sandbox;
     return NULL;
 }
