@@ -3,6 +3,7 @@
 import ctypes
 import json
 import os
+import resource
 import subprocess
 
 import pytest
@@ -55,6 +56,18 @@ def test_a_sound_set_up_passes_and_nothing_is_left(new_fleet):
     assert {"kafka.topics", "redis.eviction", "docker.sandbox", "bwrap.sandbox", "store"} <= set(verdicts)
     assert not (fleet.containers() or fleet.bwrap_sandboxes() or fleet.redis_keys())
     assert not [path for path in fleet.store.rglob("*") if path.is_file()]
+
+
+def test_the_worker_and_the_doctor_name_a_limit_that_allows_too_few_sandboxes(fleet):
+    limits = ["prlimit", "--nofile=300:9000", "--nproc=12000"]
+    assert "allows about" in doctor(fleet, env=NO_FLEET, prefix=limits).of("bwrap.limits", "ok")
+    found = doctor(fleet, "--max-sandboxes=10000", env=NO_FLEET, prefix=limits).of("bwrap.limits", "warn")
+    assert "the user's limit on processes allows about 4000 sandboxes" in found
+    worker = fleet.start_worker(prefix=limits, max_sandboxes=10000)
+    assert worker.logs("few_files", limit=9000, max_sandboxes=8744) and worker.logs("machine_limit", sandboxes=4000)
+    assert resource.prlimit(worker.pid, resource.RLIMIT_NOFILE) == (9000, 9000)
+    in_sandbox = fleet.client().session().ok("import resource; resource.getrlimit(resource.RLIMIT_NOFILE)")
+    assert in_sandbox["value"] == [300, 9000]
 
 
 def test_the_table_gives_the_remedy_and_strict_fails_on_a_warning(new_fleet):

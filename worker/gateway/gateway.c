@@ -2,9 +2,9 @@
 #include <assert.h>
 #include <string.h>
 #include <sys/param.h>
-#include <sys/resource.h>
 
 #include "common/base/clock.h"
+#include "common/base/file_limit.h"
 #include "common/base/log.h"
 #include "common/base/random.h"
 #include "common/base/text.h"
@@ -239,16 +239,13 @@ static void on_ended(void *arg, struct exchange *exchange, int status) {
 
 /* Lowers the limits on connections to what the limit on open files allows. */
 static void claim_files(struct shared_limit *requests, struct shared_limit *ports) {
-    struct rlimit files = {0};
-    getrlimit(RLIMIT_NOFILE, &files);
-    files.rlim_cur = files.rlim_max;
-    setrlimit(RLIMIT_NOFILE, &files);
+    size_t files = (size_t)file_limit_raise();
     size_t wanted = requests->capacity + ports->capacity * FILES_FOR_PORT + SPARE_FILES;
-    if (files.rlim_max >= wanted)
+    if (files >= wanted)
         return;
-    log_warn("few_files", "{sIsI}", "limit", (json_int_t)files.rlim_max, "wanted", (json_int_t)wanted);
-    requests->capacity = MIN(requests->capacity, files.rlim_max * 3 / 4);
-    ports->capacity = MIN(ports->capacity, files.rlim_max / 8 / FILES_FOR_PORT);
+    log_warn("few_files", "{sIsI}", "limit", (json_int_t)files, "wanted", (json_int_t)wanted);
+    requests->capacity = MIN(requests->capacity, files * 3 / 4);
+    ports->capacity = MIN(ports->capacity, files / 8 / FILES_FOR_PORT);
 }
 
 static int start_listening(struct gateway *gateway, struct error *err) {

@@ -3,6 +3,7 @@
 #include "worker/fleet/worker.h"
 
 #include "worker/cli/command.h"
+#include "worker/sandbox/machine_limits.h"
 
 struct worker_state {
     struct worker *worker; /* NULL once it has stopped. */
@@ -25,6 +26,7 @@ static void on_stop_signal(void *arg) {
 static int work(struct settings *settings, const struct text_list *arguments, uv_loop_t *loop, struct error *err) {
     static const struct worker_hooks hooks = {.stopped = on_stopped};
     static struct worker_state state;
+    machine_limits_claim_files(settings);
     command_on_stop(loop, on_stop_signal, &state);
     state.worker = worker_start(loop, settings, &hooks, &state, err);
     bool started = state.worker != NULL;

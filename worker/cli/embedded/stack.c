@@ -10,6 +10,7 @@
 #include "worker/cli/embedded/redis.h"
 #include "worker/cli/embedded/scratch.h"
 #include "worker/fleet/worker.h"
+#include "worker/sandbox/machine_limits.h"
 
 struct stack {
     struct settings *settings;
@@ -113,6 +114,7 @@ int stack_serve(struct settings *settings, int socket) {
     struct stack stack = {.settings = settings, .socket = socket};
     struct error *failure = &stack.report.failure;
     detach();
+    machine_limits_claim_files(settings);
     if (scratch_make(&stack.scratch, failure) == 0 &&
         embedded_redis_start(&stack.redis, stack.scratch.path, failure) == 0 && start_broker(&stack, failure) == 0 &&
         embedded_redis_await(&stack.redis, failure) == 0) {

@@ -1,5 +1,8 @@
 /* The Bubblewrap backend, whose sandboxes are namespaces on the worker's own machine. local/site.c has most of its
  * calls, and start.c does the work of starting a sandbox. */
+#include <errno.h>
+#include <string.h>
+
 #include "common/base/memory.h"
 #include "worker/sandbox/bwrap/checks.h"
 #include "worker/sandbox/bwrap/templates.h"
@@ -12,7 +15,11 @@ static int examine(struct local_machine *machine, const struct local_plan *plan,
 
 static int start(const struct local_site *local, const struct local_plan *plan, pid_t children[2], struct error *err) {
     bool may_fork = !plan->writable && !plan->proof && !plan->has_own_environment;
-    return bwrap_start(&local->machine, plan, may_fork ? local->templates : NULL, children, err);
+    if (bwrap_start(&local->machine, plan, may_fork ? local->templates : NULL, children, err) == 0)
+        return 0;
+    if (strstr(err->message, strerror(EAGAIN))) /* All that Bubblewrap, or fork(), says of it. */
+        error_wrap(err, "a limit on processes is reached (kernel.pid_max, ulimit -u, or a cgroup's pids.max)");
+    return -1;
 }
 
 static void close_templates(void *templates) {

@@ -15,6 +15,14 @@ static void check_writable(const struct findings *findings, const struct local_m
                      "%s", err.message);
 }
 
+static void check_limits(const struct findings *findings, struct machine_limit tightest, int64_t max_sandboxes) {
+    bool fits = tightest.sandboxes >= max_sandboxes;
+    findings_add(findings, "bwrap.limits", fits ? VERDICT_OK : VERDICT_WARN,
+                 fits ? NULL : "raise that limit, or lower --max-sandboxes",
+                 "%s allows about %lld sandboxes, and --max-sandboxes is %lld", tightest.name,
+                 (long long)tightest.sandboxes, (long long)max_sandboxes);
+}
+
 /* Tries the host's own files first, to tell a problem of the machine from one of the image. */
 bool bwrap_check(struct site *site, const char *image, const struct findings *findings) {
     __attribute__((cleanup(local_machine_free))) struct local_machine machine = {0}, with_image = {0};
@@ -30,6 +38,7 @@ bool bwrap_check(struct site *site, const char *image, const struct findings *fi
     }
     findings_add(findings, "bwrap.namespaces", VERDICT_OK, NULL, "%s makes user namespaces", machine.program);
     local_machine_check_cgroups(&machine, findings, "bwrap.cgroups", "memory is limited only for each process");
+    check_limits(findings, machine.tightest, site->context->settings->max_sandboxes);
     bool usable = bwrap_machine_find(&with_image, image, &err) == 0;
     findings_add(findings, "bwrap.image", usable ? VERDICT_OK : VERDICT_FAIL,
                  usable ? NULL : "set --image to a readable root directory, or leave it out for the host's /usr", "%s",

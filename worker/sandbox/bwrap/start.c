@@ -12,6 +12,7 @@
 #include "worker/sandbox/bwrap/root.h"
 #include "worker/sandbox/bwrap/templates.h"
 #include "worker/sandbox/local/changes.h"
+#include "worker/sandbox/local/free_memory.h"
 #include "worker/sandbox/local/root_directory.h"
 #include "worker/sandbox/local/seccomp_filter.h"
 #include "worker/sandbox/local/small_file.h"
@@ -112,6 +113,7 @@ static int try_out(const struct local_machine *machine, struct local_plan plan, 
 int bwrap_machine_find(struct local_machine *machine, const char *image, struct error *err) {
     if (!local_machine_find(machine, "bwrap"))
         return error_set(err, ERROR_INVALID, "there is no bwrap on PATH: install the bubblewrap package");
+    machine->tightest = machine_limits_tightest(PROC_FOLDER, machine->cgroups.folders[CONTROLLER_PIDS]);
     if (seccomp_filter_compile(&machine->filter, err) < 0)
         return -1;
     return try_out(machine, (struct local_plan){.image = (char *)image}, err);

@@ -15,6 +15,7 @@
 #include <sys/stat.h>
 #include <sys/uio.h>
 
+#include "common/base/file_limit.h"
 #include "common/base/memory.h"
 
 void launch_add(struct launch *launch, ...) {
@@ -90,6 +91,7 @@ static _Noreturn void exec_child(const struct launch *launch, char *const *argv)
     for (int i = 0; i < launch->fd_count; i++)
         require(dup2(launch->fds[i], i) == i, launch->fds[STDERR_FILENO], "place a descriptor");
     closefrom(launch->fd_count);
+    file_limit_restore();
     umask(022);
     require(setsid() >= 0 && chdir("/") == 0 && setrlimit(RLIMIT_CORE, &(struct rlimit){0, 0}) == 0, STDERR_FILENO,
             "leave the worker's session");

@@ -4,6 +4,7 @@
 #include "common/base/buffer.h"
 #include "worker/sandbox/findings.h"
 #include "worker/sandbox/local/cgroup.h"
+#include "worker/sandbox/machine_limits.h"
 
 #define SYSTEM_PATH "/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin"
 
@@ -11,8 +12,9 @@
 struct local_machine {
     char *program;
     struct cgroup_parent cgroups;
-    struct buffer filter;  /* Bubblewrap's seccomp filter. */
-    char *version, *guest; /* gVisor's: that of runsc, and the path of the guest's program. */
+    struct machine_limit tightest; /* Its name is NULL unless the backend has found it. */
+    struct buffer filter;          /* Bubblewrap's seccomp filter. */
+    char *version, *guest;         /* gVisor's: that of runsc, and the path of the guest's program. */
 };
 
 /* Finds the program, on PATH or in the system's folders, and the cgroups. False if there is no such program. */

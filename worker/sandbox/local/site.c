@@ -49,6 +49,9 @@ static void reap(uv_timer_t *timer) {
     struct local_site *local = timer->data;
     pid_t *pids = (pid_t *)local->children.data;
     size_t left = 0;
+    siginfo_t ended = {0}; /* One call spares one for each of thousands of sandboxes. */
+    if (waitid(P_ALL, 0, &ended, WEXITED | WNOHANG | WNOWAIT) == 0 && !ended.si_pid)
+        return;
     for (size_t i = 0; i < local->children.len / sizeof *pids; i++)
         if (waitpid(pids[i], NULL, WNOHANG) == 0)
             pids[left++] = pids[i];
@@ -165,6 +168,9 @@ static void prepare_succeeded(struct operation *operation) {
               "{sssissss}", "backend", local->site.backend->name, "cgroup_version", parent->version,
               "memory_and_processes", limited ? "cgroup" : local->steps->without_cgroups, "cpus",
               parent->folders[CONTROLLER_CPU] ? "cgroup" : "none");
+    const struct machine_limit *tightest = &local->machine.tightest;
+    if (tightest->name && tightest->sandboxes < local->site.context->settings->max_sandboxes)
+        log_warn("machine_limit", "{sssI}", "limit", tightest->name, "sandboxes", (json_int_t)tightest->sandboxes);
     operation->done(operation->arg, NULL);
 }
 
