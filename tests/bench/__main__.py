@@ -6,6 +6,7 @@ import importlib
 import json
 import os
 import resource
+import signal
 import sys
 import time
 import traceback
@@ -59,6 +60,8 @@ def main():
     arguments = parse()
     if arguments.publish_only:
         return publish.write(json.loads(arguments.json.read_text()))
+    for number in signal.SIGTERM, signal.SIGHUP:  # So that a section removes what it has started.
+        signal.signal(number, signal.default_int_handler)
     most_files = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
     services = Services()

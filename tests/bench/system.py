@@ -20,6 +20,12 @@ def pss_mb(pids):
     return sum(map(int, re.findall(r"^Pss:\s+(\d+)", rollups, re.MULTILINE))) / 1024
 
 
+def memory_mb():
+    """What the machine has in use, not counting caches that it could drop, and what it has in all."""
+    sizes = {name: int(kb) / 1024 for name, kb in re.findall(r"(\w+):\s+(\d+)", Path("/proc/meminfo").read_text())}
+    return sizes["MemTotal"] - sizes["MemAvailable"], sizes["MemTotal"]
+
+
 def family(pid):
     """The process and its descendants."""
     children = [word for file in Path(f"/proc/{pid}/task").glob("*/children") for word in file.read_text().split()]
