@@ -93,6 +93,31 @@ def test_inputs_and_long_output_are_recorded_from_s3(new_fleet, services):
     assert Replay(fleet, "-", stdin=json.dumps(line)).differences() == {("agent", 1): ["stdout"]}
 
 
+def test_times_pids_and_what_a_restore_lost_before_are_no_differences(new_fleet):
+    fleet = new_fleet("bwrap")
+    fleet.start_worker()
+    session = fleet.client().session("agent")
+    session.ok("rows = (n for n in [1])")
+    session.ok(op="make_folder", path="a")
+    session.ok(op="write_files", files=[{"path": "a/b", "text": "b"}])
+    session.ok(op="move_file", path="a/b", to="c")
+    session.ok(op="stat_file", path="c")
+    session.ok(op="suspend")
+    assert session.ok("1")["lost"] == ["rows"]
+    session.ok(op="spawn", argv=["true"])
+    lines = lines_of(fleet.command("record", "--session", "agent"))
+    lines[-1]["result"]["value"]["pid"] += 1
+
+    def replay():
+        return Replay(fleet, "-", stdin="".join(json.dumps(line) + "\n" for line in lines))
+
+    same = replay()
+    assert same.counts == (0, 8, 0, 0, 0) and "spawned programs" in same.runs["agent"]["note"]
+    lines[4]["result"]["value"]["size"] += 1
+    lines[6]["result"]["lost"] = []
+    assert replay().counts == (2, 5, 1, 0, 2)
+
+
 def test_which_jobs_are_recorded(new_fleet, tmp_path):
     fleet = new_fleet("bwrap")
     worker = fleet.start_worker()

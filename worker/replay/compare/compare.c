@@ -10,6 +10,7 @@
 #include "worker/replay/result.h"
 
 #define QUOTED_MAX_BYTES (4 * KIB)
+#define OPS_THAT_DESCRIBE "list_files stat_file make_folder move_file write_files spawn watch"
 
 struct comparison {
     const struct rules *rules;
@@ -128,17 +129,23 @@ static bool check_text(struct comparison *comparison, const char *name, const ch
            (whole || check_hashes(comparison, name, field));
 }
 
+/* Removes what differs from run to run in the description of a file or a program. */
+static void drop_varying_fields(json_t *entry) {
+    json_object_del(entry, "modified_at");
+    json_object_del(entry, "pid");
+    if (!value_has_text(entry, "type", "file")) /* It depends on the file system. */
+        json_object_del(entry, "size");
+}
+
 static json_t *value_of(const struct comparison *comparison, const json_t *result) {
     scoped_json json_t *value = result_value(result, "value");
-    if (!value_has_text(comparison->job, "op", "list_files"))
+    if (!word_is_in(value_get_text(comparison->job, "op"), OPS_THAT_DESCRIBE))
         return json_incref(value);
     json_t *listing = json_deep_copy(value), *entry;
     size_t index;
-    json_array_foreach (listing, index, entry) {
-        json_object_del(entry, "modified_at");
-        if (!value_has_text(entry, "type", "file")) /* It depends on the file system. */
-            json_object_del(entry, "size");
-    }
+    drop_varying_fields(listing);
+    json_array_foreach (listing, index, entry)
+        drop_varying_fields(entry);
     for (size_t i = json_array_size(listing); !comparison->rules->strict && i--;)
         if (rules_is_cache(slice_of_value(value_get(json_array_get(listing, i), "path"))))
             json_array_remove(listing, i);

@@ -111,7 +111,8 @@ static int check_reply(const struct pass *pass, struct error *err) {
     if (!word_is_in(status, STATUSES_OF_THE_CODE) && (!word_is_in(name, PATH_ERRORS) || has_uri(pass->job)))
         return error_set(err, ERROR_SYSTEM, "%s (%s): %s", status ? status : "no status", name,
                          slice_of_value(value_get(error, "message")).at);
-    if (json_array_size(value_get(reply, "lost")))
+    const json_t *lost = value_get(reply, "lost");
+    if (json_array_size(lost) && !json_equal(lost, value_get(value_get(step_of(pass), "result"), "lost")))
         return error_set(err, ERROR_SYSTEM, "the session was restored without some of its variables");
     json_t *artifact;
     size_t index;

@@ -145,6 +145,8 @@ static json_t *job_to_send(struct session_run *current, const json_t *recorded) 
         current->sandbox = json_incref(value_get(job, "sandbox"));
     if (current->sandbox)
         json_object_set(job, "sandbox", current->sandbox);
+    if (word_is_in(value_get_text(job, "op"), "spawn watch") && !value_get(job, "process"))
+        json_object_set(job, "process", value_get(recorded, "id")); /* Its default, and the replayed job has another. */
     return job;
 }
 
@@ -168,6 +170,9 @@ static void add_step(struct session_run *current, const json_t *line) {
         begin_run(current, line);
     if (!current->has_run && word_is_in(state, "kept restored") && !value_has_text(job, "op", "reset"))
         json_object_set_new(current->run, "note", json_string("its session began before the recording did"));
+    if (!skip && value_has_text(job, "op", "spawn") && !value_get(current->run, "note"))
+        json_object_set_new(current->run, "note",
+                            json_string("input and signals for its spawned programs are not recorded"));
     current->has_run |= !skip || state;
 
     scoped_text char *place = text_format("line %lld", (long long)number);
