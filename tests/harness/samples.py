@@ -5,11 +5,14 @@ import contextlib
 import gzip
 import io
 import json
+import os
+import shutil
 import socket
 import struct
 
 import msgpack
 
+from . import images
 from .client import Record
 from .program import sandfleet
 
@@ -20,17 +23,24 @@ _READS = {
     "zset": lambda redis, key: [list(pair) for pair in redis.zrange(key, 0, -1, withscores=True)],
     "set": lambda redis, key: sorted(redis.smembers(key)),
     "list": lambda redis, key: redis.lrange(key, 0, -1),
+    "string": lambda redis, key: redis.get(key),
 }
 _WRITES = {
     "hash": lambda redis, key, value: redis.hset(key, mapping=dict(value)),
     "zset": lambda redis, key, value: redis.zadd(key, dict(value)),
     "set": lambda redis, key, value: redis.sadd(key, *value),
     "list": lambda redis, key, value: redis.rpush(key, *value),
+    "string": lambda redis, key, value: redis.set(key, value),
 }
 
 
+def _is_map(data):
+    with contextlib.suppress(ValueError):
+        return isinstance(msgpack.unpackb(data), dict)
+
+
 def _replace(value, pairs):
-    """Also within MessagePack, whose lengths change. A pin has one byte before its map."""
+    """Also within MessagePack, whose lengths change. A pin has one byte before its map, and a note has 32."""
     if isinstance(value, dict):
         return {key: _replace(item, pairs) for key, item in value.items()}
     if isinstance(value, list):
@@ -41,7 +51,7 @@ def _replace(value, pairs):
     elif isinstance(value, bytes) and any(old.encode() in value for old, _ in pairs):
         with contextlib.suppress(UnicodeDecodeError):
             return _replace(value.decode(), pairs).encode()
-        start = 1 if value[:1] in b"FR" else 0
+        start = next(start for start in (0, 1, 32) if _is_map(value[start:]))
         return value[:start] + msgpack.packb(_replace(msgpack.unpackb(value[start:]), pairs))
     return value
 
@@ -68,6 +78,12 @@ class Samples:
 
     def mark_index(self, index):
         self._names[index.address] = "@INDEX@"
+
+    def mark_writable_image(self):
+        """Makes that image, and returns its path."""
+        image = fixed_image(self.fleet.directory)
+        self._names = {image: "@WRITABLE_IMAGE@"} | self._names  # First, since its path has the namespace in it.
+        return image
 
     def write(self, name, entries):
         lines = [json.dumps(_replace(entry, self._names.items()), default=_spell) + "\n" for entry in entries]
@@ -108,12 +124,35 @@ class Samples:
             self.write("redis", [{"key": k, "type": t, "value": _READS[t](redis, k)} for k, t in kinds.items()])
 
     def fill_redis(self):
-        """As if enough time had passed for every lease and idle timeout to end."""
+        """As if enough time had passed for every lease, idle timeout and deadline to end."""
         with self.fleet.redis_client() as redis:
             for entry in self.read("redis"):
-                if entry["key"].endswith((":leases", ":idle")):
+                if entry["key"].endswith((":leases", ":idle", ":deadlines")):
                     entry["value"] = [(member, 0) for member, _ in entry["value"]]
+                elif entry["type"] == "hash":
+                    entry["value"] = [(name, 1 if name == b"deadline" else item) for name, item in entry["value"]]
                 _WRITES[entry["type"]](redis, entry["key"], entry["value"])
+
+    def write_store(self):
+        for space in self.fleet.store.iterdir():
+            shutil.copytree(space, self.folder / "store" / space.name.replace(self.fleet.namespace, "NAMESPACE"))
+
+    def fill_store(self):
+        for space in (self.folder / "store").iterdir():
+            place = self.fleet.store / space.name.replace("NAMESPACE", self.fleet.namespace)
+            shutil.copytree(space, place, copy_function=shutil.copyfile)
+
+
+def fixed_image(folder):
+    """A root directory that has the same digest on every machine, as the checkpoint of a writable sandbox needs."""
+    root = folder / "image"
+    shutil.copytree(images.only_bash().root, root, symlinks=True)
+    (root / "project").mkdir()
+    for name in ("kept", "changed", "deleted"):
+        (root / "project" / name).write_text(name)
+    for path in root.rglob("*"):
+        os.utime(path, (0, 0), follow_symlinks=False)
+    return str(root)
 
 
 def mail_of(subscription):

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import shutil
 import socket
 import threading
 
@@ -11,6 +10,7 @@ import msgpack
 import pytest
 
 from harness import schemas
+from harness.gateway import Gateway
 from harness.guest import Guest
 from harness.machine import ROOT, wait_until
 from harness.replays import Replay, write_lines
@@ -33,6 +33,7 @@ RELEASES = sorted((ROOT / "tests/fixtures").glob("v*"))
 # Of these only the presence and the type are promised, since they measure, name or explain.
 VARYING = {"execution_time", "queued_ms", "cpu_ms", "peak_memory_mb", "worker", "sandbox", "message", "traceback"}
 VARYING |= {"received_at", "finished_at", "sent_at", "partition", "offset", "stderr", "epoch", "time", "interpreter"}
+VARYING |= {"modified_at", "pid", "note", "era"}
 
 
 @pytest.fixture(params=RELEASES or [None], ids=lambda folder: folder.name)
@@ -45,7 +46,9 @@ def assert_keeps(new, old, path="$"):
     if isinstance(old, dict):
         assert old.keys() <= new.keys(), path
         for key, value in old.items():
-            if key in VARYING and not isinstance(value, dict):
+            if key == "notes":  # Each is signed for one fleet and one sandbox.
+                assert value.keys() <= new[key].keys(), path
+            elif key in VARYING and not isinstance(value, dict):
                 kinds = {float if isinstance(each, int) else type(each) for each in (value, new[key])}
                 assert len(kinds - {type(None)}) <= 1, f"{path}.{key}"
             else:
@@ -106,7 +109,7 @@ def test_an_old_recording_replays_the_same(samples, tmp_path):
     for step in steps:
         schemas.validate("recording", step)
     replay = Replay(samples.fleet, write_lines(tmp_path / "old.jsonl", steps))
-    ran = [step for step in steps if step["result"]["status"] != "expired"]
+    ran = [step for step in steps if step["result"]["status"] not in ("expired", "rejected")]
     assert replay.counts == (0, len(ran), 0, len(steps) - len(ran), 0), replay.summary
 
 
@@ -114,9 +117,7 @@ def test_old_redis_records_and_checkpoints_are_honoured(samples):
     fleet, client = samples.fleet, samples.fleet.client()
     samples.fill_redis()
     samples.fill_topics("redis-topics", client, "jobs", "control")
-    for space in (samples.folder / "store").iterdir():
-        place = fleet.store / space.name.replace("NAMESPACE", fleet.namespace)
-        shutil.copytree(space, place, copy_function=shutil.copyfile)
+    samples.fill_store()
     listed = json.loads(fleet.command("status", "--json").stdout)["sessions"]
     assert {each["session"]: each["state"] for each in listed} == {
         "durable": "idle",
@@ -157,6 +158,34 @@ def test_old_redis_records_and_checkpoints_are_honoured(samples):
     assert not any(client.replies.results[name] for name in ("fork", "live", "state-r", "cancel")), "answered twice"
 
 
+@pytest.mark.parametrize("release", RELEASES[1:], ids=lambda folder: folder.name)
+def test_old_labels_deadlines_interpreters_and_writable_checkpoints_are_honoured(release, new_fleet):
+    fleet = new_fleet("bwrap", partitions=PARTITIONS, lease="2s")
+    samples, client = Samples(release / "level-2", fleet), fleet.client()
+    image = samples.mark_writable_image()
+    samples.fill_redis()
+    samples.fill_topics("redis-topics", client, "jobs", "control")
+    samples.fill_store()
+    with Gateway(fleet).http() as http:
+        [found] = http.get("/v1/sessions", params={"label": "team=é"}).json()["sessions"]
+    assert (found["session"], found["state"]) == ("labelled", "suspended")
+
+    fleet.start_worker(allow_writable=True, allowed_images=image)
+    labelled = client.session("labelled")
+    assert labelled.run("1", if_suspended="fail")["error"]["name"] == "SessionSuspended"
+    code = "import os; [x, os.environ['A'], os.getcwd(), open('here').read()]"
+    assert labelled.ok(code, interpreter="second")["value"] == [42, "a", "/tmp/work", "text"]
+    assert client.session("due").run("1")["error"]["name"] == "DeadlinePassed"
+    result = client.session("writable").ok("cd /project; echo $kept * $(<changed) $(<kept)", language="bash")
+    assert (result["session_state"], result["stdout"]) == ("restored", "42 changed kept new anew kept\n")
+
+
+def opened(mail):
+    """A `wake` can carry a result, which is MessagePack too."""
+    fields = msgpack.unpackb(mail)
+    return fields | ({"result": msgpack.unpackb(fields["result"])} if "result" in fields else {})
+
+
 def test_a_job_that_an_old_worker_hands_over_is_run_and_that_worker_woken(samples):
     fleet = samples.fleet
     worker, client = fleet.start_worker(), fleet.client()
@@ -176,7 +205,7 @@ def test_a_job_that_an_old_worker_hands_over_is_run_and_that_worker_woken(sample
 
         wait_until(both_have_come, "the mail")
     for old in (wake, signal):
-        assert msgpack.unpackb(old["data"]).items() <= msgpack.unpackb(heard[old["channel"]]).items()
+        assert_keeps(opened(heard[old["channel"]]), opened(old["data"]))
     assert session.ok("handed")["value"] == 42
 
 

@@ -3,7 +3,6 @@
 import contextlib
 import hashlib
 import json
-import shutil
 import socket
 import sys
 import threading
@@ -46,6 +45,20 @@ JOBS = [
     {"op": "delete_file", "path": "d/raw.bin"},
     {"op": "list_files", "path": "d"},
     {"code": "rate('EUR')", "tools": ["rate"]},
+    {"code": "print(__name__); open('a.csv', 'w')", "script": True, "collect": ["*.csv"], "cpu_timeout_s": 30},
+    {"op": "make_folder", "path": "e"},
+    {"op": "move_file", "path": "made.txt", "to": "e/moved.txt"},
+    {"op": "stat_file", "path": "e/moved.txt"},
+    {"op": "command", "argv": ["cat"], "cwd": "e", "stdin_path": "e/moved.txt"},
+    {"op": "update", "labels": {"team": "a"}, "deadline_s": 600},
+    {"op": "start_interpreter", "interpreter": "second", "language": "python"},
+    {"op": "list_interpreters"},
+    {"op": "suspend"},
+    {"code": "data", "if_suspended": "fail"},
+    {"code": "data"},
+    {"op": "spawn", "process": "p", "argv": ["sh", "-c", "read -r line; exit $line"]},
+    {"op": "list_processes"},
+    {"op": "process", "process": "p", "stdin": "3\n", "stdin_offset": 0, "wait_s": 60},
     {"code": "1", "timeout_s": -1},
     {"code": "1", "expires_at": "2001-01-01T00:00:00Z"},
     {"op": "reset"},
@@ -103,8 +116,28 @@ def state(samples, fleet):
         assert pins(), "the worker was killed too late"
     samples.write_redis()
     samples.write_topics("redis-topics", client, ("jobs", "control", "replies"))
-    for space in fleet.store.iterdir():
-        shutil.copytree(space, samples.folder / "store" / space.name.replace(fleet.namespace, "NAMESPACE"))
+    samples.write_store()
+
+
+def level_2_state(samples, fleet):
+    """Sessions that the first release could not have. They raise the namespace's format, so they have a fleet apart."""
+    samples = Samples(samples.folder / "level-2", fleet)
+    samples.folder.mkdir()
+    image = samples.mark_writable_image()
+    worker, client = fleet.start_worker(allow_writable=True, allowed_images=image), fleet.client()
+    labelled = client.session("labelled", sandbox={"env": {"A": "a"}, "workdir": "/tmp/work"})
+    labelled.ok(op="open", labels={"team": "é"})
+    labelled.ok(op="start_interpreter", interpreter="second", language="python")
+    labelled.ok("x = 42; open('here', 'w').write('text')", interpreter="second")
+    labelled.ok(op="suspend")
+    client.session("due").ok(op="open", deadline_s=600)
+    writable = client.session("writable", sandbox={"writable": True, "durable": True, "image": image})
+    writable.ok(op="delete_file", path="/project/deleted")
+    writable.ok("kept=42; echo anew >/project/changed; echo new >/project/new", language="bash")
+    worker.kill()
+    samples.write_redis()
+    samples.write_topics("redis-topics", client, ("jobs", "control", "replies"))
+    samples.write_store()
 
 
 def mail(samples, fleet):
@@ -145,6 +178,7 @@ def guest(samples, fleet):
     assert converse_with_guest(session, lambda: overhear(listener, path, frames))["status"] == "ok"
     wait_until(lambda: msgpack.unpackb(frames[-1]["frame"])["type"] == "ack", "the last frame")
     samples.write("guest", frames)
+    session.ok(op="close")  # A drain could not save it, since a second connection would not be relayed.
 
 
 def save(samples, fleet):
@@ -204,7 +238,7 @@ def capture(folder, scene):
 
 def main(folder):
     folder.mkdir(parents=True)  # Never over a release's own.
-    for scene in (topics, state, mail, guest, save, restore, journal, package_cache):
+    for scene in (topics, state, level_2_state, mail, guest, save, restore, journal, package_cache):
         capture(folder, scene)
 
 
