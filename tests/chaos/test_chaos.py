@@ -1,4 +1,4 @@
-"""The promises, on real services, under seeded faults. docs/contributing.md describes the two sizes."""
+"""The promises, on real services, under seeded faults. docs/internals/testing.md describes the two sizes."""
 
 import contextlib
 import os

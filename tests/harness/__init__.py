@@ -1,1 +1,1 @@
-"""Real services, workers and clients for the tests. docs/contributing.md shows their use."""
+"""Real services, workers and clients for the tests. docs/internals/testing.md shows their use."""

@@ -1,1 +1,1 @@
-"""A real Kubernetes node in namespaces of its own. docs/contributing.md says how tests use it."""
+"""A real Kubernetes node in namespaces of its own. docs/internals/testing.md says how tests use it."""

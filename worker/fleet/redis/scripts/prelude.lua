@@ -1,5 +1,5 @@
 -- Begins every script. ARGV[1] is a MessagePack map; the reply is another, followed by any blobs.
--- docs/architecture.md lists the keys. A failed script does not roll back, so each checks before it writes.
+-- docs/internals/redis-keys.md lists the keys. A failed script does not roll back, so each checks before it writes.
 
 local FORMAT = 1 -- Of mail, and of a namespace until it has a session that needs LEVEL. See admission.lua.
 local LEVEL = 2
