@@ -11,7 +11,7 @@
 #include "common/base/memory.h"
 #include "common/base/random.h"
 #include "common/client/internal.h"
-#include "common/net/kafka_log.h"
+#include "common/net/kafka/log.h"
 
 #define CALL_HEADER "sandfleet-call"
 #define JOB_HEADER "sandfleet-job"

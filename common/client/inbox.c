@@ -6,8 +6,8 @@
 
 #include "common/base/clock.h"
 #include "common/base/memory.h"
-#include "common/net/kafka.h"
-#include "common/net/topics.h"
+#include "common/net/kafka/kafka.h"
+#include "common/net/kafka/topics.h"
 
 #define OFFSETS_TIMEOUT_MS 5000
 #define METADATA_TIMEOUT_MS 1000

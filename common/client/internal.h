@@ -7,7 +7,7 @@
 #include "common/client/envelope.h"
 #include "common/client/inbox.h"
 #include "common/client/sessions.h"
-#include "common/net/producer.h"
+#include "common/net/kafka/producer.h"
 #include "common/wire/trace.h"
 
 #define NOTICE_AFTER_MS 3000 /* Of waiting for a topic, or for the answer to a probe. */

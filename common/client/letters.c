@@ -3,8 +3,8 @@
 #include <string.h>
 
 #include "common/base/memory.h"
-#include "common/net/kafka.h"
-#include "common/net/offsets.h"
+#include "common/net/kafka/kafka.h"
+#include "common/net/kafka/offsets.h"
 
 #define SILENCE_MS 10000
 

@@ -5,7 +5,7 @@
 #include <librdkafka/rdkafka.h>
 
 #include "common/base/settings.h"
-#include "common/net/producer.h"
+#include "common/net/kafka/producer.h"
 
 /* Lent. Text that the letter lacks is empty. */
 struct letter {

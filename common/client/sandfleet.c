@@ -8,7 +8,7 @@
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/client/client.h"
-#include "common/net/kafka.h"
+#include "common/net/kafka/kafka.h"
 
 #define UNCOLLECTED_MAX 4096
 #define UNCOLLECTED_MAX_BYTES (32 * MIB) /* Past either, events are dropped and new jobs refused. */

@@ -1,8 +1,8 @@
 #include "common/view/census.h"
 
 #include "common/base/memory.h"
-#include "common/net/kafka.h"
-#include "common/net/offsets.h"
+#include "common/net/kafka/kafka.h"
+#include "common/net/kafka/offsets.h"
 
 struct question {
     struct census *census;

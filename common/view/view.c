@@ -5,8 +5,8 @@
 
 #include "common/base/embedded.h"
 #include "common/base/memory.h"
-#include "common/net/redis_primary.h"
-#include "common/net/redis_reply.h"
+#include "common/net/redis/primary.h"
+#include "common/net/redis/reply.h"
 #include "common/wire/codec.h"
 
 EMBEDDED(lua_view_state);

@@ -1,7 +1,7 @@
 #include <string.h>
 
 #include "common/base/memory.h"
-#include "common/wire/codec_formats.h"
+#include "common/wire/codec/formats.h"
 
 #define SALVAGE_MAX_BYTES (32 * KIB)
 

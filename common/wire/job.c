@@ -5,8 +5,8 @@
 #include "common/base/clock.h"
 #include "common/base/memory.h"
 #include "common/wire/digest.h"
-#include "common/wire/job_fields.h"
-#include "common/wire/job_paths.h"
+#include "common/wire/job/fields.h"
+#include "common/wire/job/paths.h"
 
 /* What a rejection needs in order to reach its caller, and the audit record to name them. */
 static const char *const envelope[] = {"id", "session", "user", "reply_to", "meta", "op", NULL};

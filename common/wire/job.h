@@ -14,7 +14,7 @@
 struct job {
     /* The job in normal form, which owns all the text below: no null fields; `op` and, where it applies, `language`
      * present and spelt as in the schema; `id`, `session`, `target`, `call` and `into` as text; each file's `data`
-     * binary and `mode` an integer; paths as job_paths.h says; times in seconds and `cpus` reals; `signal` a number;
+     * binary and `mode` an integer; paths as job/paths.h says; times in seconds and `cpus` reals; `signal` a number;
      * a `spawn` or `watch` with its `process`; `allowed_imports` and `hosts` sorted; a tool's `error` text. A rejected
      * job keeps only its valid `id`, `session`, `user`, `reply_to`, `meta` and `op`. */
     json_t *body;

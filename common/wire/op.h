@@ -1,5 +1,5 @@
 /* The table of ops: what validation, the clients and the fleet need to know about each kind of job. A new op takes a
- * row here, its fields in job_fields.c and the schemas, and its steps in the guest. */
+ * row here, its fields in job/fields.c and the schemas, and its steps in the guest. */
 #pragma once
 
 #include "common/base/value.h"

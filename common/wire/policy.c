@@ -5,7 +5,7 @@
 
 #include "common/base/host.h"
 #include "common/base/memory.h"
-#include "common/wire/job_paths.h"
+#include "common/wire/job/paths.h"
 
 static const char *stated_backend(const struct settings *settings, const json_t *stated) {
     const char *backend = value_get_text(stated, "backend");

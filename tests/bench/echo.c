@@ -6,7 +6,7 @@
 
 #include "common/base/buffer.h"
 #include "common/base/memory.h"
-#include "common/net/kafka.h"
+#include "common/net/kafka/kafka.h"
 
 static rd_kafka_t *open_client(const struct settings *settings, rd_kafka_type_t type, const char *group) {
     struct error err;

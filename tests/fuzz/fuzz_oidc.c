@@ -3,8 +3,8 @@
 #include <string.h>
 
 #include "common/base/memory.h"
-#include "common/net/kafka_oidc.h"
-#include "common/net/oidc.h"
+#include "common/net/http/oidc.h"
+#include "common/net/kafka/oidc.h"
 
 #define NOW_MS 1700000000000
 

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "common/base/memory.h"
-#include "common/net/http1.h"
+#include "common/net/http/http1.h"
 #include "worker/gateway/ports/grants.h"
 #include "worker/gateway/ports/headers.h"
 

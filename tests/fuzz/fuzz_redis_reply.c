@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "common/base/memory.h"
-#include "common/net/redis_reply.h"
+#include "common/net/redis/reply.h"
 
 static void check_address(const struct redis_address *address) {
     long port = strtol(address->port, NULL, 10);

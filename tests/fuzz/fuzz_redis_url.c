@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "common/base/memory.h"
-#include "common/net/redis_url.h"
+#include "common/net/redis/url.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     scoped_text char *text = memory_copy(data, size);

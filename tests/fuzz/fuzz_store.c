@@ -4,7 +4,7 @@
 #include <sys/mman.h>
 
 #include "common/base/memory.h"
-#include "common/net/http.h"
+#include "common/net/http/http.h"
 #include "worker/offload/fetch.h"
 #include "worker/offload/ini.h"
 #include "worker/store/credential_source.h"

@@ -13,7 +13,7 @@ LARGEST_CIRCLE = 3
 CLIENTS_MAY_NOT = r"worker/(?!store/|offload/)"
 BANNED = {
     "worker/guest": r"common/(net|client|view)/|curl/|librdkafka/|hiredis|uv\.h",
-    "worker/sandbox": r"librdkafka/|hiredis|common/net/(kafka|producer|redis|topics)|common/(client|view)/",
+    "worker/sandbox": r"librdkafka/|hiredis|common/net/(kafka|redis)/|common/(client|view)/",
     "worker/fleet": r"curl/|worker/sandbox/\w+/",
     "worker/gateway": CLIENTS_MAY_NOT,
     "worker/replay": CLIENTS_MAY_NOT + "|worker/gateway/",

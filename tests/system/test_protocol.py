@@ -135,7 +135,7 @@ def test_a_schema_is_sound_and_takes_its_examples(name):
 
 
 def test_the_schema_the_decoder_and_the_manual_have_the_same_fields():
-    source = (ROOT / "common/wire/job_fields.c").read_text()
+    source = (ROOT / "common/wire/job/fields.c").read_text()
     decoded = set(re.findall(r'\{(?:\.name = )?"(\w+)", (?:\.rule = )?rule_', source))
     maps = JOB, JOB["$defs"]["sandbox"], JOB["$defs"]["file"], JOB["properties"]["terminal"]
     assert decoded == {name for each in maps for name in each["properties"]}

@@ -2,8 +2,8 @@
 #include <string.h>
 
 #include "common/base/memory.h"
-#include "common/wire/job_paths.h"
-#include "common/wire/job_rules.h"
+#include "common/wire/job/paths.h"
+#include "common/wire/job/rules.h"
 #include "common/wire/policy.h"
 #include "common/wire/reply.h"
 #include "tests/unit/check.h"

@@ -2,9 +2,9 @@
 #include <string.h>
 
 #include "common/base/memory.h"
-#include "common/net/kafka.h"
-#include "common/net/missing_topics.h"
-#include "common/net/oidc.h"
+#include "common/net/http/oidc.h"
+#include "common/net/kafka/kafka.h"
+#include "common/net/kafka/missing_topics.h"
 #include "tests/unit/check.h"
 
 #define scoped_missing __attribute__((cleanup(missing_topics_free)))

@@ -2,7 +2,7 @@
 
 #include "common/base/buffer.h"
 #include "common/base/memory.h"
-#include "common/net/redis_url.h"
+#include "common/net/redis/url.h"
 #include "tests/unit/check.h"
 #include "tests/unit/dice.h"
 

@@ -10,7 +10,7 @@
 #include <sys/wait.h>
 
 #include "common/base/memory.h"
-#include "common/net/kafka.h"
+#include "common/net/kafka/kafka.h"
 #include "worker/cli/command.h"
 #include "worker/cli/embedded/stack.h"
 #include "worker/offload/fetch.h"

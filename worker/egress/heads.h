@@ -2,7 +2,7 @@
  * one request, for the host that was checked, and an upstream's secrets go only to that upstream. No I/O. */
 #pragma once
 
-#include "common/net/http1.h"
+#include "common/net/http/http1.h"
 #include "worker/egress/upstreams.h"
 
 /* Where a request goes. */

@@ -3,7 +3,7 @@
 
 #include "common/base/address.h"
 #include "common/base/settings.h"
-#include "common/net/duplex.h"
+#include "common/net/http/duplex.h"
 #include "worker/egress/heads.h"
 
 /* --egress-proxy, or else the usual variables, or NULL. It may hold a password. */

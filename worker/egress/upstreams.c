@@ -7,7 +7,7 @@
 #include "common/base/memory.h"
 #include "common/base/text.h"
 #include "common/base/text_file.h"
-#include "common/net/http_headers.h"
+#include "common/net/http/headers.h"
 
 /* A new string, or NULL if the URL lacks that part. */
 static char *part_of(CURLU *url, CURLUPart part) {

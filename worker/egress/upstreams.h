@@ -19,7 +19,7 @@ struct upstream {
     bool is_plain;
     char *ca_file;           /* Or NULL. */
     X509_STORE *authorities; /* Those of ca_file, which upstreams_read() loads once. */
-    struct buffer headers;   /* See common/net/http_headers.h. */
+    struct buffer headers;   /* See common/net/http/headers.h. */
 };
 
 struct upstreams {

@@ -3,7 +3,7 @@
  * kafka/intake.h and the clock, so the simulation links it against models of those. Loop thread only. */
 #pragma once
 
-#include "common/net/redis_connection.h"
+#include "common/net/redis/connection.h"
 #include "worker/fleet/kafka/backlog.h"
 #include "worker/fleet/tenant.h"
 

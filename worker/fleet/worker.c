@@ -9,7 +9,7 @@
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/random.h"
-#include "common/net/topics.h"
+#include "common/net/kafka/topics.h"
 #include "worker/egress/egress.h"
 #include "worker/fleet/forward/address.h"
 #include "worker/fleet/forward/forwards.h"

@@ -6,7 +6,7 @@
 
 #include "common/base/memory.h"
 #include "common/client/client.h"
-#include "common/net/httpd.h"
+#include "common/net/httpd/httpd.h"
 
 #define TRANSFERS_MAX 64
 #define CONTROL_MAX_BYTES (16 * MIB)

@@ -4,7 +4,7 @@
 
 #include "common/base/memory.h"
 #include "common/base/metrics.h"
-#include "common/net/httpd.h"
+#include "common/net/httpd/httpd.h"
 #include "worker/gateway/dispatcher.h"
 #include "worker/gateway/gateway.h"
 #include "worker/gateway/mcp/mcp.h"

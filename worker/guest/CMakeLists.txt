@@ -18,7 +18,7 @@ const struct driver_file driver_files[] = {\n${rows}{0}};\n")
 
 # The program is static, so it has its own build of the little that it needs from common.
 set(shared base/address.c base/base64.c base/buffer.c base/clock.c base/descriptors.c base/error.c base/memory.c
-           base/random.c base/utf8.c base/value.c wire/codec.c wire/codec_json.c wire/codec_msgpack.c wire/frame.c
+           base/random.c base/utf8.c base/value.c wire/codec.c wire/codec/json.c wire/codec/msgpack.c wire/frame.c
            wire/channel_data.c wire/secure.c)
 list(TRANSFORM shared PREPEND ${PROJECT_SOURCE_DIR}/common/)
 add_executable(guest main.c ${sources} ${shared})

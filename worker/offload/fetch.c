@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "common/base/memory.h"
-#include "common/net/http_easy.h"
+#include "common/net/http/easy.h"
 
 #define ERROR_BODY_MAX_BYTES (64 * KIB)
 

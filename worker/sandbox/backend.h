@@ -4,7 +4,7 @@
 #pragma once
 
 #include "common/base/settings.h"
-#include "common/net/http.h"
+#include "common/net/http/http.h"
 #include "worker/sandbox/findings.h"
 #include "worker/sandbox/ref.h"
 

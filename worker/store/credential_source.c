@@ -9,7 +9,7 @@
 #include "common/base/random.h"
 #include "common/base/text.h"
 #include "common/base/value.h"
-#include "common/net/http.h"
+#include "common/net/http/http.h"
 #include "worker/offload/fetch.h"
 #include "worker/offload/ini.h"
 #include "worker/store/xml.h"

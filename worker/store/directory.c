@@ -9,7 +9,7 @@
 #include "common/base/clock.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
-#include "common/net/http.h"
+#include "common/net/http/http.h"
 #include "worker/offload/fetch.h"
 #include "worker/store/backend.h"
 

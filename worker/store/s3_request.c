@@ -4,7 +4,7 @@
 #include "common/base/clock.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
-#include "common/net/http.h"
+#include "common/net/http/http.h"
 #include "worker/store/credentials.h"
 #include "worker/store/s3.h"
 #include "worker/store/xml.h"

@@ -8,7 +8,7 @@
 
 #include "common/base/base64.h"
 #include "common/base/memory.h"
-#include "common/net/http.h"
+#include "common/net/http/http.h"
 #include "common/wire/digest.h"
 
 #define ALGORITHM "AWS4-HMAC-SHA256"

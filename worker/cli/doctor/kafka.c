@@ -5,9 +5,9 @@
 #include <sys/param.h>
 
 #include "common/base/memory.h"
-#include "common/net/kafka.h"
-#include "common/net/kafka_log.h"
-#include "common/net/topics.h"
+#include "common/net/kafka/kafka.h"
+#include "common/net/kafka/log.h"
+#include "common/net/kafka/topics.h"
 #include "worker/cli/doctor/doctor.h"
 
 #define WAIT_MS 10000

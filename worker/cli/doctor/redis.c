@@ -3,8 +3,8 @@
 #include <string.h>
 
 #include "common/base/memory.h"
-#include "common/net/redis_primary.h"
-#include "common/net/redis_reply.h"
+#include "common/net/redis/primary.h"
+#include "common/net/redis/reply.h"
 #include "common/view/view.h"
 #include "worker/cli/answer.h"
 #include "worker/cli/doctor/doctor.h"

@@ -7,8 +7,8 @@
 #include <sys/socket.h>
 
 #include "common/base/memory.h"
-#include "common/net/kafka.h"
-#include "common/net/topics.h"
+#include "common/net/kafka/kafka.h"
+#include "common/net/kafka/topics.h"
 #include "worker/cli/embedded/admission.h"
 
 /* Never destroyed: they hold nothing outside the process, and destroying them can take a second. */

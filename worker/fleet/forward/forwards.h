@@ -3,7 +3,7 @@
  * channel on an observer's link. Credit passes through with the bytes, so none of them waits here. Loop thread only. */
 #pragma once
 
-#include "common/net/httpd.h"
+#include "common/net/httpd/httpd.h"
 #include "worker/fleet/fleet.h"
 
 struct forwards;

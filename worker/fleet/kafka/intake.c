@@ -7,9 +7,9 @@
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "common/base/outages.h"
-#include "common/net/kafka.h"
-#include "common/net/kafka_log.h"
-#include "common/net/topics.h"
+#include "common/net/kafka/kafka.h"
+#include "common/net/kafka/log.h"
+#include "common/net/kafka/topics.h"
 
 #define EVENTS_PER_TURN 256
 #define REBALANCE_MAX_MS 8000 /* One waits up to the session timeout for a member that has died. */

@@ -5,8 +5,8 @@
 
 #include "common/base/clock.h"
 #include "common/base/memory.h"
-#include "common/net/kafka.h"
-#include "common/net/topics.h"
+#include "common/net/kafka/kafka.h"
+#include "common/net/kafka/topics.h"
 #include "worker/offload/threads.h"
 
 #define TIMEOUT_MS 2000  /* Without a message. */

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "common/base/value.h"
-#include "common/net/producer.h"
+#include "common/net/kafka/producer.h"
 
 #define FINGERPRINT_SIZE 33
 #define TASK_OVERHEAD_BYTES ((size_t)1024)

@@ -9,7 +9,7 @@
 #include "common/base/metrics.h"
 #include "common/base/outages.h"
 #include "common/base/text.h"
-#include "common/net/httpd.h"
+#include "common/net/httpd/httpd.h"
 #include "common/net/tunnel.h"
 #include "common/view/census.h"
 #include "worker/fleet/forward/forwards.h"

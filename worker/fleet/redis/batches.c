@@ -6,7 +6,7 @@
 #include "common/base/buffer.h"
 #include "common/base/clock.h"
 #include "common/base/memory.h"
-#include "common/net/redis_reply.h"
+#include "common/net/redis/reply.h"
 
 #define MAX_CALLS 32
 #define MAX_BYTES MIB

@@ -3,7 +3,7 @@
  * a later turn. connection.c is the only user. */
 #pragma once
 
-#include "common/net/redis_primary.h"
+#include "common/net/redis/primary.h"
 #include "worker/fleet/redis/scripts.h"
 
 #define SCRIPT_MAX_ARGS 3

@@ -7,8 +7,8 @@
 #include "common/base/backoff.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
-#include "common/net/redis_replicas.h"
-#include "common/net/redis_reply.h"
+#include "common/net/redis/replicas.h"
+#include "common/net/redis/reply.h"
 #include "common/wire/codec.h"
 #include "worker/fleet/redis/batches.h"
 

@@ -1,9 +1,9 @@
 /* The worker's connections to Redis. Each namespace has one for scripts and one for mail, to the server that holds it
- * (common/net/redis_primary.h). They reconnect by themselves, and the first loads the scripts again when it does.
+ * (common/net/redis/primary.h). They reconnect by themselves, and the first loads the scripts again when it does.
  * call.h and mail.h are built on it. Loop thread only.
  *
  * A reply that the worker would act on for good, such as a claim or a result, is held until the replicas have it
- * (common/net/redis_replicas.h). A namespace's scripts run in order and are answered in order, except that a finish
+ * (common/net/redis/replicas.h). A namespace's scripts run in order and are answered in order, except that a finish
  * may pass the offers of its own turn of the loop (batches.h), and the renewal of a lease passes the replies that are
  * held. */
 #pragma once
@@ -13,7 +13,7 @@
 
 #include "common/base/error.h"
 #include "common/base/settings.h"
-#include "common/net/redis_connection.h"
+#include "common/net/redis/connection.h"
 #include "worker/fleet/redis/scripts.h"
 
 struct redis;

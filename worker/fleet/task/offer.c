@@ -2,7 +2,7 @@
 
 #include "common/base/clock.h"
 #include "common/base/log.h"
-#include "common/wire/job_paths.h"
+#include "common/wire/job/paths.h"
 #include "common/wire/policy.h"
 #include "common/wire/reply.h"
 #include "worker/fleet/redis/stored.h"

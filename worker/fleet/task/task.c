@@ -3,7 +3,7 @@
 #include <assert.h>
 
 #include "common/base/clock.h"
-#include "common/wire/job_paths.h"
+#include "common/wire/job/paths.h"
 #include "common/wire/policy.h"
 #include "common/wire/reply.h"
 

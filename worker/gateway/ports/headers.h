@@ -3,7 +3,7 @@
  */
 #pragma once
 
-#include "common/net/http_headers.h"
+#include "common/net/http/headers.h"
 #include "worker/gateway/keys.h"
 
 /* One request on its way to a port. */

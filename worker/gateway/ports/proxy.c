@@ -2,7 +2,7 @@
  * WebSocket that follows. Each direction waits for its reader, so a body of any size takes a window of memory. */
 #include <string.h>
 
-#include "common/net/http1.h"
+#include "common/net/http/http1.h"
 #include "worker/gateway/ports/connection.h"
 #include "worker/gateway/ports/headers.h"
 #include "worker/gateway/request.h"

@@ -4,7 +4,7 @@
 #include <string.h>
 
 #include "common/base/memory.h"
-#include "common/wire/job_paths.h"
+#include "common/wire/job/paths.h"
 #include "worker/replay/play/setup.h"
 
 #define READ_ONLY "Read-only file system"

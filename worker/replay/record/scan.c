@@ -1,7 +1,7 @@
 #include "worker/replay/record/scan.h"
 
 #include "common/base/clock.h"
-#include "common/net/topics.h"
+#include "common/net/kafka/topics.h"
 
 #define POLL_MS 100
 

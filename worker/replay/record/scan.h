@@ -2,7 +2,7 @@
  * a command that does nothing else. */
 #pragma once
 
-#include "common/net/kafka.h"
+#include "common/net/kafka/kafka.h"
 
 struct scan {
     rd_kafka_t *kafka;

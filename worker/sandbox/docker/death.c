@@ -6,7 +6,7 @@
 #include "common/base/memory.h"
 #include "common/base/text.h"
 #include "common/base/value.h"
-#include "common/net/http.h"
+#include "common/net/http/http.h"
 
 #define EXIT_KILLED "137"
 

@@ -6,7 +6,7 @@
 
 #include "common/base/clock.h"
 #include "common/base/memory.h"
-#include "common/net/duplex.h"
+#include "common/net/http/duplex.h"
 #include "worker/sandbox/docker/death.h"
 #include "worker/sandbox/docker/docker.h"
 #include "worker/sandbox/docker/listener.h"

@@ -4,7 +4,7 @@
 
 #include "common/base/base64.h"
 #include "common/base/memory.h"
-#include "common/net/http.h"
+#include "common/net/http/http.h"
 #include "common/wire/connect.h"
 
 #define NAME_CHARACTERS "abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789-_"

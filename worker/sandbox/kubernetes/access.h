@@ -3,7 +3,7 @@
 #pragma once
 
 #include "common/base/settings.h"
-#include "common/net/http.h"
+#include "common/net/http/http.h"
 #include "worker/sandbox/kubernetes/kubeconfig.h"
 
 struct kube_access {

@@ -7,7 +7,7 @@
 #include "common/base/address.h"
 #include "common/base/clock.h"
 #include "common/base/memory.h"
-#include "common/net/duplex.h"
+#include "common/net/http/duplex.h"
 #include "worker/sandbox/kubernetes/kubernetes.h"
 
 #define SILENCE_MS 1000    /* Nothing answers at the address of a pod that has gone. */

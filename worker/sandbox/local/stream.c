@@ -1,7 +1,7 @@
 #include "worker/sandbox/local/stream.h"
 
 #include "common/base/memory.h"
-#include "common/net/duplex.h"
+#include "common/net/http/duplex.h"
 #include "worker/sandbox/run_dir.h"
 
 /* A dying guest's connection may close a moment before its listening socket does. */

@@ -16,7 +16,7 @@ local function begin_call(packed)
     args, to_destroy, retired = cmsgpack.unpack(packed), {}, {}
 end
 
--- On a cluster, the declared keys have a hash tag. common/net/redis_primary.h says why the others are not declared.
+-- On a cluster, the declared keys have a hash tag. common/net/redis/primary.h says why the others are not declared.
 local key_prefix = KEYS[1]:match('^{.*}:') or args.namespace .. ':' -- luacheck: read globals KEYS
 
 local function key(name, suffix)

@@ -3,7 +3,7 @@
 #include <sys/stat.h>
 
 #include "common/base/text.h"
-#include "common/wire/job_paths.h"
+#include "common/wire/job/paths.h"
 #include "worker/gateway/e2b/routes.h"
 
 #define DEPTH_MAX 128

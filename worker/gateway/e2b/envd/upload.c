@@ -6,7 +6,7 @@
 #include <zlib.h>
 
 #include "common/base/text.h"
-#include "common/net/http_headers.h"
+#include "common/net/http/headers.h"
 #include "worker/gateway/e2b/multipart.h"
 #include "worker/gateway/e2b/routes.h"
 #include "worker/gateway/scope.h"
