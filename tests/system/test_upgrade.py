@@ -172,3 +172,30 @@ def test_what_the_first_release_would_misunderstand_is_kept_from_it(new_fleet):
     late.expect_exit()
     assert late.wait() != 0 and "needs a later release" in str(late.logs())
     assert new.alive
+
+
+def test_the_manuals_steps_lead_back_to_the_first_release(new_fleet, backend):
+    fleet = new_fleet(backend, images.minimal(), partitions=2)
+    client = fleet.client()
+    new = fleet.start_worker()
+    live, durable, labelled = client.session(), client.session(sandbox={"durable": True}), client.session()
+    live.ok("x = 1")
+    live.ok(op="fork", into=["copy"])
+    durable.ok("x = 2")
+    held = live.send("release() + x", tools=["release"], timeout_s=170)
+    call = client.event(held, "tool_call")["call"]
+    labelled.ok(op="open", labels={"team": "search"})
+    redis, key = fleet.redis_client(), f"{fleet.namespace}:fleet"
+    assert int(redis.hget(key, "format")) == 2
+
+    labelled.ok(op="close")
+    redis.hset(key, "format", 1)
+    old = fleet.start_worker(prefix=release_prefix("0.1.0"))
+    new.kill()
+
+    client.call({"op": "tool_result", "target": held, "call": call, "value": 10})
+    result = client.result(held)
+    assert (result["value"], result["session_state"], result["ran_on"]["worker"]) == (11, "kept", old.id)
+    assert durable.ok("x += 1")["session_state"] == "kept"
+    fleet.destroy_sandboxes()
+    assert (durable.ok("x")["value"], client.session("copy").ok("x")["value"]) == (3, 1)
