@@ -149,8 +149,8 @@ static void check_topics(struct doctor *doctor, rd_kafka_t *kafka, const char *n
                       "start a worker, which creates them; if its Kafka user may not, create them first", "missing: %s",
                       missing.data);
     else if (troubles == doctor->counts[VERDICT_WARN] + doctor->counts[VERDICT_FAIL])
-        doctor_report(doctor, "kafka.topics", VERDICT_OK, NULL,
-                      "%s has them all, and up to %d workers can share its jobs", namespace, partitions[0]);
+        doctor_report(doctor, "kafka.topics", VERDICT_OK, NULL, "%s has them all, with %d partitions for its jobs",
+                      namespace, partitions[0]);
 }
 
 void doctor_check_kafka(struct doctor *doctor) {
