@@ -128,9 +128,9 @@ def test_a_dropped_swap_limit_is_logged_and_swapping_is_turned_off(new_fleet):
     assert json.loads(mock.asked("/containers/create")[0]["body"])["HostConfig"]["MemorySwappiness"] == 0
 
 
-def test_what_code_can_write_in_an_images_volumes_is_carried_to_a_fork(engine, new_fleet):
+def test_files_in_an_images_volumes_are_carried_to_a_fork_or_named_as_lost(engine, new_fleet):
     carried, others = ["/workspace", "/workspace/cache"], ["/data", "/data/inner", "/workspace/../up", "/var/tmp"]
-    changes = [f"--change=VOLUME {path}" for path in (*carried, *others, "/tmp")]
+    changes = [f"--change=VOLUME {path}" for path in (*carried, *others, "/tmp", "/unused", "/unused/inner")]
     engine.cli("import", *changes, images.minimal().tar, "with-volumes")
     fleet = new_fleet("docker", "with-volumes", docker=engine)
     fleet.start_worker()
@@ -141,11 +141,13 @@ def test_what_code_can_write_in_an_images_volumes_is_carried_to_a_fork(engine, n
         f"for path in {' '.join(carried + others)}; do {command}; done; true"
         for command in ("echo $path >$path/note && echo $path", "cat $path/note")
     )
-    assert parent.ok(write, **BASH)["stdout"].split() == carried
+    assert parent.ok(write, **BASH)["stdout"].split() == carried + others
     overfill = "printf %2000000s >/workspace/cache/big; rm /workspace/cache/big"
     assert "No space left" in parent.ok(overfill, **BASH)["stderr"]
     parent.ok(op="fork", into=[copy.name])
-    assert copy.ok(read, **BASH)["stdout"].split() == carried
+    result = copy.ok(read, **BASH)
+    assert result["stdout"].split() == carried
+    assert sorted(result["lost"]) == [f"the files in {path}" for path in ("/data", "/data/inner", "/up", "/var/tmp")]
 
 
 def test_a_worker_elsewhere_adopts_over_tls_and_a_stranger_is_refused(engine, services, new_fleet, tmp_path):

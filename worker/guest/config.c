@@ -40,6 +40,7 @@ static const struct option {
     {"--listener-from", TEXT, FIELD(listener_from)},
     {"--tcp-address", TEXT, FIELD(tcp_address)},
     {"--tcp-port", NUMBER, FIELD(tcp_port)},
+    {"--volumes", TEXT, FIELD(volumes)},
     {"--unset", TEXT, FIELD(unset)},
     {"--defaults-from", TEXT, FIELD(defaults_from)},
     {"--announce-stop", SWITCH, FIELD(announce_stop)},

@@ -13,7 +13,7 @@ struct config {
     enum { MODE_SERVE, MODE_ATTACH, MODE_TEMPLATE, MODE_STAGE, MODE_DESCRIBE } mode;
     /* These point into argv, and all but the first two may be NULL. */
     const char *workspace, *state, *socket, *listener_from, *user, *home, *image_id, *alias;
-    const char *tcp_address, *unset, *defaults_from, *to, *folders;
+    const char *tcp_address, *unset, *defaults_from, *to, *folders, *volumes;
     int64_t listen_fd, inbox_fd, oom_fd, kernel_fd; /* -1 if not given. */
     int64_t tcp_port, attach_uid, hello_ms, wait_ms;
     int64_t memory_mb, cpus, max_processes; /* 0 if not given. */

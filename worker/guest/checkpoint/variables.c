@@ -11,6 +11,7 @@
 #include "common/base/clock.h"
 #include "common/base/memory.h"
 #include "common/wire/codec.h"
+#include "worker/guest/checkpoint/volumes.h"
 #include "worker/guest/io.h"
 #include "worker/guest/process/platform.h"
 
@@ -22,6 +23,7 @@
 #define SPARE_BYTES ((int64_t)24 << 20)
 #define UNREPORTED_LOSS "lost"      /* A file: a kernel has died, and no result has said so. */
 #define NAMED_LIST "interpreters-1" /* A file: a JSON list of {name, language, cwd}. The number is its version. */
+#define USED_VOLUMES "volumes-1"    /* A file: a JSON list of paths. See volumes.h. */
 #define NAMED_LIST_MAX_BYTES MIB
 
 void variables_init(struct variables *variables, struct sandbox *sandbox, struct kernels *kernels) {
@@ -104,6 +106,8 @@ void variables_begin(struct variables *variables, bool loading) {
         scoped_text char *path = path_of(variables, UNREPORTED_LOSS);
         variables->kernels->lost |= access(path, F_OK) == 0;
         read_named_list(variables);
+        scoped_text char *note = path_of(variables, USED_VOLUMES);
+        volumes_read_note(note, variables->lost);
         return;
     }
     variables_discard(variables);
@@ -244,6 +248,13 @@ static int advance_kernel(struct variables *variables, int64_t now_ms, struct er
     return 0;
 }
 
+static int write_lists(const struct variables *variables, struct error *err) {
+    scoped_text char *note = path_of(variables, USED_VOLUMES);
+    if (write_named_list(variables) < 0 || volumes_write_note(variables->sandbox->config->volumes, note) < 0)
+        return error_errno(err, "list the interpreters and volumes");
+    return 1;
+}
+
 int variables_advance(struct variables *variables, int64_t now_ms, struct error *err) {
     for (;;) {
         int progress = variables->kernel ? advance_kernel(variables, now_ms, err) : 1;
@@ -254,8 +265,7 @@ int variables_advance(struct variables *variables, int64_t now_ms, struct error 
         if (variables->cancelled)
             return 1;
         if (variables->next == variables->kernels->count)
-            return variables->loading || write_named_list(variables) == 0 ? 1
-                                                                          : error_errno(err, "list the interpreters");
+            return variables->loading ? 1 : write_lists(variables, err);
         struct kernel *kernel = &variables->kernels->items[variables->next++];
         if (kernel->language && select_kernel(variables, kernel, now_ms, err) < 0)
             return -1;

@@ -42,14 +42,12 @@ static bool is_within(const char *path, const char *folder) {
 }
 
 static void add_tmpfs(json_t *mounts, const char *path, const struct quota *quota) {
-    bool writable = is_within(path, "/workspace") || is_within(path, "/tmp") || is_within(path, "/dev/shm");
     json_object_set_new(mounts, path,
-                        json_sprintf("%s,exec,nosuid,nodev,size=%lld,uid=%d,gid=%d", writable ? "rw" : "ro",
-                                     (long long)quota->disk_bytes, SANDBOX_UID, SANDBOX_UID));
+                        json_sprintf("rw,exec,nosuid,nodev,size=%lld,uid=%d,gid=%d", (long long)quota->disk_bytes,
+                                     SANDBOX_UID, SANDBOX_UID));
 }
 
-/* Without a tmpfs over it, each of the image's volumes would be on the engine's disk, with no limit. A volume
- * outside the folders that every sandbox can write is read-only, because no checkpoint would hold its files. */
+/* Without a tmpfs over it, each of the image's volumes would be on the engine's disk, with no limit. */
 static json_t *tmpfs_mounts(const json_t *image, const struct quota *quota) {
     json_t *mounts = must(json_object()), *unused;
     add_tmpfs(mounts, "/workspace", quota);
@@ -61,6 +59,21 @@ static json_t *tmpfs_mounts(const json_t *image, const struct quota *quota) {
             add_tmpfs(mounts, path, quota);
     }
     return mounts;
+}
+
+/* Tells the guest of the volumes outside the folders that every sandbox has, since no checkpoint holds those. */
+static void name_volumes(json_t *container) {
+    scoped_json json_t *volumes = must(json_array());
+    const char *path;
+    json_t *unused;
+    json_object_foreach (value_get(value_get(container, "HostConfig"), "Tmpfs"), path, unused)
+        if (!is_within(path, "/workspace") && !is_within(path, "/tmp") && !is_within(path, "/dev/shm"))
+            json_array_append_new(volumes, json_string(path));
+    if (!json_array_size(volumes))
+        return;
+    scoped_text char *text = must(json_dumps(volumes, JSON_COMPACT));
+    scoped_json json_t *arguments = value_pack("[ss]", "--volumes", text);
+    json_array_extend(value_get(container, "Entrypoint"), arguments);
 }
 
 /* A fresh /proc cannot be mounted while parts of the old one are covered, and AppArmor's profile forbids mounts. */
@@ -164,6 +177,8 @@ json_t *docker_container_config(const struct settings *settings, const struct sa
         json_object_set_new(container, "Env", value_pack("[s]", keys));
     if (value_get_flag(spec->options, "writable"))
         make_writable(container, image);
+    else
+        name_volumes(container);
     if (on_gvisor)
         adapt_to_gvisor(container, inner.processes);
     return container;
