@@ -56,15 +56,15 @@ class Docker:
 
     def __init__(self, bench, fleet):
         self.command = [program("docker", "docker-cli"), "--host", fleet.docker.host]
-        self._run = [*self.command, "run", "--network=none", "--log-driver=none"]
-        self._run += ["--label", f"sandfleet.namespace={fleet.namespace}-contender"]
+        self.run_command = [*self.command, "run", "--network=none", "--log-driver=none"]
+        self.run_command += ["--label", f"sandfleet.namespace={fleet.namespace}-contender"]
         self._image = bench.image.tag
 
     def start(self, *options, program=("sleep", "3600")):
-        return output_of(*self._run, "--detach", *options, self._image, *program).strip()
+        return output_of(*self.run_command, "--detach", *options, self._image, *program).strip()
 
     def run(self, code, _number):
-        return output_of(*self._run, "--rm", self._image, "python3", "-c", code)
+        return output_of(*self.run_command, "--rm", self._image, "python3", "-c", code)
 
     def exec_in(self, count):
         with ThreadPoolExecutor(4) as pool:

@@ -4,6 +4,7 @@ import functools
 import os
 import subprocess
 import sys
+import tarfile
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -138,6 +139,20 @@ def only_bash():
         pack(image)
 
     return Image(cached("bash", minimal().tag, build))
+
+
+@functools.cache
+def with_many_files(count):
+    """The minimal image with that many more empty files in its WORKDIR, 20 to a folder. Only an engine can use it."""
+
+    def build(directory):
+        image = Image(directory)
+        run("cp", minimal().tar, image.tar)
+        with tarfile.open(image.tar, "a", format=tarfile.GNU_FORMAT) as tar:
+            for number in range(count):  # The engine makes the folders.
+                tar.addfile(tarfile.TarInfo(f"./repository/{number // 1000}/{number // 20}/{number}.py"))
+
+    return Image(cached("files", (minimal().tag, count), build), ("WORKDIR /repository",))
 
 
 def _plant_task(testbed):

@@ -2,13 +2,12 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/mman.h>
 #include <time.h>
 
 #include "common/base/memory.h"
 #include "common/wire/frame.h"
 #include "tests/unit/check.h"
-#include "worker/guest/checkpoint/archive.h"
+#include "worker/guest/checkpoint/piece_cache.h"
 #include "worker/guest/files/image.h"
 #include "worker/guest/files/workspace.h"
 #include "worker/guest/io.h"
@@ -176,69 +175,6 @@ static void a_difference_turns_the_image_into_a_copy(void **state) {
     assert_true(difference_bytes < whole_bytes * 3 / 4);
 }
 
-/* Returns how many bytes it read. The pieces that it did not read are taken from `stored`, and the whole is checked. */
-static size_t save(const struct archive_root *roots, struct piece_cache *cache, json_t *stored) {
-    scoped_buffer struct buffer all = {0}, wanted = {0};
-    struct packed_piece piece;
-    size_t read_bytes = 0;
-    await_tick();
-    struct packer *packer = packer_open(roots, cache, stored);
-    for (enum packer_step step; (step = packer_next(packer, &piece, &(struct error){0})) != PACKER_ENDED;) {
-        assert_int_not_equal(step, PACKER_FAILED);
-        if (step == PACKER_SEARCHING)
-            continue;
-        if (piece.bytes)
-            json_object_setn_new_nocheck(stored, piece.key, GUEST_KEY_BYTES,
-                                         json_stringn_nocheck(piece.bytes, piece.len));
-        const json_t *bytes = must(json_object_getn(stored, piece.key, GUEST_KEY_BYTES));
-        buffer_append(&all, json_string_value(bytes), json_string_length(bytes));
-        read_bytes += piece.len;
-    }
-    packer_close(packer);
-    pack(roots, &wanted, NULL);
-    assert_int_equal(all.len, wanted.len);
-    assert_memory_equal(all.data, wanted.data, all.len);
-    return read_bytes;
-}
-
-static void check_later_saves(const char *folder) {
-    const struct archive_root roots[] = {{.name = "w", .path = folder}, {0}};
-    scoped_text char *tree = text_format("%s/tree", folder), *large = text_format("%s/large", folder);
-    scoped_json json_t *stored = json_object();
-    unsigned seed = 5;
-    grow(tree, 2, &seed);
-    scoped_fd int fd = open(large, O_RDWR | O_CREAT, 0600);
-    scoped_text char *zeroes = memory_zeroed(8 * MIB);
-    assert_int_equal(io_write_all(fd, zeroes, 8 * MIB), 0);
-    close_fd(&fd);
-    struct piece_cache *cache = piece_cache_open();
-    size_t whole_bytes = save(roots, cache, stored);
-    assert_true(whole_bytes > 8 * MIB);
-    assert_true(save(roots, cache, stored) <= whole_bytes - 7 * MIB);
-
-    /* The read maps the page, so that in a tmpfs the write sets no time. */
-    fd = open(large, O_RDWR);
-    volatile char *mapped = mmap(NULL, MIB, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-    mapped[9] = (char)(mapped[9] + 1);
-    munmap((void *)mapped, MIB);
-    close_fd(&fd);
-    assert_true(save(roots, cache, stored) >= 8 * MIB);
-    for (int round = 0; round < 10; round++) {
-        edit(tree, &seed);
-        assert_true(save(roots, cache, stored) <= whole_bytes - 4 * MIB);
-    }
-    json_object_clear(stored); /* As when the worker has lost the last checkpoint. */
-    assert_true(save(roots, cache, stored) >= 2 * MIB);
-    piece_cache_close(cache);
-}
-
-static void a_later_save_reads_only_what_has_changed(void **state) {
-    char in_memory[] = "/dev/shm/test-archive-XXXXXX";
-    check_later_saves(top);
-    check_later_saves(must(mkdtemp(in_memory)));
-    assert_int_equal(tree_remove(AT_FDCWD, in_memory), 0);
-}
-
 static int feed(struct unpacker *unpacker, enum record_kind kind, uint64_t number, const char *text, size_t len) {
     scoped_buffer struct buffer piece = {0};
     struct record_head head = {htobe16(kind), htobe16(0700), htobe32((uint32_t)len), htobe64(number)};
@@ -282,7 +218,6 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test_setup_teardown(a_copy_packs_to_the_same_bytes, set_up, tear_down),
         cmocka_unit_test_setup_teardown(a_difference_turns_the_image_into_a_copy, set_up, tear_down),
-        cmocka_unit_test_setup_teardown(a_later_save_reads_only_what_has_changed, set_up, tear_down),
         cmocka_unit_test_setup_teardown(no_record_reaches_outside_its_root, set_up, tear_down),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

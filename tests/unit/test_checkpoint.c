@@ -151,6 +151,31 @@ static void what_a_fork_shares_is_never_retired(void **state) {
     assert_int_equal(stored(), 2);
 }
 
+static void say_keys(const char *names, size_t missing_len) {
+    scoped_buffer struct buffer keys = {0};
+    for (; *names; names++)
+        buffer_append(&keys, (char[GUEST_KEY_BYTES]){*names}, GUEST_KEY_BYTES);
+    say(value_pack("{ssso}", "type", "pieces", "keys", value_binary(keys.data, keys.len - missing_len)));
+}
+
+static void small_pieces_that_last_make_room_for_one_that_changes(void **state) {
+    start(true, NULL, false);
+    for (int name = 'a'; name <= 'c'; name++)
+        say_piece(name, 20 * KIB);
+    say(value_pack("{ss}", "type", "saved"));
+    await(NULL);
+    assert_int_equal(stored(), 1);
+    for (size_t round = 0; round < 3; round++) {
+        scoped_text char *base = text_copy(world.uri);
+        start(true, base, false);
+        say_keys("abc", 0);
+        say_piece('x' + (int)round, 32 * KIB);
+        say(value_pack("{ss}", "type", "saved"));
+        await(NULL);
+        assert_int_equal(stored(), 4 + round); /* Two of the three once, and then only manifests. */
+    }
+}
+
 static void assert_refused(const char *words) {
     assert_true(world.ended && world.err.kind == ERROR_INVALID && strstr(world.err.message, words));
     assert_int_equal(stored(), 0);
@@ -166,6 +191,14 @@ static void a_guest_that_breaks_a_limit_leaves_nothing(void **state) {
     assert_refused("protocol");
     start(true, NULL, false);
     say(value_pack("{ssss}", "type", "piece", "key", "short"));
+    assert_refused("protocol");
+    start(true, NULL, false);
+    say_piece('a', LARGE);
+    say_keys("aba", 0);
+    assert_refused("protocol");
+    start(true, NULL, false);
+    say_piece('a', LARGE);
+    say_keys("aa", 1);
     assert_refused("protocol");
     start(true, NULL, false);
     for (int name = 0; name < 6; name++) /* Past its credit. */
@@ -223,7 +256,7 @@ int main(void) {
         TEST(late_retiring_spares_a_piece_that_came_back), TEST(a_missing_successor_costs_no_piece),
         TEST(what_a_fork_shares_is_never_retired),         TEST(a_guest_that_breaks_a_limit_leaves_nothing),
         TEST(an_abandoned_save_leaves_the_base_alone),     TEST(lost_names_are_bounded),
-        TEST(a_later_version_is_not_taken_for_damage),
+        TEST(a_later_version_is_not_taken_for_damage),     TEST(small_pieces_that_last_make_room_for_one_that_changes),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

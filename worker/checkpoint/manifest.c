@@ -1,6 +1,7 @@
 #include "worker/checkpoint/manifest.h"
 
 #include <assert.h>
+#include <msgpack.h>
 #include <string.h>
 
 #include "common/base/memory.h"
@@ -76,21 +77,48 @@ bool manifest_same_content(const struct manifest *one, const struct manifest *ot
     return same;
 }
 
-void manifest_encode(const struct manifest *manifest, struct buffer *out) {
-    json_t *pieces = must(json_array()), *order = must(json_array());
+static int append_packed(void *buffer, const char *bytes, size_t len) {
+    buffer_append(buffer, bytes, len);
+    return 0;
+}
+
+/* The two lists are packed directly. A value for each member would cost more than the rest of a save that has little
+ * to store. */
+static json_t *encode_pieces(const struct manifest *manifest) {
+    scoped_buffer struct buffer bytes = {0};
+    msgpack_packer packer;
+    msgpack_packer_init(&packer, &bytes, append_packed);
+    msgpack_pack_array(&packer, HASH_COUNT(manifest->pieces));
     for (const struct piece *piece = manifest->pieces; piece; piece = piece->hh.next) {
-        json_t *content = piece->data ? value_binary(piece->data, piece->size) : json_string(piece->sha256);
-        json_array_append_new(pieces, value_pack("[oIio]", value_binary(piece->key, GUEST_KEY_BYTES),
-                                                 (json_int_t)piece->size, (int)piece->place, content));
+        msgpack_pack_array(&packer, 4);
+        msgpack_pack_bin_with_body(&packer, piece->key, GUEST_KEY_BYTES);
+        msgpack_pack_uint64(&packer, piece->size);
+        msgpack_pack_int(&packer, (int)piece->place);
+        if (piece->data)
+            msgpack_pack_bin_with_body(&packer, piece->data, piece->size);
+        else
+            msgpack_pack_str_with_body(&packer, piece->sha256, strlen(piece->sha256));
     }
+    return value_opaque(bytes.data, bytes.len);
+}
+
+static json_t *encode_order(const struct manifest *manifest) {
+    scoped_buffer struct buffer bytes = {0};
+    msgpack_packer packer;
+    msgpack_packer_init(&packer, &bytes, append_packed);
+    msgpack_pack_array(&packer, manifest->count);
     for (size_t i = 0; i < manifest->count; i++)
-        json_array_append_new(order, json_integer((json_int_t)manifest->order[i]->index));
+        msgpack_pack_uint64(&packer, manifest->order[i]->index);
+    return value_opaque(bytes.data, bytes.len);
+}
+
+void manifest_encode(const struct manifest *manifest, struct buffer *out) {
     char salt[SALT_DIGITS + 1];
     random_hex(salt, SALT_DIGITS);
     scoped_json json_t *map =
         value_pack("{sssiss*sssbsIsoso}", "format", FORMAT, "version", manifest->image ? IMAGE_VERSION : PLAIN_VERSION,
                    "image", manifest->image, "salt", salt, "shared", manifest->shared, "fresh_ms",
-                   (json_int_t)manifest->fresh_ms, "pieces", pieces, "order", order);
+                   (json_int_t)manifest->fresh_ms, "pieces", encode_pieces(manifest), "order", encode_order(manifest));
     if (manifest->snapshot)
         json_object_set_new(map, "snapshot", stored_snapshot_encode(manifest->snapshot));
     codec_encode(ENCODING_MSGPACK, map, out);

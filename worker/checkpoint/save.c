@@ -28,7 +28,8 @@ struct save {
     bool renewed, asked, listed, delivered;
     int64_t credit_bytes; /* What the guest may still send. */
     size_t writes;
-    struct write *failed; /* To be tried again. */
+    size_t inherited_bytes; /* Of the base's inline pieces. */
+    struct write *failed;   /* To be tried again. */
     unsigned retries;
     int64_t failing_since_ms;
     char *uri;
@@ -181,11 +182,27 @@ static void on_snapshot_saved(void *arg, struct stored_snapshot *stored, struct 
     conclude_if_ready(save);
 }
 
-/* NULL if the base has no object for it. */
+static struct piece *store_piece(struct save *save, const char *key, const char *data, size_t len) {
+    struct piece *piece = manifest_define(save->made, key, len, NULL);
+    piece->place = save->made->shared ? PIECE_SHARED : PIECE_OWN;
+    struct write *write = write_new(save, piece);
+    object_encode(data, len, &write->bytes);
+    write_start(write);
+    return piece;
+}
+
+/* NULL if the base does not have it. Pieces that last move out of the manifest, to leave room for those that change. */
 static struct piece *inherit(struct save *save, const char *key) {
     const struct piece *old = manifest_find(save->base, key);
-    if (!old || old->place == PIECE_INLINE)
+    if (!old)
         return NULL;
+    if (old->place == PIECE_INLINE) {
+        save->inherited_bytes += old->size;
+        bool stays = save->inherited_bytes <= INLINE_TOTAL_BYTES - INLINE_PIECE_BYTES &&
+                     save->made->inline_bytes + old->size <= INLINE_TOTAL_BYTES;
+        return stays ? manifest_define(save->made, key, old->size, old->data)
+                     : store_piece(save, key, old->data, old->size);
+    }
     struct piece *piece = manifest_define(save->made, key, old->size, NULL);
     piece->place = save->made->shared ? PIECE_SHARED : old->place;
     memcpy(piece->sha256, old->sha256, sizeof piece->sha256);
@@ -200,14 +217,7 @@ static struct piece *accept_data(struct save *save, const char *key, const char 
         return NULL;
     save->credit_bytes -= (int64_t)len;
     bool small = len <= INLINE_PIECE_BYTES && save->made->inline_bytes + len <= INLINE_TOTAL_BYTES;
-    struct piece *piece = manifest_define(save->made, key, len, small ? data : NULL);
-    if (small)
-        return piece;
-    piece->place = save->made->shared ? PIECE_SHARED : PIECE_OWN;
-    struct write *write = write_new(save, piece);
-    object_encode(data, len, &write->bytes);
-    write_start(write);
-    return piece;
+    return small ? manifest_define(save->made, key, len, data) : store_piece(save, key, data, len);
 }
 
 static void wake(struct transfer *transfer) {
@@ -226,12 +236,10 @@ void checkpoint_skip_snapshot(struct transfer *transfer) {
     transfer_wake_in(transfer, 0);
 }
 
-static void take_piece(struct save *save, const json_t *frame) {
-    size_t key_len, len;
-    const char *key = value_bytes(value_get(frame, "key"), &key_len);
-    const char *data = value_bytes(value_get(frame, "data"), &len);
-    struct piece *piece = key_len == GUEST_KEY_BYTES ? manifest_find(save->made, key) : NULL;
-    if (key_len == GUEST_KEY_BYTES && !piece)
+/* The key is NULL if the guest gave no proper one. */
+static void add_piece(struct save *save, const char *key, const char *data, size_t len) {
+    struct piece *piece = key ? manifest_find(save->made, key) : NULL;
+    if (key && !piece)
         piece = data ? accept_data(save, key, data, len) : inherit(save, key);
     if (!piece) {
         transfer_fail(&save->transfer, ERROR_INVALID, "the guest broke the protocol");
@@ -245,12 +253,28 @@ static void take_piece(struct save *save, const json_t *frame) {
         grant_credit(save);
 }
 
+static void take_piece(struct save *save, const json_t *frame) {
+    size_t key_len, len;
+    const char *key = value_bytes(value_get(frame, "key"), &key_len);
+    const char *data = value_bytes(value_get(frame, "data"), &len);
+    add_piece(save, key_len == GUEST_KEY_BYTES ? key : NULL, data, len);
+}
+
+static void take_keys(struct save *save, const json_t *frame) {
+    size_t len;
+    const char *keys = value_bytes(value_get(frame, "keys"), &len);
+    for (size_t at = 0; at < len && !save->transfer.ended; at += GUEST_KEY_BYTES)
+        add_piece(save, len - at >= GUEST_KEY_BYTES ? keys + at : NULL, NULL, 0);
+}
+
 static void take_frame(struct transfer *transfer, const json_t *frame) {
     struct save *save = (struct save *)transfer;
     if (!save->asked || save->listed)
         return;
     if (value_has_text(frame, "type", "piece")) {
         take_piece(save, frame);
+    } else if (value_has_text(frame, "type", "pieces")) {
+        take_keys(save, frame);
     } else if (value_has_text(frame, "type", "saved") && !save->made->count) {
         transfer_fail(transfer, ERROR_INVALID, "the sandbox has no workspace");
     } else if (json_string_length(value_get(frame, "image")) > MANIFEST_IMAGE_MAX_BYTES) {
@@ -268,12 +292,12 @@ static void ask(struct save *save) {
     scoped_buffer struct buffer keys = {0};
     buffer_reserve(&keys, 0);
     for (const struct piece *piece = save->base ? save->base->pieces : NULL; piece; piece = piece->hh.next)
-        if (piece->place != PIECE_INLINE)
-            buffer_append(&keys, piece->key, GUEST_KEY_BYTES);
+        buffer_append(&keys, piece->key, GUEST_KEY_BYTES);
     save->asked = true;
     transfer_send(&save->transfer,
-                  value_pack("{sssIsosI}", "type", "save", "count", (json_int_t)save->transfer.order.count, "known",
-                             value_binary(keys.data, keys.len), "credit", (json_int_t)new_credit(save)));
+                  value_pack("{sssIsosIsb}", "type", "save", "count", (json_int_t)save->transfer.order.count, "known",
+                             value_binary(keys.data, keys.len), "credit", (json_int_t)new_credit(save), "join_keys",
+                             true));
 }
 
 static void on_renewed(void *arg, const struct error *err) {

@@ -8,9 +8,10 @@
 #include <stdint.h>
 
 #include "common/base/buffer.h"
-#include "worker/guest/checkpoint/piece_cache.h"
+#include "common/wire/frame.h"
 
 #define ARCHIVE_MAX_DEPTH 256
+#define ARCHIVE_MAX_ROOTS 5
 
 enum root_kind {
     ROOT_PLAIN, /* All that a folder holds, as one user's. This is version 1, which release 0.1.0 reads. */
@@ -57,6 +58,7 @@ struct record_head {
 };
 
 struct packer;
+struct piece_cache;
 struct unpacker;
 
 struct packed_piece {

@@ -1,7 +1,6 @@
 /* Turns folders into an archive, one piece for each call, so that the guest's loop keeps turning during a save.
  * It walks the folders and decides where pieces end, from names and sizes alone, so piece.c need not read a piece that
- * has not changed. */
-#include <dirent.h>
+ * has not changed. It passes over the parts of a root whose pieces the cache can repeat. */
 #include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
@@ -14,10 +13,10 @@
 #include <xxhash.h>
 
 #include "common/base/memory.h"
+#include "worker/guest/checkpoint/cursor.h"
 #include "worker/guest/checkpoint/piece.h"
 #include "worker/guest/files/attributes.h"
 #include "worker/guest/files/image.h"
-#include "worker/guest/files/workspace.h"
 #include "worker/guest/process/headroom.h"
 #include "worker/guest/process/starvation.h"
 
@@ -30,16 +29,6 @@
 #define MAX_STEPS 1024               /* In one call. */
 _Static_assert(RUN_MAX_BYTES + 16 * KIB <= GUEST_PIECE_MAX_BYTES, "a piece has room for a run and its records");
 
-struct level {
-    struct cached_folder folder;
-    int count, next;
-    struct dirent **entries;
-    struct stat info;
-    size_t path_len;
-    enum difference difference;
-    bool sealed; /* It or a folder above it is closed to its owner, so no hard link can be made through it. */
-};
-
 struct origin {
     UT_hash_handle hh;
     char file[40]; /* Its device and inode. */
@@ -47,12 +36,10 @@ struct origin {
 };
 
 struct packer {
-    const struct archive_root *root;
-    struct level levels[ARCHIVE_MAX_DEPTH];
-    size_t depth;
-    size_t recorded;        /* How many of the levels have a record. An unchanged folder gets one only when needed. */
-    int root_fd;            /* It outlasts its level, until its last piece has been read. */
-    struct buffer path;     /* Of the current entry, below the root. */
+    struct cursor cursor;
+    struct spans *spans; /* The current root's, or NULL before it has begun. */
+    bool is_behind;      /* Spans have been repeated since the cursor last moved. */
+    bool has_root_ended;
     struct origin *origins; /* The first name of each file that has several. */
     uint64_t gears[256];
     struct piece_cache *cache;
@@ -71,14 +58,13 @@ struct packer {
 
 struct packer *packer_open(const struct archive_root *roots, struct piece_cache *cache, const json_t *known) {
     struct packer *packer = memory_zeroed(sizeof *packer);
-    packer->root = roots;
+    packer->cursor.root = roots;
     packer->cache = cache;
     packer->known = known;
-    packer->fd = packer->root_fd = -1;
-    piece_cache_begin_save(cache);
+    packer->fd = packer->cursor.root_fd = -1;
     if (image_is_open())
         image_check_clock();
-    buffer_reserve(&packer->path, 0);
+    piece_cache_begin_save(cache, roots);
     for (size_t i = 0; i < COUNT_OF(packer->gears); i++)
         packer->gears[i] = XXH3_64bits(&(uint8_t){(uint8_t)i}, 1);
     return packer;
@@ -91,21 +77,17 @@ static void add(struct packer *packer, enum record_kind kind, const char *name) 
 static int64_t time_of(const struct packer *packer, const struct stat *info) {
     const int64_t limit_s = INT64_MAX / 1000000000 - 1;
     int64_t seconds = MAX(-limit_s, MIN(limit_s, info->st_mtim.tv_sec));
-    return packer->root->rewritten ? 0 : seconds * 1000000000 + info->st_mtim.tv_nsec;
+    return packer->cursor.root->rewritten ? 0 : seconds * 1000000000 + info->st_mtim.tv_nsec;
 }
 
 /* A record that has a mode and a time, after its owner's. */
 static void add_described(struct packer *packer, enum record_kind kind, const struct stat *info, const char *name,
                           const char *target) {
     uint64_t owner = (uint64_t)info->st_uid << 32 | info->st_gid;
-    if (packer->root->kind != ROOT_PLAIN && owner)
+    if (packer->cursor.root->kind != ROOT_PLAIN && owner)
         piece_add_record(&packer->piece, RECORD_OWNER, 0, (int64_t)owner, "", NULL);
     piece_add_record(&packer->piece, kind, kind == RECORD_SYMLINK ? 0 : info->st_mode, time_of(packer, info), name,
                      target);
-}
-
-static int fail(const struct packer *packer, struct error *err) {
-    return error_errno(err, "read %s%.200s", packer->root->path[1] ? packer->root->path : "", packer->path.data);
 }
 
 /* Names decide where pieces of small files end, with a chance that grows with the file. */
@@ -113,76 +95,20 @@ static void maybe_end_piece(struct packer *packer, int64_t size) {
     packer->cut |= packer->path_hash % TYPICAL_BYTES < (uint64_t)size + ENTRY_WEIGHT_BYTES;
 }
 
-/* Root needs no permission. */
-static bool lacks(const struct packer *packer, const struct stat *info, mode_t needed) {
-    return packer->root->kind == ROOT_PLAIN && (info->st_mode & needed) != needed;
-}
-
-/* Of the folder that is being listed. scandirat() passes its filter no argument. */
-static size_t listed;
-static bool listing_is_cut;
-
-static int is_child(const struct dirent *entry) {
-    listing_is_cut = listing_is_cut || (++listed % 4096 == 0 && !headroom_take(4096 * sizeof *entry));
-    return !listing_is_cut && strcmp(entry->d_name, ".") != 0 && strcmp(entry->d_name, "..") != 0;
-}
-
-static int by_name(const struct dirent **one, const struct dirent **other) {
-    return strcmp((*one)->d_name, (*other)->d_name);
-}
-
 /* Gives a record to the unchanged folders that lead to the current entry. */
 static void record_levels(struct packer *packer) {
-    for (; packer->recorded < packer->depth; packer->recorded++) {
-        const struct level *outer = &packer->levels[packer->recorded - 1];
+    for (; packer->cursor.recorded < packer->cursor.depth; packer->cursor.recorded++) {
+        const struct level *outer = &packer->cursor.levels[packer->cursor.recorded - 1];
         add(packer, RECORD_KEPT_FOLDER, outer->entries[outer->next - 1]->d_name);
     }
 }
 
-/* A folder that its owner cannot read is opened up until leave(). */
-static int enter(struct packer *packer, int parent_fd, const char *name, const struct stat *info,
-                 enum difference difference, struct error *err) {
-    if (packer->depth == ARCHIVE_MAX_DEPTH)
-        return error_set(err, ERROR_INVALID, "folders in %s are nested deeper than the limit of %d", packer->root->path,
-                         ARCHIVE_MAX_DEPTH - 1);
-    bool closed = lacks(packer, info, S_IRUSR | S_IXUSR);
-    if (closed)
-        fchmodat(parent_fd, name, info->st_mode | S_IRUSR | S_IXUSR, 0);
-    scoped_fd int fd = openat(parent_fd, name, O_RDONLY | O_DIRECTORY | O_CLOEXEC | (packer->depth ? O_NOFOLLOW : 0));
-    if (fd < 0 || file_is_of_kernel(fd))
-        return fd >= 0 || errno == ENOENT ? 0 : fail(packer, err);
-    if (!packer->depth) {
-        close_fd(&packer->root_fd);
-        packer->root_fd = fcntl(fd, F_DUPFD_CLOEXEC, 0);
-        piece_add_record(&packer->piece, RECORD_ROOT, 0, archive_version(packer->root), packer->root->name, NULL);
-    } else if (difference != DIFFERENCE_BELOW) {
+static int add_folder(struct packer *packer, const char *name, const struct stat *info, enum difference difference,
+                      struct error *err) {
+    int entered = cursor_enter(&packer->cursor, name, info, difference, err);
+    if (entered > 0 && difference != DIFFERENCE_BELOW)
         add(packer, RECORD_FOLDER, name);
-    }
-    struct level *level = &packer->levels[packer->depth];
-    *level = (struct level){.folder = {.fd = take_fd(&fd)},
-                            .info = *info,
-                            .path_len = packer->path.len,
-                            .difference = difference,
-                            .sealed = closed || (packer->depth && level[-1].sealed)};
-    packer->depth++;
-    packer->recorded += difference != DIFFERENCE_BELOW;
-    listed = 0;
-    listing_is_cut = false;
-    level->count = scandirat(level->folder.fd, ".", &level->entries, is_child, by_name);
-    if (listing_is_cut)
-        return errno = ENOMEM, fail(packer, err);
-    return level->count < 0 && errno != ENOENT ? fail(packer, err) : 0;
-}
-
-static void leave(struct packer *packer) {
-    struct level *level = &packer->levels[--packer->depth];
-    packer->recorded = MIN(packer->recorded, packer->depth);
-    if (lacks(packer, &level->info, S_IRUSR | S_IXUSR))
-        fchmod(level->folder.fd, level->info.st_mode);
-    close(level->folder.fd);
-    for (int i = 0; i < level->count; i++)
-        free(level->entries[i]);
-    free((void *)level->entries);
+    return entered;
 }
 
 static void forget_origins(struct packer *packer) {
@@ -202,12 +128,12 @@ static const char *find_origin(struct packer *packer, const struct stat *info) {
     HASH_FIND(hh, packer->origins, file, sizeof file, origin);
     if (origin)
         return origin->path;
-    if (packer->levels[packer->depth - 1].sealed || packer->path.len >= PATH_MAX ||
-        !headroom_take(sizeof *origin + packer->path.len))
+    if (cursor_level(&packer->cursor)->sealed || packer->cursor.path.len >= PATH_MAX ||
+        !headroom_take(sizeof *origin + packer->cursor.path.len))
         return NULL;
-    origin = memory_zeroed(sizeof *origin + packer->path.len);
+    origin = memory_zeroed(sizeof *origin + packer->cursor.path.len);
     memcpy(origin->file, file, sizeof file);
-    memcpy(origin->path, packer->path.data + 1, packer->path.len);
+    memcpy(origin->path, packer->cursor.path.data + 1, packer->cursor.path.len);
     HASH_ADD(hh, packer->origins, file, sizeof file, origin);
     return NULL;
 }
@@ -217,7 +143,7 @@ static bool is_sparse(const struct stat *info) {
 }
 
 static int open_file(const struct packer *packer, int parent_fd, const char *name, const struct stat *info) {
-    bool locked = lacks(packer, info, S_IRUSR);
+    bool locked = cursor_lacks(&packer->cursor, info, S_IRUSR);
     if (locked)
         fchmodat(parent_fd, name, info->st_mode | S_IRUSR, 0);
     int fd = openat(parent_fd, name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_NOCTTY | O_CLOEXEC);
@@ -227,7 +153,7 @@ static int open_file(const struct packer *packer, int parent_fd, const char *nam
 }
 
 static void add_attributes(struct packer *packer, int parent_fd, const char *name) {
-    scoped_json json_t *attributes = packer->root->kind == ROOT_PLAIN ? NULL : attributes_read(parent_fd, name);
+    scoped_json json_t *attributes = packer->cursor.root->kind == ROOT_PLAIN ? NULL : attributes_read(parent_fd, name);
     const char *attribute;
     json_t *value;
     json_object_foreach (attributes, attribute, value)
@@ -237,12 +163,12 @@ static void add_attributes(struct packer *packer, int parent_fd, const char *nam
 static int begin_file(struct packer *packer, struct level *level, const char *name, const struct stat *info,
                       struct error *err) {
     /* What is opened up only for now cannot be read later. */
-    bool must_read = packer->root->rewritten || level->sealed || lacks(packer, info, S_IRUSR);
-    packer->freshness = must_read ? FRESHNESS_UNSETTLED : piece_cache_judge(packer->cache, &level->folder, name, info);
+    bool must_read = packer->cursor.root->rewritten || level->sealed || cursor_lacks(&packer->cursor, info, S_IRUSR);
+    packer->freshness = must_read ? FRESHNESS_UNSETTLED : piece_cache_judge(packer->cache, &level->folder, info);
     scoped_fd int fd = -1;
     if ((packer->freshness != FRESHNESS_OLD || is_sparse(info)) &&
         (fd = open_file(packer, level->folder.fd, name, info)) < 0)
-        return errno == ENOENT ? 0 : fail(packer, err);
+        return errno == ENOENT ? 0 : cursor_fail(&packer->cursor, err);
     const char *origin = info->st_nlink > 1 ? find_origin(packer, info) : NULL;
     piece_add_record(&packer->piece, origin ? RECORD_HARD_LINK : RECORD_FILE, 0, 0, name, origin);
     if (origin)
@@ -258,37 +184,39 @@ static int begin_file(struct packer *packer, struct level *level, const char *na
 
 /* No sandbox can make a device, so one that is there is the image's. */
 static enum difference compare(const struct packer *packer, const struct level *level, const struct stat *info) {
-    const struct archive_root *root = packer->root;
+    const struct archive_root *root = packer->cursor.root;
     if (S_ISCHR(info->st_mode) || S_ISBLK(info->st_mode) ||
-        (root->skipped && strcmp(root->skipped, packer->path.data) == 0))
+        (root->skipped && strcmp(root->skipped, packer->cursor.path.data) == 0))
         return DIFFERENCE_NONE;
-    return root->kind == ROOT_IMAGE ? image_compare(packer->path.data, info, level->difference) : DIFFERENCE_NEW;
+    return root->kind == ROOT_IMAGE ? image_compare(packer->cursor.path.data, info, level->difference) : DIFFERENCE_NEW;
 }
 
 static int add_entry(struct packer *packer, struct level *level, struct error *err) {
-    const char *name = level->entries[level->next++]->d_name;
+    const char *name = cursor_next(&packer->cursor);
     int parent_fd = level->folder.fd;
-    packer->path.len = level->path_len;
-    buffer_append(&packer->path, "/", 1);
-    buffer_append(&packer->path, name, strlen(name));
-    packer->path_hash = XXH3_64bits(packer->path.data, packer->path.len);
+    packer->path_hash = XXH3_64bits(packer->cursor.path.data, packer->cursor.path.len);
     struct stat info;
     if (fstatat(parent_fd, name, &info, AT_SYMLINK_NOFOLLOW) < 0)
-        return errno == ENOENT ? 0 : fail(packer, err);
+        return errno == ENOENT ? 0 : cursor_fail(&packer->cursor, err);
+    packer->piece.has_links |= !S_ISDIR(info.st_mode) && info.st_nlink > 1;
     enum difference difference = compare(packer, level, &info);
+    if (difference < DIFFERENCE_CHANGED || !S_ISREG(info.st_mode)) {
+        enum freshness freshness = piece_cache_judge_unread(packer->cache, &info);
+        packer->piece.freshness = MAX(packer->piece.freshness, freshness);
+    }
     if (difference < DIFFERENCE_CHANGED) {
-        if (packer->root->kind == ROOT_IMAGE && level->difference >= DIFFERENCE_CHANGED) {
+        if (packer->cursor.root->kind == ROOT_IMAGE && level->difference >= DIFFERENCE_CHANGED) {
             add(packer, RECORD_KEPT, name);
             maybe_end_piece(packer, 0);
         }
-        return difference == DIFFERENCE_BELOW ? enter(packer, parent_fd, name, &info, difference, err) : 0;
+        return difference == DIFFERENCE_BELOW ? add_folder(packer, name, &info, difference, err) : 0;
     }
     record_levels(packer);
     if (S_ISREG(info.st_mode))
         return begin_file(packer, level, name, &info, err);
     maybe_end_piece(packer, 0);
     if (S_ISDIR(info.st_mode))
-        return enter(packer, parent_fd, name, &info, difference, err);
+        return add_folder(packer, name, &info, difference, err);
     char target[PATH_MAX] = "";
     if (S_ISLNK(info.st_mode) && readlinkat(parent_fd, name, target, sizeof target - 1) > 0)
         add_described(packer, RECORD_SYMLINK, &info, name, target);
@@ -331,11 +259,11 @@ static int add_run(struct packer *packer, struct error *err) {
     ssize_t got =
         packer->freshness == FRESHNESS_OLD ? (ssize_t)wanted : pread(packer->fd, bytes, wanted, packer->offset);
     if (got < 0)
-        return fail(packer, err);
+        return cursor_fail(&packer->cursor, err);
     bool has_shrunk = (size_t)got < wanted;
-    size_t len = packer->root->rewritten ? find_boundary(packer, bytes, (size_t)got) : (size_t)got;
+    size_t len = packer->cursor.root->rewritten ? find_boundary(packer, bytes, (size_t)got) : (size_t)got;
     piece_add_run(&packer->piece,
-                  &(struct run){packer->path.data + 1, &packer->info, packer->levels[packer->depth - 1].folder.watch,
+                  &(struct run){packer->cursor.path.data + 1, &packer->info,
                                 has_shrunk ? FRESHNESS_UNSETTLED : packer->freshness, packer->offset, len});
     packer->offset += (int64_t)len;
     packer->cut = len >= LARGE_BYTES;
@@ -349,59 +277,91 @@ static int add_run(struct packer *packer, struct error *err) {
 }
 
 static int step(struct packer *packer, struct error *err) {
+    struct cursor *cursor = &packer->cursor;
     starvation_check();
     if (packer->in_file)
         return add_run(packer, err);
-    if (packer->depth) {
-        struct level *level = &packer->levels[packer->depth - 1];
+    if (packer->is_behind) {
+        packer->is_behind = false;
+        return cursor_seek(cursor, spans_repeated_end(packer->spans), err);
+    }
+    if (cursor->depth) {
+        struct level *level = cursor_level(cursor);
         if (level->next < level->count)
             return add_entry(packer, level, err);
-        if (packer->recorded == packer->depth)
+        if (cursor->recorded == cursor->depth)
             add_described(packer, RECORD_END, &level->info, "", NULL);
-        leave(packer);
-    } else {
-        struct stat info;
-        packer->path.data[packer->path.len = 0] = '\0';
-        bool present = stat(packer->root->path, &info) == 0 && S_ISDIR(info.st_mode);
-        if (present && enter(packer, AT_FDCWD, packer->root->path, &info, DIFFERENCE_CHANGED, err) < 0)
-            return -1;
+        cursor_leave(cursor);
+    } else if (cursor_enter_root(cursor, err) < 0) {
+        return -1;
+    } else if (cursor->depth) {
+        piece_add_record(&packer->piece, RECORD_ROOT, 0, archive_version(cursor->root), cursor->root->name, NULL);
     }
-    if (!packer->depth) {
-        forget_origins(packer);
-        packer->root++;
-        packer->cut = packer->piece.bytes.len > 0;
-    }
+    packer->has_root_ended = !cursor->depth;
     return 0;
 }
 
-enum packer_step packer_next(struct packer *packer, struct packed_piece *piece, struct error *err) {
+static void leave_root(struct packer *packer) {
+    while (packer->cursor.depth)
+        cursor_leave(&packer->cursor);
+    forget_origins(packer);
+    packer->spans = NULL;
+    packer->has_root_ended = packer->is_behind = false;
+}
+
+static bool repeat_piece(struct packer *packer, struct packed_piece *piece) {
+    const char *key = spans_repeat(packer->spans, packer->known);
+    if (!key)
+        return false;
+    *piece = (struct packed_piece){0};
+    memcpy(piece->key, key, GUEST_KEY_BYTES);
+    packer->is_behind = true;
+    packer->has_root_ended = spans_have_ended(packer->spans);
+    return true;
+}
+
+static enum packer_step make_piece(struct packer *packer, struct packed_piece *piece, struct error *err) {
     const struct buffer *bytes = &packer->piece.bytes;
-    if (packer->finished) {
-        piece_clear(&packer->piece);
-        packer->cut = packer->finished = false;
-    }
-    for (int steps = 0; packer->root->name && !(packer->cut && bytes->len) && bytes->len < PIECE_FULL_BYTES; steps++) {
+    for (int steps = 0; !packer->has_root_ended && !(packer->cut && bytes->len) && bytes->len < PIECE_FULL_BYTES;
+         steps++) {
         if (steps == MAX_STEPS)
             return PACKER_SEARCHING;
         if (step(packer, err) < 0)
             return PACKER_FAILED;
     }
     packer->finished = true;
-    if (!bytes->len)
+    if (!bytes->len) /* The root is missing. */
+        return PACKER_SEARCHING;
+    if (piece_finish(&packer->piece, packer->cursor.root_fd, packer->spans, packer->known, piece, err) < 0)
+        return PACKER_FAILED;
+    if (!packer->in_file)
+        spans_end_span(packer->spans, cursor_position(&packer->cursor));
+    return PACKER_PIECE;
+}
+
+enum packer_step packer_next(struct packer *packer, struct packed_piece *piece, struct error *err) {
+    if (packer->finished) {
+        piece_clear(&packer->piece);
+        packer->cut = packer->finished = false;
+    }
+    if (packer->has_root_ended) {
+        leave_root(packer);
+        packer->cursor.root++;
+    }
+    if (!packer->cursor.root->name)
         return PACKER_ENDED;
-    return piece_finish(&packer->piece, packer->root_fd, packer->cache, packer->known, piece, err) < 0 ? PACKER_FAILED
-                                                                                                       : PACKER_PIECE;
+    if (!packer->spans)
+        packer->spans = piece_cache_begin_root(packer->cache, packer->cursor.root);
+    return repeat_piece(packer, piece) ? PACKER_PIECE : make_piece(packer, piece, err);
 }
 
 void packer_close(struct packer *packer) {
     if (!packer)
         return;
-    while (packer->depth)
-        leave(packer);
-    forget_origins(packer);
+    leave_root(packer);
     close_fd(&packer->fd);
-    close_fd(&packer->root_fd);
+    close_fd(&packer->cursor.root_fd);
     piece_free(&packer->piece);
-    buffer_free(&packer->path);
+    buffer_free(&packer->cursor.path);
     free(packer);
 }

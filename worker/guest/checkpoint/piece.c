@@ -44,8 +44,7 @@ void piece_add_run(struct piece_draft *draft, const struct run *run) {
     struct record_head head = head_of(RECORD_DATA, 0, run->len, 0);
     memcpy(buffer_reserve(&draft->bytes, sizeof head + run->len), &head, sizeof head);
     buffer_commit(&draft->bytes, sizeof head + run->len);
-    const int64_t source[] = {(int64_t)run->info->st_dev, (int64_t)run->info->st_ino, changed_ns, run->watch,
-                              run->offset};
+    const int64_t source[] = {(int64_t)run->info->st_dev, (int64_t)run->info->st_ino, changed_ns, run->offset};
     buffer_append(&draft->recipe, &head, sizeof head);
     buffer_append(&draft->recipe, source, sizeof source);
     draft->freshness = MAX(draft->freshness, run->freshness);
@@ -83,11 +82,11 @@ static void hash(const struct buffer *bytes, char key[GUEST_KEY_BYTES]) {
     memcpy(key, &canonical, sizeof canonical);
 }
 
-int piece_finish(struct piece_draft *draft, int root_fd, struct piece_cache *cache, const json_t *known,
+int piece_finish(struct piece_draft *draft, int root_fd, struct spans *spans, const json_t *known,
                  struct packed_piece *piece, struct error *err) {
-    char recipe[GUEST_KEY_BYTES];
-    hash(&draft->recipe, recipe);
-    const char *key = draft->has_data && draft->freshness == FRESHNESS_OLD ? piece_cache_find(cache, recipe) : NULL;
+    struct saved_piece saved = {.has_links = draft->has_links};
+    hash(&draft->recipe, saved.recipe);
+    const char *key = draft->has_data && draft->freshness == FRESHNESS_OLD ? spans_find(spans, saved.recipe) : NULL;
     *piece = (struct packed_piece){0};
     if (key && json_object_getn(known, key, GUEST_KEY_BYTES)) {
         memcpy(piece->key, key, GUEST_KEY_BYTES);
@@ -101,15 +100,17 @@ int piece_finish(struct piece_draft *draft, int root_fd, struct piece_cache *cac
         piece->bytes = draft->bytes.data;
         piece->len = draft->bytes.len;
     }
-    if (draft->has_data && draft->freshness != FRESHNESS_UNSETTLED)
-        piece_cache_add(cache, recipe, piece->key);
+    memcpy(saved.key, piece->key, GUEST_KEY_BYTES);
+    saved.has_recipe = draft->has_data && draft->freshness != FRESHNESS_UNSETTLED;
+    saved.is_recent = draft->freshness != FRESHNESS_OLD;
+    spans_add_piece(spans, &saved);
     return 0;
 }
 
 void piece_clear(struct piece_draft *draft) {
     draft->bytes.len = draft->recipe.len = draft->gaps.len = draft->gap_paths.len = 0;
     draft->freshness = FRESHNESS_OLD;
-    draft->has_data = false;
+    draft->has_data = draft->has_links = false;
 }
 
 void piece_free(struct piece_draft *draft) {

@@ -6,9 +6,11 @@
 #include "common/base/clock.h"
 #include "common/base/memory.h"
 #include "common/wire/frame.h"
+#include "worker/guest/checkpoint/piece_cache.h"
 #include "worker/guest/files/disk.h"
 
-#define TURN_MS 10 /* Then the loop gets a turn, to answer pings. */
+#define TURN_MS 10                /* Then the loop gets a turn, to answer pings. */
+#define KEYS_MAX_BYTES (64 * KIB) /* In one frame. */
 #define CREDIT_MAX_BYTES ((int64_t)8 << 20)
 
 void transfer_init(struct transfer *transfer, struct job *job) {
@@ -64,6 +66,7 @@ void transfer_abandon(struct transfer *transfer) {
     unpacker_close(transfer->unpacker);
     json_decref(transfer->known);
     json_decref(transfer->id);
+    buffer_free(&transfer->keys);
     transfer->packer = NULL;
     transfer->unpacker = NULL;
     transfer->known = transfer->id = NULL;
@@ -131,14 +134,30 @@ static void begin(struct transfer *transfer, const json_t *frame, bool restoring
         transfer->known = must(json_object());
         for (size_t at = 0; at + GUEST_KEY_BYTES <= len; at += GUEST_KEY_BYTES)
             json_object_setn_nocheck(transfer->known, keys + at, GUEST_KEY_BYTES, json_true());
+        transfer->joins_keys = value_get_flag(frame, "join_keys");
         transfer->credit_bytes = 0;
         add_credit(transfer, frame);
     }
 }
 
+static void send_keys(struct transfer *transfer) {
+    struct buffer *keys = &transfer->keys;
+    if (keys->len)
+        send_new(transfer, value_pack("{ssso}", "type", "pieces", "keys", value_binary(keys->data, keys->len)));
+    keys->len = 0;
+}
+
 static void send_piece(struct transfer *transfer, const struct packed_piece *piece) {
+    bool is_known = json_object_getn(transfer->known, piece->key, GUEST_KEY_BYTES);
+    if (is_known && transfer->joins_keys) {
+        buffer_append(&transfer->keys, piece->key, GUEST_KEY_BYTES);
+        if (transfer->keys.len >= KEYS_MAX_BYTES)
+            send_keys(transfer);
+        return;
+    }
+    send_keys(transfer);
     json_t *frame = value_pack("{ssso}", "type", "piece", "key", value_binary(piece->key, GUEST_KEY_BYTES));
-    if (!json_object_getn(transfer->known, piece->key, GUEST_KEY_BYTES)) {
+    if (!is_known) {
         json_object_setn_nocheck(transfer->known, piece->key, GUEST_KEY_BYTES, json_true());
         json_object_set_new(frame, "data", value_binary(piece->bytes, piece->len));
         transfer->credit_bytes -= (int64_t)piece->len;
@@ -157,6 +176,7 @@ static void send_pieces(struct transfer *transfer, int64_t until_ms) {
             send_piece(transfer, &piece);
     }
     sandbox_act_as_own_user(transfer->job->sandbox);
+    send_keys(transfer);
     const char *image = image_id(transfer);
     if (step == PACKER_FAILED)
         fail(transfer, &err);

@@ -18,7 +18,7 @@ enum transfer_state {
 struct transfer {
     struct job *job;
     struct variables variables;
-    struct archive_root roots[6];
+    struct archive_root roots[ARCHIVE_MAX_ROOTS + 1];
     char *packages_folder, *home_folder;
     struct piece_cache *cache;
     bool restored; /* A restore has begun. A sandbox allows only one. */
@@ -31,6 +31,8 @@ struct transfer {
     struct unpacker *unpacker;
     json_t *known; /* Its keys are those of the pieces that the worker has. */
     int64_t credit_bytes;
+    bool joins_keys;    /* The worker takes the keys of many such pieces in one frame. */
+    struct buffer keys; /* For that frame. */
 };
 
 void transfer_init(struct transfer *transfer, struct job *job);

@@ -3,10 +3,10 @@
 #include <fcntl.h>
 #include <stdio.h>
 #include <string.h>
-#include <sys/inotify.h>
 #include <uthash.h>
 
 #include "common/base/memory.h"
+#include "worker/guest/files/folder_events.h"
 #include "worker/guest/files/image.h"
 #include "worker/guest/files/patterns.h"
 #include "worker/guest/io.h"
@@ -17,7 +17,6 @@
 #define MAX_MAPPED 64
 #define DIGEST_BUDGET_BYTES ((int64_t)32 << 20) /* For one scan. */
 #define DIGEST_FILE_COST_BYTES ((int64_t)32 << 10)
-#define WATCHED (IN_CREATE | IN_MODIFY | IN_ATTRIB | IN_CLOSE_WRITE | IN_MOVE | IN_DELETE)
 
 /* What is known to have happened to a file, beyond what stat shows. */
 enum hint {
@@ -42,22 +41,14 @@ struct candidate {
     char path[];
 };
 
-struct folder {
-    UT_hash_handle hh;
-    int watch;
-    unsigned walk;  /* As for a file. */
-    bool is_images; /* Walks pass it over, and it cannot move. */
-    char path[];
-};
-
 struct changes {
     const struct workspace *workspace;
     struct file *files;
-    struct folder *folders;
     struct candidate *candidates;
-    int inotify_fd;
+    struct folder_events events;
     int unsearched; /* Folders that the last walk could not search. */
-    bool may_watch, occupied, must_walk, opened;
+    bool may_watch; /* It has not tried yet. */
+    bool occupied, must_walk, opened;
     bool watches_image; /* The image's folders have their watches. */
     bool missed_image;  /* In this walk, one of them was locked. */
     bool forgetful;     /* Some file could not be remembered, so one that is unknown need not be new. */
@@ -178,78 +169,48 @@ static void add_candidate(struct changes *changes, const char *path, enum hint h
         found->hint = hint;
 }
 
-static void forget_folder(struct changes *changes, struct folder *folder) {
-    HASH_DEL(changes->folders, folder);
-    free(folder);
-}
-
 /* A folder that is made is searched by itself, and one that is removed was empty. Moving or locking one needs a walk.
  */
 static bool needs_walk(const struct changes *changes, uint32_t mask) {
-    return mask & IN_Q_OVERFLOW ||
-           (mask & IN_ISDIR && (mask & (IN_MOVE | IN_ATTRIB) || (mask & IN_DELETE && changes->unsearched)));
+    return mask & IN_ISDIR && (mask & (IN_MOVE | IN_ATTRIB) || (mask & IN_DELETE && changes->unsearched));
 }
 
-static void note_event(struct changes *changes, const struct inotify_event *event) {
+static void note_event(void *arg, const struct watched_folder *folder, const struct inotify_event *event) {
+    struct changes *changes = arg;
     uint32_t mask = event->mask;
     if (mask & IN_OPEN) {
         changes->opened |= !(mask & IN_ISDIR);
         return;
     }
-    struct folder *folder;
-    HASH_FIND_INT(changes->folders, &event->wd, folder);
     changes->must_walk |= needs_walk(changes, mask);
-    if (folder && mask & IN_IGNORED)
-        forget_folder(changes, folder);
-    if (!folder || !event->len || (mask & IN_ISDIR && !(mask & IN_CREATE)))
+    if (!event->len || (mask & IN_ISDIR && !(mask & IN_CREATE)))
         return;
-    scoped_text char *path = text_format("%s%s%s", folder->path, *folder->path ? "/" : "", event->name);
+    scoped_text char *path = watched_folder_join(folder, event->name);
     changes->opened |= (mask & IN_ISDIR) != 0; /* Nothing watched what was opened in it. */
     bool written = mask & (IN_CREATE | IN_MODIFY | IN_MOVED_TO);
     add_candidate(changes, path, written ? HINT_WRITTEN : mask & IN_CLOSE_WRITE ? HINT_WRITABLE : HINT_TOUCHED);
 }
 
 static void read_events(struct changes *changes) {
-    _Alignas(struct inotify_event) char bytes[16 * KIB];
-    /* Bounded, as a background process may make events as fast as they are read. */
-    for (int reads = 0; reads < 64; reads++) {
-        ssize_t len = read(changes->inotify_fd, bytes, sizeof bytes);
-        if (len <= 0)
-            return;
-        for (const char *at = bytes; at < bytes + len;) {
-            const struct inotify_event *event = (const void *)at;
-            note_event(changes, event);
-            at += sizeof *event + event->len;
-        }
-    }
-    changes->must_walk = true;
+    if (changes->events.fd >= 0 && !folder_events_read(&changes->events, note_event, changes))
+        changes->must_walk = true;
 }
 
 /* A search of a repository would fill the queue with IN_OPEN, so a writable sandbox does without that. */
-static void watch(struct changes *changes, int parent_fd, const char *name, const char *path, bool is_images) {
-    if (changes->inotify_fd < 0)
-        return;
-    scoped_text char *place = text_format("/proc/self/fd/%d/%s", parent_fd, name);
-    uint32_t mask = WATCHED | (image_is_open() ? 0 : IN_OPEN) | IN_ONLYDIR | IN_DONT_FOLLOW | IN_EXCL_UNLINK;
-    int id = inotify_add_watch(changes->inotify_fd, place, mask);
-    if (id < 0 && *path && (errno == ENOENT || errno == ENOTDIR || errno == EACCES))
-        return; /* Its parent's watch tells when that changes. */
-    struct folder *folder = id < 0 ? NULL : with_path(offsetof(struct folder, path), path), *replaced;
-    if (!folder) { /* The user's watches or the sandbox's memory are used up, and others need them too. */
-        close_fd(&changes->inotify_fd);
-        changes->may_watch = false;
-        return;
-    }
-    folder->watch = id;
-    folder->walk = changes->walk;
-    folder->is_images = is_images;
-    HASH_REPLACE_INT(changes->folders, watch, folder, replaced);
-    free(replaced);
+static void start_watching(struct changes *changes) {
+    uint32_t mask = FOLDER_CHANGES | (image_is_open() ? 0 : IN_OPEN) | IN_ONLYDIR | IN_EXCL_UNLINK;
+    folder_events_open(&changes->events, mask);
+    changes->may_watch = false;
+    changes->must_walk = true;
 }
 
-static bool watch_images(void *changes, int parent_fd, const char *name, const char *path, const struct stat *info) {
-    watch(changes, parent_fd, name, path, true);
-    return ((struct changes *)changes)->inotify_fd >= 0;
+/* The image's folders cannot move. */
+static bool watch_images(void *arg, int parent_fd, const char *name, const char *path, const struct stat *info) {
+    struct changes *changes = arg;
+    struct watched_folder *folder = folder_events_add(&changes->events, parent_fd, name, path);
+    if (folder)
+        folder->is_permanent = true;
+    return changes->events.fd >= 0;
 }
 
 static bool visit(void *arg, int parent_fd, const char *name, const char *path, const struct stat *info) {
@@ -265,7 +226,7 @@ static bool visit(void *arg, int parent_fd, const char *name, const char *path, 
     if (!S_ISDIR(info->st_mode))
         return false;
     if (!image_has_folder(info)) {
-        watch(changes, parent_fd, name, path, false);
+        folder_events_add(&changes->events, parent_fd, name, path);
         return true;
     }
     if (!changes->watches_image && watch_images(changes, parent_fd, name, path, info))
@@ -288,20 +249,15 @@ static void set_unsearched(struct changes *changes, int unsearched) {
 static void walk_all(struct changes *changes) {
     changes->walk++;
     changes->must_walk = changes->occupied = changes->missed_image = false;
-    watch(changes, changes->workspace->fd, ".", "", false);
+    folder_events_add(&changes->events, changes->workspace->fd, ".", "");
     int unsearched = workspace_walk(changes->workspace, "", visit, changes);
     set_unsearched(changes, unsearched < 0 ? 1 : unsearched);
-    changes->watches_image = changes->inotify_fd >= 0 && !changes->missed_image;
+    changes->watches_image = changes->events.fd >= 0 && !changes->missed_image;
     struct file *file, *next;
     HASH_ITER (hh, changes->files, file, next)
         if (file->walk != changes->walk)
             forget(changes, file);
-    struct folder *folder, *next_folder;
-    HASH_ITER (hh, changes->folders, folder, next_folder)
-        if (folder->walk != changes->walk && !folder->is_images) {
-            inotify_rm_watch(changes->inotify_fd, folder->watch);
-            forget_folder(changes, folder);
-        }
+    folder_events_drop_unseen(&changes->events);
 }
 
 static void examine_path(struct changes *changes, const char *path) {
@@ -369,18 +325,14 @@ static bool is_still_empty(struct changes *changes) {
 }
 
 static void scan(struct changes *changes, pid_t mapper, struct change_list *list) {
-    if (changes->inotify_fd < 0 && is_still_empty(changes))
+    if (changes->events.fd < 0 && is_still_empty(changes))
         return;
     changes->list = list;
     changes->digest_budget = DIGEST_BUDGET_BYTES;
-    if (changes->inotify_fd < 0 && changes->occupied && changes->may_watch) {
-        changes->inotify_fd = inotify_init1(IN_NONBLOCK | IN_CLOEXEC);
-        changes->may_watch = changes->inotify_fd >= 0;
-        changes->must_walk = true;
-    }
-    if (changes->inotify_fd >= 0)
-        read_events(changes);
-    changes->must_walk |= changes->inotify_fd < 0;
+    if (changes->occupied && changes->may_watch)
+        start_watching(changes);
+    read_events(changes);
+    changes->must_walk |= changes->events.fd < 0;
     changes->opened |= (changes->must_walk || image_is_open()) && changes->occupied;
     if (mapper && (changes->opened || changes->mapped_count)) {
         add_mapped_candidates(changes, mapper);
@@ -396,11 +348,11 @@ static void scan(struct changes *changes, pid_t mapper, struct change_list *list
 
 void changes_begin(struct changes *changes) {
     scan(changes, 0, NULL);
-    if (changes->occupied && changes->may_watch && changes->inotify_fd < 0)
+    if (changes->occupied && changes->may_watch)
         scan(changes, 0, NULL); /* The workspace is no longer empty, so start watching it. */
     /* With times alone, a write in the same clock tick as the last would go unseen. The bound is for a clock that
      * stepped back. */
-    for (int waits = 0; changes->inotify_fd < 0 && waits < 24 && file_clock_ns() <= changes->newest_ns; waits++)
+    for (int waits = 0; changes->events.fd < 0 && waits < 24 && file_clock_ns() <= changes->newest_ns; waits++)
         usleep(500);
     changes->newest_ns = 0;
     changes->began_ns = file_clock_ns();
@@ -408,8 +360,7 @@ void changes_begin(struct changes *changes) {
 
 /* The events come first, so that examining the file uses up what they say of it. */
 void changes_accept(struct changes *changes, const char *plain) {
-    if (changes->inotify_fd >= 0)
-        read_events(changes);
+    read_events(changes);
     changes->digest_budget = DIGEST_BUDGET_BYTES;
     examine_path(changes, plain);
 }
@@ -426,15 +377,14 @@ void change_list_clear(struct change_list *list) {
 
 struct changes *changes_open(const struct workspace *workspace, bool use_inotify) {
     struct changes *changes = memory_zeroed(sizeof *changes);
-    *changes = (struct changes){.workspace = workspace, .inotify_fd = -1, .may_watch = use_inotify};
+    *changes = (struct changes){.workspace = workspace, .events = {.fd = -1}, .may_watch = use_inotify};
     return changes;
 }
 
 void changes_close(struct changes *changes) {
     FREE_TABLE(changes->files);
-    FREE_TABLE(changes->folders);
     while (changes->mapped_count)
         free(changes->mapped[--changes->mapped_count]);
-    close_fd(&changes->inotify_fd);
+    folder_events_close(&changes->events);
     free(changes);
 }

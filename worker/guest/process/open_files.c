@@ -44,8 +44,9 @@ static void read_descriptors(struct search *search, pid_t pid) {
         if (fstatat(dirfd(folder), entry->d_name, &info, 0) < 0)
             note_failure(search);
         else if (S_ISREG(info.st_mode) && fstatat(dirfd(folder), entry->d_name, &link, AT_SYMLINK_NOFOLLOW) == 0)
-            search->visit(search->arg, &(struct open_file){info.st_dev, info.st_ino, (link.st_mode & S_IWUSR) != 0,
-                                                           unlinked_bytes(dirfd(folder), entry->d_name, &info)});
+            search->visit(search->arg,
+                          &(struct open_file){info.st_dev, info.st_ino, (link.st_mode & S_IWUSR) != 0, !info.st_nlink,
+                                              unlinked_bytes(dirfd(folder), entry->d_name, &info)});
     }
     closedir(folder);
 }
@@ -58,12 +59,20 @@ static bool is_unlinked_on_disk(const char *path) {
            strncmp(path, "/[", strlen("/[")) != 0;
 }
 
+/* A mapping for reading can be made writable later, but only if its file was opened for writing. */
+static bool may_become_writable(pid_t pid, uint64_t start, uint64_t end) {
+    scoped_text char *path = text_format("/proc/%d/map_files/%jx-%jx", pid, (uintmax_t)start, (uintmax_t)end);
+    struct stat link; /* Its mode is the opened file's. */
+    return lstat(path, &link) < 0 || link.st_mode & S_IWUSR;
+}
+
 /* A line is "START-END MODE OFFSET MAJOR:MINOR INODE PATH". */
-static void take_mapping(struct search *search, char *line) {
+static void take_mapping(struct search *search, pid_t pid, char *line) {
     char *at = line;
     uint64_t start = strtoull(at, &at, 16), end = *at ? strtoull(at + 1, &at, 16) : 0;
     if (strlen(at) < strlen(" rw-s ") || at[4] != 's')
         return;
+    bool writable = at[2] == 'w' || may_become_writable(pid, start, end);
     (void)strtoull(at + strlen(" rw-s"), &at, 16);
     unsigned major = (unsigned)strtoul(at, &at, 16), minor = *at ? (unsigned)strtoul(at + 1, &at, 16) : 0;
     ino_t inode = strtoull(at, &at, 10);
@@ -72,10 +81,10 @@ static void take_mapping(struct search *search, char *line) {
     if (*path != '/')
         return;
     int64_t bytes = is_unlinked_on_disk(path) ? (int64_t)(end - start) : 0;
-    search->visit(search->arg, &(struct open_file){makedev(major, minor), inode, true, bytes});
+    search->visit(search->arg, &(struct open_file){makedev(major, minor), inode, writable, false, bytes});
     struct stat info; /* On an overlay, some kernels list the numbers of the layer's file. */
-    if (stat(path, &info) == 0)
-        search->visit(search->arg, &(struct open_file){info.st_dev, info.st_ino, true, 0});
+    if (writable && stat(path, &info) == 0)
+        search->visit(search->arg, &(struct open_file){info.st_dev, info.st_ino, true, false, 0});
 }
 
 static void read_mappings(struct search *search, pid_t pid) {
@@ -86,7 +95,7 @@ static void read_mappings(struct search *search, pid_t pid) {
         return;
     }
     for (size_t size = 0; getline(&line, &size, maps) > 0;)
-        take_mapping(search, line);
+        take_mapping(search, pid, line);
     (void)fclose(maps);
 }
 

@@ -9,7 +9,8 @@
 struct open_file {
     dev_t device;
     ino_t inode;
-    bool writable;          /* It is open for writing, or in a shared mapping. */
+    bool writable;          /* It is open for writing, or in a shared mapping that could write to it. */
+    bool is_nameless;       /* It is known to be in no folder. */
     int64_t unlinked_bytes; /* What it takes on disk, if it has no name. For a mapping, only the length is known. */
 };
 

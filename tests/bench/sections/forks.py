@@ -1,0 +1,76 @@
+"""Many copies of a writable session at once, against `docker commit` and as many `docker run`."""
+
+import os
+import subprocess
+import time
+from concurrent.futures import ThreadPoolExecutor
+
+from .. import contenders
+from ..contenders import output_of
+from ..driver import CELL, names
+
+# About what installing a small package and editing the system leave behind: 200 files and 4 MB.
+CHANGES = """
+import os, pathlib
+for number in range(200):
+    os.makedirs(f"/opt/project/{number // 20}", exist_ok=True)
+    pathlib.Path(f"/opt/project/{number // 20}/{number}").write_bytes(os.urandom(20_000))
+pathlib.Path("/etc/issue").write_text("changed")
+os.remove("/etc/issue.net")
+"""
+IN_COPY = f"assert open('/etc/issue').read() == 'changed' and len(open('/opt/project/9/199', 'rb').read())\n{CELL}"
+
+
+def forks(ours, count):
+    """Milliseconds from the fork to the last copy's first result. Each parent is new, and has never been saved."""
+    parent, copies = ours.open(1, CHANGES, job={"sandbox": {"writable": True}, "collect": []}), names(count)
+    started = time.perf_counter()
+    ours.run(parent, 1, code=None, job={"op": "fork", "into": copies}, silent=True)
+    ours.run(copies, count, IN_COPY, in_flight=count, expect={"session_state": "restored"})
+    elapsed = time.perf_counter() - started
+    ours.run(parent + copies, count + 1, code=None, job={"op": "close"}, silent=True, in_flight=4)
+    return elapsed * 1000
+
+
+def commit_and_run(docker, count):
+    """The same, to the last container's first output. Each then waits, so that no container's end is in that time."""
+    parent = docker.start()
+    cell, expected = contenders.question(IN_COPY)
+    contenders.check(output_of(*docker.command, "exec", parent, "python3", "-c", f"{CHANGES}\n{cell}"), expected)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
+
+    def run(name):
+        program = ["python3", "-u", "-c", f"{cell}\nimport time; time.sleep(600)"]
+        copy = subprocess.Popen([*docker.run_command, "--rm", "--name", name, image, *program], **pipes)
+        return copy, copy.stdout.readline()
+
+    containers = names(count)
+    started = time.perf_counter()
+    image = output_of(*docker.command, "commit", parent).strip()
+    with ThreadPoolExecutor(count) as pool:
+        copies = list(pool.map(run, containers))
+    elapsed = time.perf_counter() - started
+    output_of(*docker.command, "kill", *containers)
+    for copy, _ in copies:
+        copy.communicate()
+    output_of(*docker.command, "rm", "--force", parent)
+    output_of(*docker.command, "rmi", image)
+    for _, output in copies:
+        contenders.check(output, expected)
+    return elapsed * 1000
+
+
+def run(bench):
+    count = bench.size(16, 16, 2)
+    ours = bench.driver(allow_writable=True)
+    docker = contenders.Docker(bench, ours.fleet)
+    turns = {
+        f"{count} forks of a writable session, to their first results": lambda: forks(ours, count),
+        f"docker commit and {count} docker run": lambda: commit_and_run(docker, count),
+    }
+    if os.geteuid() == 0:  # Bubblewrap's writable sandboxes take a worker that runs as root.
+        on_bwrap = bench.driver("bwrap", allow_writable=True)
+        turns[f"{count} forks on Bubblewrap"] = lambda: forks(on_bwrap, count)
+    samples = bench.interleave(turns, bench.size(5, 1, 1), warm_up=bench.size(True, False, False), settle_s=5)
+    forked, committed, *_ = bench.figures(samples, "ms")
+    bench.target(f"{count} forks: speed against docker commit and docker run", committed / forked, "at least", 2)
