@@ -25,13 +25,6 @@ void buffer_commit(struct buffer *buffer, size_t len) {
     buffer->data[buffer->len] = '\0';
 }
 
-void buffer_append(struct buffer *buffer, const void *bytes, size_t len) {
-    char *room = buffer_reserve(buffer, len);
-    if (len)
-        memcpy(room, bytes, len);
-    buffer_commit(buffer, len);
-}
-
 void buffer_printf(struct buffer *buffer, const char *format, ...) {
     va_list args;
     va_start(args, format);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <stddef.h>
+#include <string.h>
 
 #include "common/base/error.h"
 
@@ -11,7 +12,6 @@ struct buffer {
     size_t len, capacity;
 };
 
-void buffer_append(struct buffer *buffer, const void *bytes, size_t len);
 PRINTF(2) void buffer_printf(struct buffer *buffer, const char *format, ...);
 /* Appends the bytes, with U+FFFD for each that is not part of a valid character. */
 void utf8_append_repaired(struct buffer *out, const char *bytes, size_t len);
@@ -20,5 +20,14 @@ char *buffer_reserve(struct buffer *buffer, size_t len);
 void buffer_commit(struct buffer *buffer, size_t len);
 void buffer_consume(struct buffer *buffer, size_t len); /* Drops bytes from the front. */
 void buffer_free(struct buffer *buffer);                /* Leaves it empty and usable. */
+
+/* Inline, because the encoders append a few bytes at a time. */
+static inline void buffer_append(struct buffer *buffer, const void *bytes, size_t len) {
+    char *room = buffer->capacity - buffer->len > len ? buffer->data + buffer->len : buffer_reserve(buffer, len);
+    if (len)
+        memcpy(room, bytes, len);
+    room[len] = '\0';
+    buffer->len += len;
+}
 
 #define scoped_buffer __attribute__((cleanup(buffer_free)))

@@ -5,8 +5,9 @@
 #include <string.h>
 
 #include "common/base/clock.h"
-#include "common/base/memory.h"
-#include "common/base/value.h"
+#include "common/base/json_text.h"
+
+#define REAL_DIGITS 9
 
 static enum log_level threshold = LOG_LEVEL_INFO;
 
@@ -32,7 +33,8 @@ void log_write(enum log_level level, const char *event, const char *fields, ...)
         json_object_update(line, given);
     else
         json_object_set_new(line, "fields_lost", json_string(problem.text));
-    scoped_text char *text = json_dumps(line, JSON_COMPACT | JSON_REAL_PRECISION(9));
-    if (text)
-        (void)fprintf(stderr, "%s\n", text);
+    scoped_buffer struct buffer text = {0};
+    json_text_append(&text, line, REAL_DIGITS);
+    buffer_append(&text, "\n", 1);
+    (void)fwrite(text.data, 1, text.len, stderr);
 }

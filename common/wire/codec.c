@@ -1,5 +1,6 @@
 #include <string.h>
 
+#include "common/base/json_text.h"
 #include "common/base/memory.h"
 #include "common/wire/codec/formats.h"
 
@@ -53,7 +54,7 @@ json_t *codec_salvage(enum encoding encoding, const void *bytes, size_t len, con
 
 void codec_encode(enum encoding encoding, const json_t *value, struct buffer *out) {
     if (encoding == ENCODING_JSON)
-        codec_json_encode(value, out);
+        json_text_append(out, value, JSON_TEXT_EXACT);
     else
         codec_msgpack_encode(value, out);
 }
@@ -63,10 +64,5 @@ int codec_check_limits(size_t depth, size_t items, struct error *err) {
         return error_set(err, ERROR_INVALID, "nested more than %d levels deep", CODEC_MAX_DEPTH);
     if (items > CODEC_MAX_ITEMS)
         return error_set(err, ERROR_INVALID, "more than %d values", CODEC_MAX_ITEMS);
-    return 0;
-}
-
-int codec_append(const char *bytes, size_t len, void *buffer) {
-    buffer_append(buffer, bytes, len);
     return 0;
 }

@@ -1,6 +1,7 @@
 #include <math.h>
 #include <string.h>
 
+#include "common/base/json_text.h"
 #include "common/base/memory.h"
 #include "common/wire/channel_data.h"
 #include "common/wire/codec.h"
@@ -59,6 +60,20 @@ static void plain_data_comes_back_exactly(void **state) {
             assert_int_equal(codec_detect(bytes.data, bytes.len), encoding);
             assert_null(codec_decode(encoding, bytes.data, dice_below(&dice, bytes.len), &err));
         }
+    }
+}
+
+static void json_is_printed_as_jansson_prints_it(void **state) {
+    struct dice dice = {7};
+    char ascii[128];
+    for (size_t i = 0; i < sizeof ascii; i++)
+        ascii[i] = (char)i;
+    for (int round = 0; round < 1000; round++) {
+        scoped_json json_t *value = round ? random_value(&dice, 4) : value_text(ascii, sizeof ascii);
+        scoped_text char *expected = json_dumps(value, JSON_COMPACT | JSON_ENCODE_ANY | JSON_REAL_PRECISION(17));
+        scoped_buffer struct buffer text = {0};
+        json_text_append(&text, value, 17);
+        assert_string_equal(text.data, expected);
     }
 }
 
@@ -221,6 +236,7 @@ static void a_bad_frame_is_refused_at_both_ends(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(plain_data_comes_back_exactly),
+        cmocka_unit_test(json_is_printed_as_jansson_prints_it),
         cmocka_unit_test(json_is_compact_with_short_reals_and_base64),
         cmocka_unit_test(a_real_is_exact_whatever_its_neighbours_need),
         cmocka_unit_test(a_nul_in_a_key_hides_nothing_from_the_json_encoder),

@@ -17,9 +17,9 @@ file(CONFIGURE OUTPUT driver_files.c CONTENT
 const struct driver_file driver_files[] = {\n${rows}{0}};\n")
 
 # The program is static, so it has its own build of the little that it needs from common.
-set(shared base/address.c base/base64.c base/buffer.c base/clock.c base/descriptors.c base/error.c base/memory.c
-           base/random.c base/utf8.c base/value.c wire/codec.c wire/codec/json.c wire/codec/msgpack.c wire/frame.c
-           wire/channel_data.c wire/secure.c)
+set(shared base/address.c base/base64.c base/buffer.c base/clock.c base/descriptors.c base/error.c base/json_text.c
+           base/memory.c base/random.c base/utf8.c base/value.c wire/codec.c wire/codec/json.c wire/codec/msgpack.c
+           wire/frame.c wire/channel_data.c wire/secure.c)
 list(TRANSFORM shared PREPEND ${PROJECT_SOURCE_DIR}/common/)
 add_executable(guest main.c ${sources} ${shared})
 target_include_directories(guest PRIVATE ${jansson_INCLUDE_DIRS} ${msgpack_INCLUDE_DIRS} ${sodium_INCLUDE_DIRS})

@@ -4,7 +4,6 @@
 #include "common/wire/codec.h"
 
 json_t *codec_json_decode(const char *bytes, size_t len, struct error *err);
-void codec_json_encode(const json_t *value, struct buffer *out);
 json_t *codec_msgpack_decode(const char *bytes, size_t len, struct error *err);
 void codec_msgpack_encode(const json_t *value, struct buffer *out);
 
@@ -19,4 +18,3 @@ void codec_json_members(const char *bytes, size_t len, member_fn *visit, void *a
 void codec_msgpack_members(const char *bytes, size_t len, member_fn *visit, void *arg);
 
 int codec_check_limits(size_t depth, size_t items, struct error *err);
-int codec_append(const char *bytes, size_t len, void *buffer);

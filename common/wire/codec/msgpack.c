@@ -25,7 +25,23 @@ static json_t *verbatim(const struct reader *reader, size_t start) {
     return value_opaque(reader->bytes + start, reader->at - start);
 }
 
+/* Most of what is read, and all usual keys, are short text. It is found here without the library's parser. */
+static bool read_short_text(struct reader *reader, struct span *text) {
+    size_t left = reader->len - reader->at;
+    unsigned char first = left ? (unsigned char)reader->bytes[reader->at] : 0;
+    if ((first & 0xE0) != 0xA0 || (size_t)(first & 0x1F) >= left)
+        return false;
+    *text = (struct span){reader->bytes + reader->at + 1, first & 0x1F};
+    if (!utf8_is_valid(text->bytes, text->len))
+        return false;
+    reader->at += 1 + text->len;
+    return true;
+}
+
 static json_t *read_scalar(struct reader *reader) {
+    struct span text;
+    if (read_short_text(reader, &text))
+        return must(json_stringn_nocheck(text.bytes, text.len));
     size_t start = reader->at;
     msgpack_object item;
     msgpack_unpack_return status = msgpack_unpack(reader->bytes, reader->len, &reader->at, &reader->zone, &item);
@@ -71,14 +87,20 @@ static json_t *read_map(struct reader *reader, size_t count, size_t depth, size_
     scoped_json json_t *map = must(json_object());
     bool plain = true;
     for (size_t i = 0; i < count; i++) {
-        scoped_json json_t *key = read_value(reader, depth);
-        reader->items--; /* Keys are not counted. */
-        scoped_json json_t *item = key ? read_value(reader, depth) : NULL;
+        struct span name;
+        scoped_json json_t *key = NULL;
+        if (!read_short_text(reader, &name)) {
+            if (!(key = read_value(reader, depth)))
+                return NULL;
+            reader->items--; /* Keys are not counted. */
+            plain = plain && value_is_text(key);
+            name = (struct span){json_string_value(key), json_string_length(key)};
+        }
+        scoped_json json_t *item = read_value(reader, depth);
         if (!item)
             return NULL;
-        plain = plain && value_is_text(key);
         if (plain)
-            json_object_setn_nocheck(map, json_string_value(key), json_string_length(key), item);
+            json_object_setn_nocheck(map, name.bytes, name.len, item);
     }
     return plain ? json_incref(map) : verbatim(reader, start);
 }
@@ -173,14 +195,15 @@ static void pack_string(msgpack_packer *packer, const json_t *value) {
 
 static void pack(msgpack_packer *packer, json_t *value) {
     json_t *item;
-    size_t index, key_len;
-    const char *key;
+    size_t index;
     switch (json_typeof(value)) {
     case JSON_OBJECT:
         msgpack_pack_map(packer, json_object_size(value));
-        json_object_keylen_foreach (value, key, key_len, item) {
-            msgpack_pack_str_with_body(packer, key, key_len);
-            pack(packer, item);
+        for (void *member = json_object_iter(value); member; member = json_object_iter_next(value, member)) {
+            size_t key_len = json_object_iter_key_len(member);
+            msgpack_pack_str(packer, key_len);
+            buffer_append(packer->data, json_object_iter_key(member), key_len);
+            pack(packer, json_object_iter_value(member));
         }
         break;
     case JSON_ARRAY:
@@ -210,7 +233,8 @@ static void pack(msgpack_packer *packer, json_t *value) {
 }
 
 static int write_bytes(void *buffer, const char *bytes, size_t len) {
-    return codec_append(bytes, len, buffer);
+    buffer_append(buffer, bytes, len);
+    return 0;
 }
 
 void codec_msgpack_encode(const json_t *value, struct buffer *out) {
