@@ -22,6 +22,7 @@ simulation_test(placement 1 300 tight unhealthy low_memory caps durable lost_mai
 simulation_test(crowded 1 100 crowded crashes drains rebalances)
 simulation_test(concurrent 1 200 concurrent crashes freezes cuts drains rebalances lost_mail sandbox_deaths durable)
 simulation_test(snapshots 1 200 snapshots durable short_idle tight crashes drains store_outage sandbox_deaths)
+simulation_test(resumed 1 100 snapshots concurrent drains durable)
 simulation_test(scale scale)
 foreach(scenario skewed flood capped nested rare_images silent)
   simulation_test(${scenario} 1 4 ${scenario})

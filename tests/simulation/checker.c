@@ -48,9 +48,10 @@ void check_offer(const struct node *node, const json_t *args) {
     const json_t *record = value_get(args, "record");
     if (value_has_text(value_get(value_get(args, "refusal"), "error"), "name", "NoSandboxSlot"))
         check_full(node);
-    long partition = strtol(strchr(value_get_text(record, "log"), ':') + 1, NULL, 10);
-    if (value_get_int(record, "floor", 0) && !node->readings[0][partition].assigned &&
-        !value_has_text(args, "op", "cancel") && !value_has_text(args, "op", "tool_result"))
+    const char *log = value_get_text(record, "log");
+    long partition = strtol(strchr(log, ':') + 1, NULL, 10);
+    bool control = strncmp(log, "control", strlen("control")) == 0;
+    if (value_get_int(record, "floor", 0) && !node->readings[control][partition].assigned)
         sim_violation("%s went on with a partition that it had lost", node->id);
 }
 

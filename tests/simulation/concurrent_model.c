@@ -47,20 +47,24 @@ static void tell_finished(void *arg) {
         write->hooks->finished(write->arg, result);
 }
 
+void concurrent_write(struct guest *guest, struct planned *job) {
+    if (job->written_in == guest)
+        return;
+    if (job->written_in)
+        sim_violation("j%d took effect in two sandboxes", job->number);
+    if (job->number < guest->last_write)
+        sim_violation("j%d was overtaken by j%d", job->number, guest->last_write);
+    job->written_in = guest;
+    guest->last_write = job->number;
+}
+
 static void receive(void *arg) {
     struct write *write = arg;
     struct planned *job = write->job;
     struct guest *guest = write->link->guest;
     if (!reaches_guest(write))
         return;
-    if (job->written_in != guest) {
-        if (job->written_in)
-            sim_violation("j%d took effect in two sandboxes", job->number);
-        if (job->number < guest->last_write)
-            sim_violation("j%d was overtaken by j%d", job->number, guest->last_write);
-        job->written_in = guest;
-        guest->last_write = job->number;
-    }
+    concurrent_write(guest, job);
     int64_t latency_ms = sim_latency_ms();
     if (job->duration_ms)
         sim_after(latency_ms, write->link->node, tell_acted, write);

@@ -66,7 +66,9 @@ static void execute(struct guest *guest, struct planned *job) {
             sim_violation("j%d took effect twice in one session's state", job->number);
     job->executions++;
     guest->state = sim_keep(job->kind == KIND_RESET ? json_array() : json_copy(guest->state));
-    if (job->kind != KIND_RESET && job->kind != KIND_HISTORY && job->kind != KIND_FORK)
+    if (job->kind == KIND_PROCESS) /* It has resumed a session from its snapshot. */
+        concurrent_write(guest, job);
+    else if (job->kind != KIND_RESET && job->kind != KIND_HISTORY && job->kind != KIND_FORK)
         json_array_append_new(guest->state, json_integer(job->number));
     struct deadline *deadline = sim_allocate(sizeof *deadline);
     *deadline = (struct deadline){guest, guest->count};

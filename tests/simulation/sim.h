@@ -281,6 +281,7 @@ struct guest *guest_named(const char *id);
 void concurrent_plan(void);
 void concurrent_start(struct link *link, struct planned *job, const struct run_hooks *hooks, void *arg,
                       const bool *closed);
+void concurrent_write(struct guest *guest, struct planned *job); /* The effect, also of one that runs as ordinary. */
 void concurrent_check(const struct entry *entry);
 
 /* journal_model.c */

@@ -11,7 +11,7 @@
 -- From state.lua: has_sandbox, state_of
 -- From records.lua: conclude, earlier_use, failure, FIRST, note_refusal, outcome, pin, pin_name, remember, settle
 -- From records.lua: has_expired, signal
--- From sessions.lua: CAUSES, change_session, is_overdue, keep_until, lose, note_activity, note_live
+-- From sessions.lua: CAUSES, change_session, is_overdue, keep_until, lose, note_activity, note_live, release_hold
 -- From snapshots.lua: has_snapshot, note_change
 -- From admission.lua: find_conflict
 -- From eras.lua: current_era, has_answered
@@ -22,11 +22,12 @@ end
 local _, surveying = current_era()
 local name, job_key = args.session, key('job', args.id)
 local job = read(job_key)
+local session = read(key(name))
+release_hold(name, session) -- The job may have waited as an ordinary one.
 local known = outcome() or earlier_use(job)
 if known then
     return args.sandbox and reply({ verdict = 'stale' }) or known
 end
-local session = read(key(name))
 if surveying and not has_answered(session) then
     return reply({ verdict = args.sandbox and 'later' or 'wait' })
 end

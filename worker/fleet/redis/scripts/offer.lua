@@ -17,7 +17,7 @@
 -- From records.lua: conclude, earlier_use, failure, has_expired, outcome, settle, signal
 -- From sessions.lua: CAUSES, keep_until, lose, mark_lost, MAX_ATTEMPTS, remove_session, rewrite
 -- From sessions.lua: end_forgotten_job, has_live_state, result_lost, with_unsaved
--- From sessions.lua: is_overdue, suspend_until_used, with_lasting_fields
+-- From sessions.lua: is_overdue, release_hold, suspend_until_used, with_lasting_fields
 -- From snapshots.lua: can_snapshot, has_snapshot, lost_since_snapshot, lost_without_snapshot, with_snapshot
 -- From admission.lua: exclude_old_workers, find_conflict
 -- From caps.lua: cancel_reservations, end_reservations, reserve_permits
@@ -50,9 +50,7 @@ end
 
 local function stop_keeping_alive()
     cancel_reservations()
-    if session.held == args.id then
-        redis.call('HDEL', key(name), 'holder', 'held', 'held_log', 'held_token', 'held_era')
-    end
+    release_hold(name, session)
 end
 
 local function refuse(result)

@@ -27,6 +27,13 @@ local function keep_until(name, deadline)
     redis.call('ZADD', key('idle'), deadline, name)
 end
 
+-- Undoes keep_alive() of offer.lua, if that was for the job that is offered.
+local function release_hold(name, session)
+    if session.held == args.id then
+        redis.call('HDEL', key(name), 'holder', 'held', 'held_log', 'held_token', 'held_era')
+    end
+end
+
 -- For traffic that is no job of the session's own. It is expected to go on for `lasting_ms`. With `forwarded`, it is a
 -- connection to a port.
 local function note_activity(name, session, lasting_ms, forwarded)
