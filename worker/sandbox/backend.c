@@ -54,6 +54,18 @@ size_t backend_fail_waits(struct backend_context *context) {
     return count;
 }
 
+struct backend_call *backend_call_open(struct site *site, done_fn *done, void *arg) {
+    struct backend_call *call = memory_zeroed(sizeof *call);
+    *call = (struct backend_call){.site = site, .done = done, .arg = arg};
+    return call;
+}
+
+void backend_call_end(struct backend_call *call, const struct error *err) {
+    if (call->done)
+        call->done(call->arg, err);
+    free(call);
+}
+
 int64_t backend_lifetime_ms(const struct settings *settings, const json_t *options) {
     const json_t *idle_s = value_get(options, "idle_timeout_s");
     int64_t idle_ms = idle_s ? (int64_t)(json_number_value(idle_s) * 1000) : settings->defaults.idle_timeout_ms;

@@ -115,6 +115,16 @@ struct backend_wait *backend_after(struct backend_context *context, int64_t dela
 void backend_wait_cancel(struct backend_wait *wait);        /* Takes wait, or NULL. Only before its done has begun. */
 size_t backend_fail_waits(struct backend_context *context); /* Returns how many. */
 
+/* Keeps the callback of a call to a backend while the backend waits for its site. */
+struct backend_call {
+    struct site *site;
+    done_fn *done; /* May be NULL. */
+    void *arg;
+};
+
+struct backend_call *backend_call_open(struct site *site, done_fn *done, void *arg);
+void backend_call_end(struct backend_call *call, const struct error *err); /* Takes call, and runs its done. */
+
 const char *backend_guest(size_t *len); /* The guest's executable. */
 /* How long a sandbox with these options outlives its last contact with a worker. */
 int64_t backend_lifetime_ms(const struct settings *settings, const json_t *options);

@@ -6,18 +6,14 @@
 #include "common/base/memory.h"
 #include "common/base/text.h"
 #include "common/base/value.h"
-#include "common/net/http/http.h"
+#include "worker/sandbox/docker/wire.h"
 
 #define EXIT_KILLED "137"
 
 char *docker_death_path(const char *id) {
-    scoped_json json_t *filters = value_pack("{s[s]s[sss]}", "container", id, "event", "oom", "kill", "die");
-    scoped_text char *text = must(json_dumps(filters, JSON_COMPACT));
-    struct buffer path = {0};
     long long until_ms = clock_wall_ms() + 1; /* Without an end, the engine would wait for more. */
-    buffer_printf(&path, "/events?since=1&until=%lld.%03lld&filters=", until_ms / 1000, until_ms % 1000);
-    http_escape(&path, text, NULL);
-    return path.data;
+    scoped_text char *path = text_format("/events?since=1&until=%lld.%03lld", until_ms / 1000, until_ms % 1000);
+    return docker_filtered_path(path, value_pack("{s[s]s[sss]}", "container", id, "event", "oom", "kill", "die"));
 }
 
 bool docker_died_of_memory(const char *events, int64_t window_ms) {

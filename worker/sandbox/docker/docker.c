@@ -9,26 +9,6 @@
 #include "worker/sandbox/gvisor_guest.h"
 #include "worker/sandbox/proof.h"
 
-struct operation {
-    struct docker_site *docker;
-    struct sandbox_ref ref;
-    done_fn *done;
-    site_listed_fn *listed;
-    void *arg;
-};
-
-static struct operation *operation_open(struct docker_site *docker, done_fn *done, void *arg) {
-    struct operation *operation = memory_zeroed(sizeof *operation);
-    *operation = (struct operation){.docker = docker, .done = done, .arg = arg};
-    return operation;
-}
-
-static void operation_end(void *arg, const struct docker_answer *answer, const struct error *err) {
-    struct operation *operation = arg;
-    operation->done(operation->arg, err);
-    free(operation);
-}
-
 void docker_stop_mounting(struct docker_site *docker, const struct error *why) {
     if (docker->may_mount)
         log_info("relayed", "{ssso}", "backend", "docker", "error", value_text(why->message, strlen(why->message)));
@@ -77,86 +57,99 @@ static int check_runtime(const struct settings *settings, const json_t *info, st
     return 0;
 }
 
+static void end_call(void *call, const struct docker_answer *answer, const struct error *err) {
+    backend_call_end(call, err);
+}
+
 static void on_identified(void *arg, const struct docker_answer *answer, const struct error *failure) {
-    struct operation *operation = arg;
-    const struct settings *settings = operation->docker->site.context->settings;
+    struct backend_call *call = arg;
+    struct docker_site *docker = (struct docker_site *)call->site;
+    const struct settings *settings = call->site->context->settings;
     struct error err;
-    if (failure || operation->docker->remote) {
-        operation_end(operation, answer, failure);
-    } else if (check_runtime(settings, answer->json, &err) < 0) {
-        operation_end(operation, answer, &err);
-    } else if (strcmp(settings->backend, "docker") == 0) {
-        docker_find_image(operation->docker, settings->image, true, operation_end, operation);
-    } else {
-        /* It is not the default backend, so its image is pulled when a job needs it. */
-        operation_end(operation, answer, NULL);
-    }
+    if (failure || docker->remote)
+        backend_call_end(call, failure);
+    else if (check_runtime(settings, answer->json, &err) < 0)
+        backend_call_end(call, &err);
+    else if (strcmp(settings->backend, "docker") == 0)
+        docker_find_image(docker, settings->image, true, end_call, call);
+    else /* It is not the default backend, so its image is pulled when a job needs it. */
+        backend_call_end(call, NULL);
 }
 
 static void docker_prepare(struct site *site, done_fn *done, void *arg) {
-    struct docker_site *docker = (struct docker_site *)site;
-    docker_send(docker, &(struct docker_request){0}, on_identified, operation_open(docker, done, arg));
+    docker_send((struct docker_site *)site, &(struct docker_request){0}, on_identified,
+                backend_call_open(site, done, arg));
 }
 
 static void docker_probe(struct site *site, done_fn *done, void *arg) {
-    struct docker_site *docker = (struct docker_site *)site;
-    docker_send(docker, &(struct docker_request){.path = "/_ping", .timeout_ms = HTTP_CONNECT_TIMEOUT_MS},
-                operation_end, operation_open(docker, done, arg));
+    struct docker_request request = {.path = "/_ping", .timeout_ms = HTTP_CONNECT_TIMEOUT_MS};
+    docker_send((struct docker_site *)site, &request, end_call, backend_call_open(site, done, arg));
 }
 
+struct removal {
+    struct backend_call *call;
+    struct sandbox_ref ref;
+};
+
 static void on_removed(void *arg, const struct docker_answer *answer, const struct error *err) {
-    operation_end(arg, answer, err && err->kind == ERROR_GONE ? NULL : err);
+    struct removal *removal = arg;
+    backend_call_end(removal->call, err && err->kind == ERROR_GONE ? NULL : err);
+    free(removal);
 }
 
 /* A conflict means that the container is being removed already, by itself or by another worker. */
 static void on_deleted(void *arg, const struct docker_answer *answer, const struct error *err) {
-    struct operation *operation = arg;
+    struct removal *removal = arg;
+    struct docker_site *docker = (struct docker_site *)removal->call->site;
     if (answer->status == 409)
-        docker_ask(operation->docker, "POST", operation->ref.id, "/wait?condition=removed", NULL, on_removed,
-                   operation);
+        docker_ask(docker, "POST", removal->ref.id, "/wait?condition=removed", NULL, on_removed, removal);
     else
-        on_removed(operation, answer, err);
+        on_removed(removal, answer, err);
 }
 
 void docker_remove(struct docker_site *docker, const char *id, done_fn *done, void *arg) {
-    struct operation *operation = operation_open(docker, done, arg);
-    operation->ref = backend_ref(&docker->site, id);
+    struct removal *removal = memory_zeroed(sizeof *removal);
+    *removal = (struct removal){backend_call_open(&docker->site, done, arg), backend_ref(&docker->site, id)};
     if (docker->may_mount && proof_is_wanted(id))
         docker_listener_remove(docker->site.context->settings->run_dir, id);
-    docker_ask(docker, "DELETE", id, "?force=true&v=true", NULL, on_deleted, operation);
+    docker_ask(docker, "DELETE", id, "?force=true&v=true", NULL, on_deleted, removal);
 }
 
 static void docker_destroy(struct site *site, const struct sandbox_ref *ref, done_fn *done, void *arg) {
     docker_remove((struct docker_site *)site, ref->id, done, arg);
 }
 
+struct listing {
+    struct docker_site *docker;
+    site_listed_fn *listed;
+    void *arg;
+};
+
 static void on_listed(void *arg, const struct docker_answer *answer, const struct error *err) {
-    struct operation *operation = arg;
+    struct listing *listing = arg;
+    struct docker_site *docker = listing->docker;
     size_t count = 0;
     struct sandbox_ref *refs = memory_zeroed((json_array_size(answer->json) + 1) * sizeof *refs);
     for (size_t i = 0; i < json_array_size(answer->json); i++) {
         const char *name = json_string_value(json_array_get(value_get(json_array_get(answer->json, i), "Names"), 0));
         if (name && *name == '/' && backend_id_is_valid(name + 1))
-            refs[count++] = backend_ref(&operation->docker->site, name + 1);
+            refs[count++] = backend_ref(&docker->site, name + 1);
     }
-    if (!err && operation->docker->may_mount)
-        docker_listener_sweep(operation->docker->site.context->settings->run_dir, refs, count);
-    operation->listed(operation->arg, refs, count, err);
+    if (!err && docker->may_mount)
+        docker_listener_sweep(docker->site.context->settings->run_dir, refs, count);
+    listing->listed(listing->arg, refs, count, err);
     free(refs);
-    free(operation);
+    free(listing);
 }
 
 static void docker_list(struct site *site, const char *fleet, const char *namespace, site_listed_fn *listed,
                         void *arg) {
-    scoped_json json_t *filters =
+    json_t *filters =
         value_pack("{s[s+s+]}", "label", DOCKER_LABEL_FLEET "=", fleet, DOCKER_LABEL_NAMESPACE "=", namespace);
-    scoped_text char *text = must(json_dumps(filters, JSON_COMPACT));
-    scoped_buffer struct buffer path = {0};
-    buffer_printf(&path, "/containers/json?all=true&filters=");
-    http_escape(&path, text, NULL);
-    struct operation *operation = operation_open((struct docker_site *)site, NULL, arg);
-    operation->listed = listed;
-    docker_send(operation->docker, &(struct docker_request){.path = path.data}, on_listed, operation);
+    scoped_text char *path = docker_filtered_path("/containers/json?all=true", filters);
+    struct listing *listing = memory_zeroed(sizeof *listing);
+    *listing = (struct listing){.docker = (struct docker_site *)site, .listed = listed, .arg = arg};
+    docker_send(listing->docker, &(struct docker_request){.path = path}, on_listed, listing);
 }
 
 const struct backend docker_backend = {

@@ -117,8 +117,9 @@ static void mark(const char *image, const char *repository, const struct marking
 }
 
 void docker_mark_pulled(struct docker_site *docker, const char *image, done_fn *done, void *arg) {
-    scoped_text char *name = listed_name(image), *usual = default_name(docker), *repository = mark_repository(name);
-    if (strcmp(name, usual) == 0 || docker->site.context->closing)
+    scoped_text char *name = listed_name(image), *default_image = default_name(docker),
+                     *repository = mark_repository(name);
+    if (strcmp(name, default_image) == 0 || docker->site.context->closing)
         done(arg, NULL);
     else
         mark(image, repository, &(struct marking){.docker = docker, .done = done, .arg = arg});
@@ -190,7 +191,7 @@ static const struct pulled_image *current(const struct listing *listing) {
 
 static void evict(struct listing *listing);
 
-static void go_on(struct listing *listing, bool removed) {
+static void evict_next(struct listing *listing, bool removed) {
     listing->excess_bytes -= removed ? current(listing)->bytes : 0;
     listing->at++;
     evict(listing);
@@ -204,7 +205,7 @@ static void on_name_removed(void *arg, const struct docker_answer *answer, const
     if (err && err->kind != ERROR_GONE) {
         if (answer->status != 409 && !listing->docker->site.context->closing) /* A conflict means that it is in use. */
             log_warn("eviction_failed", "{ssss}", "image", name, "error", err->message);
-        go_on(listing, false);
+        evict_next(listing, false);
         return;
     }
     if (!err && mark_time_s(name) < 0)
@@ -219,12 +220,12 @@ static void remove_name(struct listing *listing) {
     if (name && !listing->docker->site.context->closing)
         ask(listing->docker, "DELETE", name, "", on_name_removed, listing);
     else
-        go_on(listing, true);
+        evict_next(listing, true);
 }
 
 static void on_containers_listed(void *arg, const struct docker_answer *answer, const struct error *err) {
     if (err || json_array_size(answer->json))
-        go_on(arg, false);
+        evict_next(arg, false);
     else
         remove_name(arg);
 }
@@ -249,17 +250,14 @@ static void on_inspected(void *arg, const struct docker_answer *answer, const st
     struct listing *listing = arg;
     scoped_json json_t *names = names_of(answer->json);
     if (err || last_use_s(names) != current(listing)->used_s || listing->docker->site.context->closing) {
-        go_on(listing, err ? err->kind == ERROR_GONE : last_use_s(names) < 0);
+        evict_next(listing, err ? err->kind == ERROR_GONE : last_use_s(names) < 0);
         return;
     }
     json_decref(listing->to_remove);
     listing->to_remove = names_to_remove(names);
-    scoped_json json_t *filters = value_pack("{s[s]}", "ancestor", current(listing)->id);
-    scoped_text char *text = must(json_dumps(filters, JSON_COMPACT));
-    scoped_buffer struct buffer path = {0};
-    buffer_printf(&path, "/containers/json?limit=1&all=true&filters=");
-    http_escape(&path, text, NULL);
-    docker_send(listing->docker, &(struct docker_request){.path = path.data}, on_containers_listed, listing);
+    json_t *filters = value_pack("{s[s]}", "ancestor", current(listing)->id);
+    scoped_text char *path = docker_filtered_path("/containers/json?limit=1&all=true", filters);
+    docker_send(listing->docker, &(struct docker_request){.path = path}, on_containers_listed, listing);
 }
 
 static void evict(struct listing *listing) {
@@ -275,7 +273,7 @@ static int compare_use(const void *left, const void *right) {
     return a->used_s != b->used_s ? (a->used_s < b->used_s ? -1 : 1) : strcmp(a->id, b->id);
 }
 
-static void note_image(struct listing *listing, const json_t *image, const char *usual) {
+static void note_image(struct listing *listing, const json_t *image, const char *default_image) {
     scoped_json json_t *names = names_of(image);
     for (size_t i = 0; i < json_array_size(names); i++)
         note_name(listing, json_string_value(json_array_get(names, i)), true);
@@ -287,7 +285,7 @@ static void note_image(struct listing *listing, const json_t *image, const char 
     note_name(listing, digits, true);
     json_object_setn_new(listing->present, digits, strnlen(digits, SHORT_ID_DIGITS), json_true());
     bool evicts = listing->docker->site.context->settings->image_cache_mb > 0;
-    if (evicts && pulled.used_s >= 0 && !has_name(names, usual, true)) {
+    if (evicts && pulled.used_s >= 0 && !has_name(names, default_image, true)) {
         buffer_append(&listing->pulled, &pulled, sizeof pulled);
         listing->excess_bytes += pulled.bytes;
     }
@@ -309,9 +307,9 @@ static void on_images_listed(void *arg, const struct docker_answer *answer, cons
         end_listing(listing, failure ? failure : &err);
         return;
     }
-    scoped_text char *usual = default_name(listing->docker);
+    scoped_text char *default_image = default_name(listing->docker);
     for (size_t i = 0; i < json_array_size(listing->images); i++)
-        note_image(listing, json_array_get(listing->images, i), usual);
+        note_image(listing, json_array_get(listing->images, i), default_image);
     if (listing->pulled.len)
         qsort(listing->pulled.data, listing->pulled.len / sizeof(struct pulled_image), sizeof(struct pulled_image),
               compare_use);

@@ -6,6 +6,7 @@
 
 #include "common/base/memory.h"
 #include "common/base/text.h"
+#include "common/net/http/http.h"
 
 #define DEFAULT_HOST "unix:///var/run/docker.sock"
 #define AUTHORITY_MAX_BYTES 230
@@ -61,6 +62,15 @@ void docker_endpoint_free(struct docker_endpoint *endpoint) {
                      endpoint->ca_file, endpoint->cert_file, endpoint->key_file};
     for (size_t i = 0; i < COUNT_OF(texts); i++)
         free(texts[i]);
+}
+
+char *docker_filtered_path(const char *path, json_t *filters) {
+    scoped_text char *text = must(json_dumps(filters, JSON_COMPACT));
+    json_decref(filters);
+    struct buffer filtered = {0};
+    buffer_printf(&filtered, "%s&filters=", path);
+    http_escape(&filtered, text, NULL);
+    return filtered.data;
 }
 
 static void add_error_text(struct docker_output *output, const char *bytes, size_t len) {

@@ -28,6 +28,9 @@ int docker_endpoint_read(struct docker_endpoint *endpoint, const struct docker_v
                          const char *address, struct error *err);
 void docker_endpoint_free(struct docker_endpoint *endpoint);
 
+/* Takes filters, and adds them to a path that already has a query. The result is to be freed. */
+char *docker_filtered_path(const char *path, json_t *filters);
+
 /* The body that creates a sandbox of the image, which is the engine's description of it. */
 json_t *docker_container_config(const struct settings *settings, const struct sandbox_spec *spec, const json_t *image);
 bool docker_may_mount(const struct settings *settings, const json_t *info); /* By the engine's /info. */

@@ -5,14 +5,6 @@
 
 #define NO_SANDBOXES "?metadata=" E2B_LABEL_ID "%3Dnone" /* A query that lists nothing. */
 
-struct operation {
-    struct e2b_site *e2b;
-    struct sandbox_ref ref;
-    int64_t lifetime_ms;
-    done_fn *done;
-    void *arg;
-};
-
 static void e2b_close(struct site *site) {
     e2b_account_free(&((struct e2b_site *)site)->account);
     free(site);
@@ -32,17 +24,6 @@ static struct site *e2b_open(struct backend_context *context, const char *addres
     return &e2b->site;
 }
 
-static struct operation *operation_open(struct site *site, done_fn *done, void *arg) {
-    struct operation *operation = memory_zeroed(sizeof *operation);
-    *operation = (struct operation){.e2b = (struct e2b_site *)site, .done = done, .arg = arg};
-    return operation;
-}
-
-static void operation_end(struct operation *operation, const struct error *err) {
-    operation->done(operation->arg, err);
-    free(operation);
-}
-
 static void on_key_tried(void *arg, const struct e2b_answer *answer, const struct error *failure) {
     struct error err;
     if (failure && answer->json && (answer->status == 401 || answer->status == 403))
@@ -53,12 +34,12 @@ static void on_key_tried(void *arg, const struct e2b_answer *answer, const struc
         err = *failure;
     else
         err.kind = 0;
-    operation_end(arg, err.kind ? &err : NULL);
+    backend_call_end(arg, err.kind ? &err : NULL);
 }
 
-static void try_key(struct operation *operation, const char *route, e2b_answered_fn *done) {
+static void try_key(struct backend_call *call, const char *route, e2b_answered_fn *done) {
     scoped_text char *path = text_format("%s%s", route, NO_SANDBOXES);
-    e2b_send(operation->e2b, &(struct e2b_request){.method = "GET", .path = path}, done, operation);
+    e2b_send((struct e2b_site *)call->site, &(struct e2b_request){.method = "GET", .path = path}, done, call);
 }
 
 static void on_v2_tried(void *arg, const struct e2b_answer *answer, const struct error *failure) {
@@ -69,32 +50,38 @@ static void on_v2_tried(void *arg, const struct e2b_answer *answer, const struct
 }
 
 static void e2b_prepare(struct site *site, done_fn *done, void *arg) {
-    try_key(operation_open(site, done, arg), "/v2/sandboxes", on_v2_tried);
+    try_key(backend_call_open(site, done, arg), "/v2/sandboxes", on_v2_tried);
 }
 
 /* A rate limit, or an older server's lack of the route, still shows that the API is there. */
 static void on_probed(void *arg, const struct e2b_answer *answer, const struct error *err) {
-    operation_end(arg, answer->status == 404 || answer->status == 429 ? NULL : err);
+    backend_call_end(arg, answer->status == 404 || answer->status == 429 ? NULL : err);
 }
 
 static void e2b_probe(struct site *site, done_fn *done, void *arg) {
     struct e2b_request request = {.method = "GET", .path = "/v2/sandboxes" NO_SANDBOXES, .single_try = true};
-    e2b_send((struct e2b_site *)site, &request, on_probed, operation_open(site, done, arg));
+    e2b_send((struct e2b_site *)site, &request, on_probed, backend_call_open(site, done, arg));
 }
 
+struct extension {
+    struct backend_call *call;
+    struct sandbox_ref ref;
+    int64_t lifetime_ms;
+};
+
 static void on_extended(void *arg, const json_t *sandbox, int64_t left_ms, const struct error *err) {
-    struct operation *operation = arg;
-    if (!err && left_ms + E2B_CLOCK_SLACK_MS < operation->lifetime_ms)
-        log_warn("e2b_run_limit", "{ssss}", "sandbox", operation->ref.id, "ends_at", value_get_text(sandbox, "endAt"));
-    operation_end(operation, err);
+    struct extension *extension = arg;
+    if (!err && left_ms + E2B_CLOCK_SLACK_MS < extension->lifetime_ms)
+        log_warn("e2b_run_limit", "{ssss}", "sandbox", extension->ref.id, "ends_at", value_get_text(sandbox, "endAt"));
+    backend_call_end(extension->call, err);
+    free(extension);
 }
 
 static void e2b_extend_life(struct site *site, const struct sandbox_ref *ref, int64_t lifetime_ms, done_fn *done,
                             void *arg) {
-    struct operation *operation = operation_open(site, done, arg);
-    operation->ref = *ref;
-    operation->lifetime_ms = lifetime_ms;
-    e2b_extend(operation->e2b, ref->handle, lifetime_ms, on_extended, operation);
+    struct extension *extension = memory_zeroed(sizeof *extension);
+    *extension = (struct extension){backend_call_open(site, done, arg), *ref, lifetime_ms};
+    e2b_extend((struct e2b_site *)site, ref->handle, lifetime_ms, on_extended, extension);
 }
 
 /* A ref has no handle if its maker died before E2B answered. */

@@ -142,21 +142,12 @@ struct kube_call *kube_get_pod(struct kube_site *kube, const char *id, kube_answ
     return kube_send(kube, &(struct kube_request){.path = path, .single_try = true}, answered, arg);
 }
 
-struct deletion {
-    done_fn *done;
-    void *arg;
-};
-
-static void on_deleted(void *arg, const struct kube_answer *answer, const struct error *err) {
-    struct deletion *deletion = arg;
-    if (deletion->done)
-        deletion->done(deletion->arg, err && err->kind == ERROR_GONE ? NULL : err);
-    free(deletion);
+static void on_deleted(void *deletion, const struct kube_answer *answer, const struct error *err) {
+    backend_call_end(deletion, err && err->kind == ERROR_GONE ? NULL : err);
 }
 
 void kube_delete_pod(struct kube_site *kube, const char *id, done_fn *done, void *arg) {
-    struct deletion *deletion = memory_zeroed(sizeof *deletion);
-    *deletion = (struct deletion){done, arg};
+    struct backend_call *deletion = backend_call_open(&kube->site, done, arg);
     scoped_text char *path = text_format("/pods/%s?gracePeriodSeconds=%d", id, KUBE_DELETE_GRACE_S);
     kube_send(kube, &(struct kube_request){.method = "DELETE", .path = path}, on_deleted, deletion);
 }

@@ -6,15 +6,6 @@
 #include "common/base/memory.h"
 #include "worker/sandbox/evicted.h"
 
-struct operation {
-    struct kube_site *kube;
-    done_fn *done;
-    site_listed_fn *listed;
-    void *arg;
-    json_t *seen; /* The keys are the ids in `refs`. */
-    struct buffer refs;
-};
-
 static void kube_close(struct site *site) {
     struct kube_site *kube = (struct kube_site *)site;
     kube_watch_close(kube->watch);
@@ -38,28 +29,17 @@ static struct site *kube_open(struct backend_context *context, const char *addre
     return NULL;
 }
 
-static struct operation *operation_open(struct site *site, done_fn *done, void *arg) {
-    struct operation *operation = memory_zeroed(sizeof *operation);
-    *operation = (struct operation){.kube = (struct kube_site *)site, .done = done, .arg = arg};
-    return operation;
-}
-
-static void operation_end(struct operation *operation, const struct error *err) {
-    operation->done(operation->arg, err);
-    free(operation);
-}
-
 /* The namespace's uid names the site, so workers agree on it however each reaches the cluster. No refusal is final:
  * a chart creates the workers, their Role and the namespace all at once. */
 static void on_namespace(void *arg, const struct kube_answer *answer, const struct error *failure) {
-    struct operation *operation = arg;
-    struct kube_site *kube = operation->kube;
+    struct backend_call *call = arg;
+    struct kube_site *kube = (struct kube_site *)call->site;
     const char *uid = value_get_text(value_get(answer->json, "metadata"), "uid");
     if (failure || !uid) {
         struct error err;
         error_set(&err, ERROR_TRANSIENT, "read the namespace %s: %s", kube->access.config.namespace,
                   failure ? failure->message : "the answer is not one of Kubernetes");
-        operation_end(operation, &err);
+        backend_call_end(call, &err);
         return;
     }
     backend_name_site(&kube->site, uid);
@@ -67,22 +47,22 @@ static void on_namespace(void *arg, const struct kube_answer *answer, const stru
         kube->watch = kube_watch_open(kube);
     if (kube->site.context->settings->kubernetes.allow_open_network)
         log_warn("network_unchecked", "{ss}", "pods_namespace", kube->access.config.namespace);
-    operation_end(operation, NULL);
+    backend_call_end(call, NULL);
 }
 
 static void kube_prepare(struct site *site, done_fn *done, void *arg) {
     kube_send((struct kube_site *)site, &(struct kube_request){.path = ""}, on_namespace,
-              operation_open(site, done, arg));
+              backend_call_open(site, done, arg));
 }
 
 /* A server that sheds load is still there. */
 static void on_probed(void *arg, const struct kube_answer *answer, const struct error *err) {
-    operation_end(arg, answer->status == 429 ? NULL : err);
+    backend_call_end(arg, answer->status == 429 ? NULL : err);
 }
 
 static void kube_probe(struct site *site, done_fn *done, void *arg) {
     kube_send((struct kube_site *)site, &(struct kube_request){.path = "", .single_try = true}, on_probed,
-              operation_open(site, done, arg));
+              backend_call_open(site, done, arg));
 }
 
 static void kube_destroy(struct site *site, const struct sandbox_ref *ref, done_fn *done, void *arg) {
@@ -96,32 +76,40 @@ struct sandbox_ref kube_ref(const struct kube_site *kube, const json_t *pod) {
     return ref;
 }
 
+struct listing {
+    struct kube_site *kube;
+    site_listed_fn *listed;
+    void *arg;
+    json_t *seen; /* The keys are the ids in `refs`. */
+    struct buffer refs;
+};
+
 static void on_pod(void *arg, const json_t *pod) {
-    struct operation *operation = arg;
-    if (!backend_id_is_valid(pod_name(pod)) || pod_is_discarded(pod) || json_object_get(operation->seen, pod_name(pod)))
+    struct listing *listing = arg;
+    if (!backend_id_is_valid(pod_name(pod)) || pod_is_discarded(pod) || json_object_get(listing->seen, pod_name(pod)))
         return;
-    struct sandbox_ref ref = kube_ref(operation->kube, pod);
-    json_object_set_new(operation->seen, ref.id, json_true());
-    buffer_append(&operation->refs, &ref, sizeof ref);
+    struct sandbox_ref ref = kube_ref(listing->kube, pod);
+    json_object_set_new(listing->seen, ref.id, json_true());
+    buffer_append(&listing->refs, &ref, sizeof ref);
 }
 
 static void on_listed(void *arg, const char *version, const struct error *err) {
-    struct operation *operation = arg;
-    const struct sandbox_ref *refs = (const struct sandbox_ref *)operation->refs.data;
-    operation->listed(operation->arg, refs, err ? 0 : operation->refs.len / sizeof *refs, err);
-    json_decref(operation->seen);
-    buffer_free(&operation->refs);
-    free(operation);
+    struct listing *listing = arg;
+    const struct sandbox_ref *refs = (const struct sandbox_ref *)listing->refs.data;
+    listing->listed(listing->arg, refs, err ? 0 : listing->refs.len / sizeof *refs, err);
+    json_decref(listing->seen);
+    buffer_free(&listing->refs);
+    free(listing);
 }
 
 static void kube_list_fleet(struct site *site, const char *fleet, const char *namespace, site_listed_fn *listed,
                             void *arg) {
     static const struct kube_list_hooks hooks = {.pod = on_pod, .done = on_listed};
-    struct operation *operation = operation_open(site, NULL, arg);
-    operation->listed = listed;
-    operation->seen = must(json_object());
+    struct listing *listing = memory_zeroed(sizeof *listing);
+    *listing =
+        (struct listing){.kube = (struct kube_site *)site, .listed = listed, .arg = arg, .seen = must(json_object())};
     scoped_text char *selector = kube_fleet_selector(fleet, namespace);
-    kube_list(operation->kube, selector, &hooks, operation);
+    kube_list(listing->kube, selector, &hooks, listing);
 }
 
 const struct backend kubernetes_backend = {
