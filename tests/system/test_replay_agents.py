@@ -367,20 +367,20 @@ def test_an_edit_that_no_longer_applies_differs_and_changes_nothing(fleet):
 
 def test_a_run_is_writable_where_it_needs_and_may(fleet, new_fleet, backend, tmp_path):
     outside = chat("outside", ("bash", {"command": "pwd; mkdir /opt/made && echo made"}, "/workspace\nmade"))
-    wished = logs.mini_swe_agent(
+    asking = logs.mini_swe_agent(
         ("touch /app/a && pwd && ls /app", logs.mini_answer("/app\na\n")), cwd="/app", image="registry.test/task:1"
     )
     stated = chat("stated", ("bash", {"command": "echo 1"}, "1")) | {"sandbox": {"image": "/not/allowed"}}
-    path = write_lines(tmp_path / "runs", [outside, wished | {"id": "wished"}, stated])
+    path = write_lines(tmp_path / "runs", [outside, asking | {"id": "asking"}, stated])
     runs = Replay(fleet, path).runs
     assert [run["verdict"] for run in runs.values()] == ["same", "same", "failed"], runs
-    assert "without the log's `image`" in runs["wished"]["note"]
+    assert "without the log's `image`" in runs["asking"]["note"]
 
     strict = new_fleet(backend)
     strict.start_worker()
     runs = Replay(strict, path).runs
     assert [run["verdict"] for run in runs.values()] == ["different", "same", "failed"], runs
-    assert all("without the log's `writable`" in runs[name]["note"] for name in ("outside", "wished"))
+    assert all("without the log's `writable`" in runs[name]["note"] for name in ("outside", "asking"))
 
 
 def test_notebooks(fleet, tmp_path):

@@ -6,7 +6,7 @@
  *   note         For the reader.
  *   agent        The name of the program that wrote the log.
  *   sandbox      Options that its jobs must have.
- *   wishes       Options that its jobs should have if the fleet allows them: `image`, `writable` and `workdir`.
+ *   preferred    Options that its jobs should have if the fleet allows them: `image`, `writable` and `workdir`.
  *   sessionless  True if its one job had no session.
  *
  * A step has:

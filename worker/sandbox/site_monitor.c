@@ -14,9 +14,9 @@
 /* Waits are counted in ticks, which come later on a busy machine and not at all while the worker is frozen. So the
  * worker's own delays are never blamed on the site. */
 #define TICK_MS 250
-#define SILENCE_MS 5000     /* For which a site may leave a probe, and all else, unanswered. */
-#define LAST_CHANCE_MS 1000 /* For which a new creation waits on a site that is silent already. */
-#define IMAGE_SURVEY_MS 30000
+#define SILENCE_MS 5000          /* For which a site may leave a probe, and all else, unanswered. */
+#define SILENT_SITE_WAIT_MS 1000 /* For which a new creation waits on a site that is silent already. */
+#define IMAGE_LIST_INTERVAL_MS 30000
 #define MAX_IMAGES 2048 /* That a site reports, and whose use is remembered. */
 
 struct creation {
@@ -45,9 +45,9 @@ struct site_monitor {
     json_t *images;          /* The keys are those that the site has. */
     struct text_list named;  /* --image, and those of --allowed-images that are not patterns. */
     json_t *used;            /* The keys are those that sandboxes were made of, the latest last. */
-    struct text_list sought; /* `used` and `named`, during a survey. */
-    bool surveying, has_patterns;
-    int64_t survey_at_ms;
+    struct text_list sought; /* `used` and `named`, while the site lists its images. */
+    bool listing, has_patterns;
+    int64_t list_at_ms;
     void (*images_changed)(void *arg);
     void *arg;
 };
@@ -57,7 +57,7 @@ static void set_health(struct site_monitor *monitor, const struct error *err) {
     if (monitor->capacity.healthy == !err || monitor->site->context->closing)
         return;
     monitor->capacity.healthy = !err;
-    monitor->survey_at_ms = 0; /* What comes back may be another engine. */
+    monitor->list_at_ms = 0; /* What comes back may be another engine. */
     if (err)
         log_warn("site_unhealthy", "{ssss}", "backend", backend, "error", err->message);
     else
@@ -115,10 +115,10 @@ static void on_images_listed(void *arg, const json_t *present, const struct erro
     if (!err)
         take_images(monitor, present);
     text_list_free(&monitor->sought);
-    monitor->surveying = false;
+    monitor->listing = false;
 }
 
-static void survey(struct site_monitor *monitor) {
+static void list_images(struct site_monitor *monitor) {
     struct site *site = monitor->site;
     const char *image;
     json_t *unused;
@@ -126,8 +126,8 @@ static void survey(struct site_monitor *monitor) {
         text_list_add(&monitor->sought, image, strlen(image));
     for (size_t i = 0; i < monitor->named.count; i++)
         text_list_add(&monitor->sought, monitor->named.items[i], strlen(monitor->named.items[i]));
-    monitor->surveying = true;
-    monitor->survey_at_ms = monitor->now_ms + MIN(IMAGE_SURVEY_MS, site->context->settings->sweep_interval_ms);
+    monitor->listing = true;
+    monitor->list_at_ms = monitor->now_ms + MIN(IMAGE_LIST_INTERVAL_MS, site->context->settings->sweep_interval_ms);
     site->images_changed = false;
     site->backend->list_images(site, &monitor->sought, on_images_listed, monitor);
 }
@@ -259,11 +259,11 @@ static void check_health(struct site_monitor *monitor) {
     if (!monitor->probing) {
         if ((site->backend->may_hang || !healthy) && quiet_ms >= site->backend->probe_interval_ms)
             probe(monitor);
-    } else if (site->backend->may_hang && quiet_ms >= (healthy ? SILENCE_MS : LAST_CHANCE_MS)) {
+    } else if (site->backend->may_hang && quiet_ms >= (healthy ? SILENCE_MS : SILENT_SITE_WAIT_MS)) {
         struct error err;
         error_set(&err, ERROR_TRANSIENT, "%s has answered nothing for %d s",
                   backend_table_row(site->backend->name)->title, SILENCE_MS / 1000);
-        fail_site(monitor, &err, monitor->now_ms - (healthy ? 0 : LAST_CHANCE_MS));
+        fail_site(monitor, &err, monitor->now_ms - (healthy ? 0 : SILENT_SITE_WAIT_MS));
     }
 }
 
@@ -277,9 +277,9 @@ static void on_tick(void *arg, const struct error *closing) {
     monitor->capacity.measured_at_ms = clock_steady_ms();
     monitor->capacity.free_mb = site->local ? free_memory_mb(PROC_FOLDER, site->cgroup) : -1;
     check_health(monitor);
-    if (site->backend->list_images && monitor->capacity.healthy && !monitor->surveying &&
-        (site->images_changed || monitor->now_ms >= monitor->survey_at_ms))
-        survey(monitor);
+    if (site->backend->list_images && monitor->capacity.healthy && !monitor->listing &&
+        (site->images_changed || monitor->now_ms >= monitor->list_at_ms))
+        list_images(monitor);
 }
 
 static void add_named(struct site_monitor *monitor, const char *image) {
@@ -322,7 +322,7 @@ const json_t *site_monitor_images(const struct site_monitor *monitor) {
 void site_monitor_close(struct site_monitor *monitor) {
     if (!monitor)
         return;
-    assert(!monitor->creations && !monitor->probing && !monitor->surveying);
+    assert(!monitor->creations && !monitor->probing && !monitor->listing);
     text_list_free(&monitor->named);
     json_decref(monitor->used);
     json_decref(monitor->images);

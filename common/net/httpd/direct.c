@@ -26,8 +26,8 @@ struct direct {
 static ssize_t outcome(const struct direct *direct, ssize_t count) {
     if (count >= 0)
         return count;
-    bool passing = direct->tls ? !gnutls_error_is_fatal((int)count) : errno == EAGAIN || errno == EINTR;
-    return passing ? NOT_READY : BROKEN;
+    bool transient = direct->tls ? !gnutls_error_is_fatal((int)count) : errno == EAGAIN || errno == EINTR;
+    return transient ? NOT_READY : BROKEN;
 }
 
 static ssize_t send_some(struct direct *direct, const char *bytes, size_t len) {

@@ -4,8 +4,8 @@
 #include "common/base/memory.h"
 #include "worker/replay/compare/compare.h"
 #include "worker/replay/play/against.h"
+#include "worker/replay/play/sandbox_options.h"
 #include "worker/replay/play/setup.h"
-#include "worker/replay/play/wishes.h"
 
 struct player {
     struct play_context *context;
@@ -13,7 +13,7 @@ struct player {
     int64_t index, began_ms;
     json_t *run, *outcome;
     struct pass *pass;
-    struct wishes wishes;
+    struct sandbox_options sandbox;
     struct against against;
     size_t counted;    /* The steps of the pass in hand that have ended, without set-up. */
     size_t reached;    /* The most that any pass has counted, for the display of progress. */
@@ -48,7 +48,7 @@ static void compare_with_recording(struct player *player, const struct step_end 
 static bool on_step_ended(void *arg, const struct step_end *end) {
     struct player *player = arg;
     struct play_context *context = player->context;
-    if (!player->against.passes && !context->halt.kind && wishes_revise(&player->wishes, end)) {
+    if (!player->against.passes && !context->halt.kind && sandbox_options_revise(&player->sandbox, end)) {
         player->starts_again = true;
         return false;
     }
@@ -69,13 +69,13 @@ static void finish(struct player *player) {
     scoped_json json_t *outcome = player->outcome;
     if (context->options->against)
         against_conclude(&player->against, outcome);
-    if (value_get(outcome, "note") && player->wishes.note.len)
-        buffer_printf(&player->wishes.note, "; %s", value_get_text(outcome, "note"));
-    if (player->wishes.note.len)
-        json_object_set_new(outcome, "note", value_text(player->wishes.note.data, player->wishes.note.len));
+    if (value_get(outcome, "note") && player->sandbox.note.len)
+        buffer_printf(&player->sandbox.note, "; %s", value_get_text(outcome, "note"));
+    if (player->sandbox.note.len)
+        json_object_set_new(outcome, "note", value_text(player->sandbox.note.data, player->sandbox.note.len));
     json_object_set_new(outcome, "seconds", json_real((double)(clock_steady_ms() - player->began_ms) / 1000));
     against_close(&player->against);
-    wishes_close(&player->wishes);
+    sandbox_options_close(&player->sandbox);
     json_decref(player->run);
     free(player);
     context->finished(context->arg, slot, outcome);
@@ -102,7 +102,7 @@ static void start_pass(struct player *player, size_t end) {
     player->pass = pass_start(&(struct pass_order){
         .context = player->context,
         .run = player->run,
-        .sandbox = player->wishes.options,
+        .sandbox = player->sandbox.stated,
         .image = player->against.passes % 2 ? options->against : options->image,
         .end = end,
         .keep = options->keep && (!options->against || player->against.passes == 1),
@@ -127,7 +127,7 @@ struct player *player_start(struct play_context *context, json_t *run, int64_t i
     *player =
         (struct player){.context = context, .slot = slot, .index = index, .began_ms = clock_steady_ms(), .run = run};
     setup_for_jupyter(run);
-    wishes_open(&player->wishes, run, context->options);
+    sandbox_options_open(&player->sandbox, run, context->options);
     start_run(player);
     return player;
 }

@@ -1,6 +1,6 @@
 /* Replays one run, and gives its outcome to the batch. Usually that takes one pass (pass.h), whose replies it compares
- * with the recording. It starts again if the run needs other sandbox options (wishes.h), and with --against it makes
- * passes on two images (against.h). Loop thread only. */
+ * with the recording. It starts again if the run needs other sandbox options (sandbox_options.h), and with --against it
+ * makes passes on two images (against.h). Loop thread only. */
 #pragma once
 
 #include "worker/replay/play/context.h"

@@ -8,9 +8,9 @@
 
 /* What the machines of agents have and an image may lack. `missing` is how a recorded output shows that it was lacking
  * then too. */
-static const struct provision {
+static const struct prerequisite {
     const char *use, *missing[2], *command;
-} provisions[] = {
+} prerequisites[] = {
     /* A default sandbox offers `python` on an image that has only `python3`. A writable one is the image as it is. */
     {"python",
      {"python: command not found", "python: not found"},
@@ -21,30 +21,30 @@ static const struct provision {
      "git config user.email || git config --global user.email replay@example.invalid"},
 };
 
-static bool rely_on(const json_t *steps, const struct provision *provision) {
+static bool rely_on(const json_t *steps, const struct prerequisite *prerequisite) {
     bool relies = false;
     json_t *step;
     size_t index;
     json_array_foreach (steps, index, step) {
         const json_t *job = value_get(step, "job"), *argv = value_get(job, "argv");
         struct slice output = slice_of_value(value_get(value_get(step, "result"), "output"));
-        if (slice_find(output, provision->missing[0]) || slice_find(output, provision->missing[1]))
+        if (slice_find(output, prerequisite->missing[0]) || slice_find(output, prerequisite->missing[1]))
             return false;
         if (value_get(step, "edit"))
             continue;
-        relies |= slice_find(slice_of_value(value_get(job, "code")), provision->use) != NULL;
+        relies |= slice_find(slice_of_value(value_get(job, "code")), prerequisite->use) != NULL;
         for (size_t i = 0; i < json_array_size(argv); i++)
-            relies |= slice_find(slice_of_value(json_array_get(argv, i)), provision->use) != NULL;
+            relies |= slice_find(slice_of_value(json_array_get(argv, i)), prerequisite->use) != NULL;
     }
     return relies;
 }
 
 void setup_for_writable(json_t *steps) {
-    for (size_t i = 0; i < COUNT_OF(provisions); i++)
-        if (rely_on(steps, &provisions[i]))
+    for (size_t i = 0; i < COUNT_OF(prerequisites); i++)
+        if (rely_on(steps, &prerequisites[i]))
             json_array_insert_new(steps, 0,
                                   value_pack("{s{sss[sss]}sb}", "job", "op", "command", "argv", "sh", "-c",
-                                             provisions[i].command, "setup", 1));
+                                             prerequisites[i].command, "setup", 1));
 }
 
 /* The agent programs that have a tool for Python run it in Jupyter. */

@@ -32,8 +32,8 @@ struct mounting {
 
 /* A lack of resources passes. Anything else is how this machine is. */
 static int refuse(struct error *err, const char *step) {
-    bool passing = errno == ENOMEM || errno == EMFILE || errno == ENFILE || errno == EAGAIN || errno == ENOSPC;
-    return error_set(err, passing ? ERROR_SYSTEM : ERROR_INVALID, "cannot %s: %s", step, strerror(errno));
+    bool transient = errno == ENOMEM || errno == EMFILE || errno == ENFILE || errno == EAGAIN || errno == ENOSPC;
+    return error_set(err, transient ? ERROR_SYSTEM : ERROR_INVALID, "cannot %s: %s", step, strerror(errno));
 }
 
 static int exit_at_once(void *arg) {

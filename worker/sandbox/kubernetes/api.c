@@ -66,8 +66,8 @@ static int64_t retry_delay_ms(struct kube_call *call, const struct http_response
         int64_t delay_ms = asked_ms + backoff_ms(call->throttles++, BACKOFF_MAX_MS);
         return clock_steady_ms() + delay_ms - call->began_ms <= THROTTLED_MAX_MS ? delay_ms : -1;
     }
-    bool may_pass = !status || status == 401 || status >= 500;
-    return may_pass && ++call->failures < MAX_FAILURES ? backoff_ms(call->failures, BACKOFF_MAX_MS) : -1;
+    bool transient = !status || status == 401 || status >= 500;
+    return transient && ++call->failures < MAX_FAILURES ? backoff_ms(call->failures, BACKOFF_MAX_MS) : -1;
 }
 
 /* A proxy in front of the API may also answer 404, which must not lose a session. */

@@ -96,7 +96,7 @@ static bool check_admission(struct kube_site *kube, bool writable, const struct 
     return !answer.err.kind;
 }
 
-bool kube_check_set_up(struct site *site, const char *image, const struct findings *findings) {
+bool kube_check(struct site *site, const char *image, const struct findings *findings) {
     struct kube_site *kube = (struct kube_site *)site;
     const struct settings *settings = site->context->settings;
     if (!check_api(kube, findings) || !check_rights(kube, findings))

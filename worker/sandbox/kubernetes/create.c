@@ -7,6 +7,7 @@
 #include "common/base/memory.h"
 #include "common/wire/policy.h"
 #include "worker/sandbox/kubernetes/kubernetes.h"
+#include "worker/sandbox/kubernetes/network_check.h"
 
 #define POLICY_PATIENCE_MS 10000 /* Some clusters apply a policy only after the pod has started. */
 #define RECHECK_MS 250
@@ -45,7 +46,7 @@ static void refuse_open_network(struct creation *creation) {
               "sandbox.network: a pod that must have none reached the worker's listener on %s, so the namespace %s has "
               "no NetworkPolicy that closes it, or the cluster does not enforce policies. The operator must mend that, "
               "or accept it with --kubernetes-allow-open-network",
-              kube_check_target(creation->kube->check), creation->kube->access.config.namespace);
+              network_check_target(creation->kube->network_check), creation->kube->access.config.namespace);
     log_error("network_open", "{ssss}", "sandbox", creation->ref.id, "error", err.message);
     discard(creation, &err);
 }
@@ -83,7 +84,7 @@ static void on_started(void *arg, const json_t *pod, const struct error *err) {
     creation->frame = value_pack("{ssss*}", "type", "prepare", "image", pod_image_id(pod));
     creation->give_up_at_ms = clock_steady_ms() + POLICY_PATIENCE_MS;
     if (creation->must_be_closed)
-        kube_check_add_target(creation->kube->check, creation->frame);
+        network_check_add_target(creation->kube->network_check, creation->frame);
     ask_guest(creation, NULL);
 }
 
@@ -112,7 +113,7 @@ void kube_create(struct site *site, const struct sandbox_spec *spec, created_fn 
                                   .created = created,
                                   .arg = arg};
     if (creation->must_be_closed)
-        kube_check_await(creation->kube->check, start_pod, creation);
+        network_check_await(creation->kube->network_check, start_pod, creation);
     else
         start_pod(creation, NULL);
 }

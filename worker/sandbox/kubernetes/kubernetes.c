@@ -5,11 +5,12 @@
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "worker/sandbox/evicted.h"
+#include "worker/sandbox/kubernetes/network_check.h"
 
 static void kube_close(struct site *site) {
     struct kube_site *kube = (struct kube_site *)site;
     kube_watch_close(kube->watch);
-    kube_check_close(kube->check);
+    network_check_close(kube->network_check);
     kube_access_close(&kube->access);
     free(kube);
 }
@@ -22,7 +23,7 @@ static struct site *kube_open(struct backend_context *context, const char *addre
     }
     struct kube_site *kube = memory_zeroed(sizeof *kube);
     kube->site = (struct site){.backend = &kubernetes_backend, .context = context};
-    kube->check = kube_check_open(kube);
+    kube->network_check = network_check_open(kube);
     if (kube_access_open(&kube->access, settings, err) == 0)
         return &kube->site;
     kube_close(&kube->site);
@@ -124,6 +125,6 @@ const struct backend kubernetes_backend = {
     .close = kube_close,
     .probe = kube_probe,
     .probe_interval_ms = 2000,
-    .check = kube_check_set_up,
+    .check = kube_check,
     .remedy = "see `kubectl get events` in the sandboxes' namespace, and check the --kubernetes flags",
 };

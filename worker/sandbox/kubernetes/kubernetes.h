@@ -14,7 +14,7 @@ struct kube_site {
     struct kube_access access;
     struct kube_start *starts; /* The pods that this worker waits for. */
     struct kube_watch *watch;  /* Once the site is prepared. */
-    struct kube_check *check;
+    struct network_check *network_check;
 };
 
 /* api.c: one request, repeated for a while if the server is busy, failing or away. */
@@ -69,19 +69,11 @@ typedef void kube_prepared_fn(void *arg, const json_t *answer, const struct erro
 void kube_prepare_guest(struct kube_site *kube, const struct sandbox_ref *ref, const char *secret, const json_t *frame,
                         kube_prepared_fn *prepared, void *arg);
 
-/* network_check.c: the worker's listener, and the proof that a pod which is allowed to can reach it. */
-struct kube_check *kube_check_open(struct kube_site *kube);
-void kube_check_await(struct kube_check *check, done_fn *done, void *arg); /* For that proof. May call back at once. */
-/* After it: adds the fields that have a guest try the listener. */
-void kube_check_add_target(const struct kube_check *check, json_t *frame);
-const char *kube_check_target(const struct kube_check *check); /* For messages. */
-void kube_check_close(struct kube_check *check);
-
 /* The backend's calls, in create.c, stream.c, dismissal.c and checks.c. */
 void kube_create(struct site *site, const struct sandbox_spec *spec, created_fn *created, void *arg);
 struct stream *kube_connect(struct site *site, const struct sandbox_ref *ref, const struct stream_hooks *hooks,
                             void *arg);
 void kube_dismiss(struct site *site, const struct sandbox_ref *ref, const char *secret);
-bool kube_check_set_up(struct site *site, const char *image, const struct findings *findings);
+bool kube_check(struct site *site, const char *image, const struct findings *findings);
 
 struct sandbox_ref kube_ref(const struct kube_site *kube, const json_t *pod); /* Its name must be a valid id. */

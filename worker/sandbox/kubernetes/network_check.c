@@ -1,6 +1,5 @@
-/* A pod's failure to reach something proves a closed network only if an open one would reach it. So the worker has a
- * listener, and starts a pod that the NetworkPolicies let through to it. Creations wait until that pod has reached
- * the listener, and the proof is renewed each hour. */
+#include "worker/sandbox/kubernetes/network_check.h"
+
 #include <stdio.h>
 #include <string.h>
 #include <utlist.h>
@@ -11,7 +10,6 @@
 #include "common/base/memory.h"
 #include "common/base/random.h"
 #include "common/wire/policy.h"
-#include "worker/sandbox/kubernetes/kubernetes.h"
 #include "worker/sandbox/proof.h"
 
 #define VALID_MS 3600000
@@ -24,7 +22,7 @@ struct waiter {
     struct waiter *next;
 };
 
-struct kube_check {
+struct network_check {
     struct kube_site *kube;
     uv_poll_t poll;
     int fd, port; /* -1 and 0 until it listens. */
@@ -41,13 +39,13 @@ struct kube_check {
 
 /* Connecting is all that a guest does. */
 static void on_connection(uv_poll_t *poll, int status, int events) {
-    const struct kube_check *check = poll->data;
+    const struct network_check *check = poll->data;
     int fd = accept4(check->fd, NULL, NULL, SOCK_CLOEXEC);
     close_fd(&fd);
 }
 
 /* Connecting a datagram socket sends nothing, and chooses the address from which the peer would be reached. */
-static int find_own_address(struct kube_check *check, struct error *err) {
+static int find_own_address(struct network_check *check, struct error *err) {
     struct address peer;
     if (address_parse(&peer, check->ref.handle, KUBE_GUEST_PORT, err) < 0)
         return -1;
@@ -58,7 +56,7 @@ static int find_own_address(struct kube_check *check, struct error *err) {
 }
 
 /* A fixed port is shared, so that `doctor` can run beside a worker. */
-static int start_listening(struct kube_check *check, struct error *err) {
+static int start_listening(struct network_check *check, struct error *err) {
     const struct backend_context *context = check->kube->site.context;
     int64_t port = context->settings->kubernetes.check_port;
     struct address own;
@@ -79,7 +77,7 @@ static int start_listening(struct kube_check *check, struct error *err) {
 
 /* Whatever is wrong with this pod, no job's options are at fault. */
 static void report(void *arg, const struct error *undeleted) {
-    struct kube_check *check = arg;
+    struct network_check *check = arg;
     struct error err = check->outcome;
     struct waiter *waiter = check->waiters;
     check->waiters = NULL;
@@ -97,15 +95,15 @@ static void report(void *arg, const struct error *undeleted) {
     }
 }
 
-static void conclude(struct kube_check *check, const struct error *err) {
+static void conclude(struct network_check *check, const struct error *err) {
     check->outcome = err ? *err : (struct error){0};
     kube_delete_pod(check->kube, check->ref.id, report, check);
 }
 
-static void ask_guest(struct kube_check *check);
+static void ask_guest(struct network_check *check);
 
 static void on_prepared(void *arg, const json_t *answer, const struct error *failure) {
-    struct kube_check *check = arg;
+    struct network_check *check = arg;
     struct error err;
     if (failure || value_get_flag(answer, "reached")) {
         conclude(check, failure);
@@ -120,14 +118,14 @@ static void on_prepared(void *arg, const json_t *answer, const struct error *fai
     }
 }
 
-static void ask_guest(struct kube_check *check) {
+static void ask_guest(struct network_check *check) {
     scoped_json json_t *frame = value_pack("{ss}", "type", "prepare");
-    kube_check_add_target(check, frame);
+    network_check_add_target(check, frame);
     kube_prepare_guest(check->kube, &check->ref, check->secret, frame, on_prepared, check);
 }
 
 static void on_started(void *arg, const json_t *pod, const struct error *failure) {
-    struct kube_check *check = arg;
+    struct network_check *check = arg;
     struct error err;
     if (failure) {
         check->outcome = *failure;
@@ -142,7 +140,7 @@ static void on_started(void *arg, const json_t *pod, const struct error *failure
         ask_guest(check);
 }
 
-static void start_pod(struct kube_check *check) {
+static void start_pod(struct network_check *check) {
     const struct settings *settings = check->kube->site.context->settings;
     scoped_json json_t *stated = value_pack("{ss}", "backend", kubernetes_backend.name);
     scoped_json json_t *options = policy_options(settings, stated);
@@ -154,13 +152,13 @@ static void start_pod(struct kube_check *check) {
     kube_start_pod(check->kube, kube_check_manifest(settings, &spec), on_started, check);
 }
 
-struct kube_check *kube_check_open(struct kube_site *kube) {
-    struct kube_check *check = memory_zeroed(sizeof *check);
-    *check = (struct kube_check){.kube = kube, .fd = -1};
+struct network_check *network_check_open(struct kube_site *kube) {
+    struct network_check *check = memory_zeroed(sizeof *check);
+    *check = (struct network_check){.kube = kube, .fd = -1};
     return check;
 }
 
-void kube_check_await(struct kube_check *check, done_fn *done, void *arg) {
+void network_check_await(struct network_check *check, done_fn *done, void *arg) {
     if (clock_steady_ms() < check->valid_until_ms) {
         done(arg, NULL);
         return;
@@ -172,12 +170,12 @@ void kube_check_await(struct kube_check *check, done_fn *done, void *arg) {
         start_pod(check);
 }
 
-void kube_check_add_target(const struct kube_check *check, json_t *frame) {
+void network_check_add_target(const struct network_check *check, json_t *frame) {
     json_object_update_new(frame,
                            value_pack("{sssisi}", "address", check->host, "port", check->port, "wait_ms", WAIT_MS));
 }
 
-const char *kube_check_target(const struct kube_check *check) {
+const char *network_check_target(const struct network_check *check) {
     return check->target;
 }
 
@@ -185,7 +183,7 @@ static void free_check(uv_handle_t *poll) {
     free(poll->data);
 }
 
-void kube_check_close(struct kube_check *check) {
+void network_check_close(struct network_check *check) {
     if (check->fd < 0) {
         free(check);
         return;

@@ -70,13 +70,13 @@ static void note_entry(struct buffer *facts, const char *image, const char *name
 }
 
 void root_directory_identify(const char *image, char id[65]) {
-    static const char *const telling[] = {
+    static const char *const changed_by_installs[] = {
         "etc", "usr/bin", "usr/lib", "usr/local/bin", "usr/local/lib", "var/lib/dpkg/status", "lib/apk/db/installed"};
     scoped_buffer struct buffer facts = {0};
     buffer_printf(&facts, "1\n");
     bool is_host = strcmp(image, HOST_IMAGE) == 0; /* A sandbox sees next to nothing of its /etc and its top. */
-    for (size_t i = is_host; i < COUNT_OF(telling); i++)
-        note_entry(&facts, is_host ? "" : image, telling[i]);
+    for (size_t i = is_host; i < COUNT_OF(changed_by_installs); i++)
+        note_entry(&facts, is_host ? "" : image, changed_by_installs[i]);
     struct dirent **entries = NULL;
     int count = is_host ? 0 : scandir(image, &entries, NULL, alphasort);
     for (int i = 0; i < count; i++) {

@@ -87,6 +87,6 @@ json_t *agent_follow_path(const json_t *value, const char *path); /* A new refer
 void agent_unwrap_steps(const struct agent *agent, json_t *steps);
 bool agent_has_sign(const struct agent *agent, struct slice answer);
 
-/* jobs.c. Makes the steps of an unwrapped run go as the program ran them, and gives the run its `wishes`. `facts` has
- * the `folder`, `image`, `env` and `shell_option` that the log states. */
+/* jobs.c. Makes the steps of an unwrapped run go as the program ran them, and gives the run its `preferred`. `facts`
+ * has the `folder`, `image`, `env` and `shell_option` that the log states. */
 void agent_shape_run(const struct agent *agent, const json_t *facts, json_t *run);

@@ -231,10 +231,10 @@ void agent_shape_run(const struct agent *agent, const json_t *facts, json_t *run
     if (runs && agent->startup)
         json_array_insert_new(steps, 0,
                               value_pack("{s{ssss}sb}", "job", "code", agent->startup, "language", "bash", "setup", 1));
-    scoped_json json_t *wishes = value_pack("{sO*sO*ss*}", "image", value_get(facts, "image"), "writable",
-                                            agent->owns_machine ? json_true() : NULL, "workdir", shaping.folder);
-    if (json_object_size(wishes))
-        json_object_set(run, "wishes", wishes);
+    scoped_json json_t *preferred = value_pack("{sO*sO*ss*}", "image", value_get(facts, "image"), "writable",
+                                               agent->owns_machine ? json_true() : NULL, "workdir", shaping.folder);
+    if (json_object_size(preferred))
+        json_object_set(run, "preferred", preferred);
     if (agent->name)
         json_object_set_new(run, "agent", json_string(agent->name));
 }

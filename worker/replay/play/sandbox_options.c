@@ -1,4 +1,4 @@
-#include "worker/replay/play/wishes.h"
+#include "worker/replay/play/sandbox_options.h"
 
 #include <ctype.h>
 #include <string.h>
@@ -9,23 +9,23 @@
 
 #define READ_ONLY "Read-only file system"
 
-void wishes_open(struct wishes *wishes, const json_t *run, const struct replay_options *options) {
-    *wishes = (struct wishes){
-        .steps = value_get(run, "steps"), .options = must(json_object()), .optional = must(json_object())};
-    json_object_update(wishes->optional, value_get(run, "wishes"));
-    if (options->image)
-        json_object_del(wishes->optional, "image");
-    json_object_update(wishes->options, wishes->optional);
+void sandbox_options_open(struct sandbox_options *options, const json_t *run, const struct replay_options *replay) {
+    *options = (struct sandbox_options){
+        .steps = value_get(run, "steps"), .stated = must(json_object()), .optional = must(json_object())};
+    json_object_update(options->optional, value_get(run, "preferred"));
+    if (replay->image)
+        json_object_del(options->optional, "image");
+    json_object_update(options->stated, options->optional);
     const char *name;
     json_t *value;
     json_object_foreach (value_get(run, "sandbox"), name, value) {
-        json_object_set(wishes->options, name, value);
-        json_object_del(wishes->optional, name);
+        json_object_set(options->stated, name, value);
+        json_object_del(options->optional, name);
     }
-    if (value_get(wishes->optional, "writable"))
-        setup_for_writable(wishes->steps);
+    if (value_get(options->optional, "writable"))
+        setup_for_writable(options->steps);
     /* A recording states the options that it had. */
-    wishes->tried_writable = value_has_text(run, "format", "recording") || value_get(wishes->options, "writable");
+    options->tried_writable = value_has_text(run, "format", "recording") || value_get(options->stated, "writable");
 }
 
 static bool is_in_name(char c) {
@@ -60,20 +60,21 @@ static void move_to_workspace(json_t *value, const char *folder) {
 }
 
 /* The fleet names the option that it refuses. */
-static bool give_up_one(struct wishes *wishes, const json_t *reply) {
+static bool give_up_one(struct sandbox_options *options, const json_t *reply) {
     const json_t *error = value_get(reply, "error");
     struct slice message = slice_of_value(value_get(error, "message"));
     for (const char *const *name = (const char *[]){"writable", "workdir", "image", NULL}; *name; name++) {
         scoped_text char *field = text_format("sandbox.%s", *name);
-        bool is_named = slice_find(message, field) || (**name == 'w' && slice_find(message, *name));
-        if (!is_named || !value_get(wishes->optional, *name))
+        /* The bare word "image" is also in the refusals of the other two. */
+        bool is_named = slice_find(message, strcmp(*name, "image") == 0 ? field : *name);
+        if (!is_named || !value_get(options->optional, *name))
             continue;
-        const char *folder = value_get_text(wishes->optional, "workdir");
+        const char *folder = value_get_text(options->optional, "workdir");
         if (strcmp(*name, "workdir") == 0 && strcmp(folder, "/") != 0)
-            move_to_workspace(wishes->steps, folder);
-        json_object_del(wishes->optional, *name);
-        json_object_del(wishes->options, *name);
-        buffer_printf(&wishes->note, "%sit ran without the log's `%s` (%.300s)", wishes->note.len ? "; " : "", *name,
+            move_to_workspace(options->steps, folder);
+        json_object_del(options->optional, *name);
+        json_object_del(options->stated, *name);
+        buffer_printf(&options->note, "%sit ran without the log's `%s` (%.300s)", options->note.len ? "; " : "", *name,
                       message.at);
         return true;
     }
@@ -87,20 +88,20 @@ static bool met_read_only(const json_t *result) {
     return slice_find(slice_of_value(value_get(value_get(result, "error"), "message")), READ_ONLY);
 }
 
-bool wishes_revise(struct wishes *wishes, const struct step_end *end) {
+bool sandbox_options_revise(struct sandbox_options *options, const struct step_end *end) {
     if (end->is_refusal)
-        return give_up_one(wishes, end->reply);
-    if (wishes->tried_writable || !met_read_only(end->reply) || met_read_only(value_get(end->step, "result")))
+        return give_up_one(options, end->reply);
+    if (options->tried_writable || !met_read_only(end->reply) || met_read_only(value_get(end->step, "result")))
         return false;
     scoped_json json_t *more = value_pack("{sbss}", "writable", 1, "workdir", WORKSPACE);
-    json_object_update_missing(wishes->options, more);
-    json_object_set_new(wishes->optional, "writable", json_true());
-    setup_for_writable(wishes->steps);
-    return wishes->tried_writable = true;
+    json_object_update_missing(options->stated, more);
+    json_object_set_new(options->optional, "writable", json_true());
+    setup_for_writable(options->steps);
+    return options->tried_writable = true;
 }
 
-void wishes_close(struct wishes *wishes) {
-    json_decref(wishes->options);
-    json_decref(wishes->optional);
-    buffer_free(&wishes->note);
+void sandbox_options_close(struct sandbox_options *options) {
+    json_decref(options->stated);
+    json_decref(options->optional);
+    buffer_free(&options->note);
 }
