@@ -5,6 +5,7 @@
 #include "common/base/utf8.h"
 #include "worker/replay/compare/compare.h"
 #include "worker/replay/import/importers.h"
+#include "worker/replay/report/causes.h"
 #include "worker/replay/report/report.h"
 
 static void on_run(void *arg, json_t *run) {
@@ -23,7 +24,7 @@ static void on_run(void *arg, json_t *run) {
     }
     scoped_buffer struct buffer explanation = {0}, markup = {0};
     report_explain(outcome, &explanation);
-    scoped_json json_t *cause = report_cause(outcome);
+    scoped_json json_t *cause = cause_of(outcome);
     slice_append(&explanation, slice_of_value(cause));
     slice_append_markup(&markup, slice_of_buffer(&explanation));
     struct slice safe = slice_of_buffer(&markup);

@@ -1,5 +1,5 @@
-/* Names the cause of a run's first difference, in words that runs with the same cause share, and groups the runs of a
- * batch by it. The cause is worked out from the outcome's text, so it needs nothing new in a journal. */
+#include "worker/replay/report/causes.h"
+
 #include <ctype.h>
 #include <string.h>
 
@@ -101,7 +101,7 @@ static void describe_change(const json_t *difference, struct buffer *out) {
         buffer_printf(out, "%s has other content", field);
 }
 
-json_t *report_cause(const json_t *outcome) {
+json_t *cause_of(const json_t *outcome) {
     const json_t *step = outcome_first(outcome, VERDICT_DIFFERENT);
     const json_t *old = value_get(value_get(step, "recorded"), "status");
     const json_t *new = value_get(value_get(step, "replayed"), "status");
@@ -126,11 +126,11 @@ static void insert_by_size(json_t *groups, json_t *group) {
     json_array_insert(groups, place, group);
 }
 
-json_t *report_causes(const struct batch *batch) {
+json_t *causes_group(const struct batch *batch) {
     scoped_json json_t *by_cause = must(json_object());
     const int64_t *runs = batch->totals.runs;
     for (int64_t i = 0; (runs[VERDICT_DIFFERENT] || runs[VERDICT_FAILED]) && i < batch->plan->run_count; i++) {
-        scoped_json json_t *outcome = journal_get(batch->journal, i), *found = report_cause(outcome);
+        scoped_json json_t *outcome = journal_get(batch->journal, i), *found = cause_of(outcome);
         const char *cause = json_string_value(found);
         if (!cause)
             continue;

@@ -5,6 +5,7 @@
 #include "common/base/embedded.h"
 #include "common/base/memory.h"
 #include "worker/replay/pattern.h"
+#include "worker/replay/report/causes.h"
 #include "worker/replay/report/report.h"
 
 #define MAX_OPEN_RUNS 20
@@ -102,7 +103,7 @@ static void append_run(struct buffer *page, const json_t *outcome, bool open, bo
     scoped_buffer struct buffer about = {0};
     buffer_printf(&about, " %s:%" PRId64 ", %" PRId64 " of %zu steps the same", report_field(outcome, "file").at,
                   value_get_int(outcome, "line", 0), value_get_int(outcome, "same", 0), outcome_step_count(outcome));
-    scoped_json json_t *cause = report_cause(outcome);
+    scoped_json json_t *cause = cause_of(outcome);
     if (first)
         buffer_printf(&about, ", first differs at step %" PRId64 ": ", value_get_int(first, "step", 0));
     buffer_printf(page, "<span class=\"aside\">");
@@ -120,8 +121,7 @@ static void append_run(struct buffer *page, const json_t *outcome, bool open, bo
     buffer_printf(page, "</details>\n");
 }
 
-static void append_causes(struct buffer *page, const struct batch *batch) {
-    scoped_json json_t *causes = report_causes(batch);
+static void append_causes(struct buffer *page, const json_t *causes) {
     if (!json_array_size(causes))
         return;
     buffer_printf(page, "<table class=\"causes\"><tr><th>Runs</th><th>Cause of the first difference</th></tr>\n");
@@ -133,7 +133,7 @@ static void append_causes(struct buffer *page, const struct batch *batch) {
     buffer_printf(page, "</table>\n");
 }
 
-static void append_head(struct buffer *page, const struct batch *batch) {
+static void append_head(struct buffer *page, const struct batch *batch, const json_t *causes) {
     const struct totals *totals = &batch->totals;
     const struct replay_options *options = batch->context.options;
     buffer_printf(page,
@@ -159,7 +159,7 @@ static void append_head(struct buffer *page, const struct batch *batch) {
                           totals->runs[i] ? verdict_names[i] : "skipped", totals->runs[i],
                           totals->runs[i] == 1 ? "" : "s", verdict_names[i]);
     buffer_printf(page, "</div>\n");
-    append_causes(page, batch);
+    append_causes(page, causes);
     for (size_t i = 0; i < json_array_size(batch->plan->problems); i++) {
         scoped_buffer struct buffer text = {0};
         report_problem(json_array_get(batch->plan->problems, i), &text);
@@ -167,12 +167,12 @@ static void append_head(struct buffer *page, const struct batch *batch) {
     }
 }
 
-void report_html(const struct batch *batch, FILE *out) {
+void report_html(const struct batch *batch, const json_t *causes, FILE *out) {
     static const enum verdict order[] = {VERDICT_DIFFERENT, VERDICT_FAILED, VERDICT_UNSTABLE, VERDICT_SAME,
                                          VERDICT_SKIPPED};
     struct buffer page = {0};
     size_t written = 0, shown = 0;
-    append_head(&page, batch);
+    append_head(&page, batch, causes);
     for (size_t pass = 0; pass < COUNT_OF(order); pass++) {
         for (int64_t i = 0; batch->totals.runs[order[pass]] && i < batch->plan->run_count; i++) {
             scoped_json json_t *outcome = journal_get(batch->journal, i);

@@ -3,6 +3,7 @@
 
 #include "common/base/memory.h"
 #include "common/wire/codec.h"
+#include "worker/replay/report/causes.h"
 #include "worker/replay/report/report.h"
 
 #define REPORT_VERSION 1
@@ -11,7 +12,7 @@
 static void shorten(json_t *outcome) {
     json_t *steps = must(json_array()), *step;
     size_t index;
-    json_object_set_new(outcome, "cause", report_cause(outcome));
+    json_object_set_new(outcome, "cause", cause_of(outcome));
     json_array_foreach (value_get(outcome, "steps"), index, step) {
         json_object_del(step, "recorded");
         json_object_del(step, "replayed");
@@ -25,7 +26,7 @@ static void shorten(json_t *outcome) {
     json_object_del(outcome, "index");
 }
 
-void report_json(const struct batch *batch, FILE *out) {
+void report_json(const struct batch *batch, const json_t *causes, FILE *out) {
     const struct totals *totals = &batch->totals;
     struct buffer text = {0};
     buffer_printf(&text, "{\"v\":%d,\"runs\":%" PRId64 ",\"steps\":%" PRId64, REPORT_VERSION, totals_sum(totals->runs),
@@ -34,11 +35,11 @@ void report_json(const struct batch *batch, FILE *out) {
         buffer_printf(&text, ",\"%s\":%" PRId64, verdict_names[i], totals->steps[i]);
     buffer_printf(&text, ",\"resumed\":%" PRId64 ",\"skips\":", totals->resumed);
     codec_encode(ENCODING_JSON, totals->skips, &text);
-    scoped_json json_t *causes = report_causes(batch);
-    for (size_t i = 0; i < json_array_size(causes); i++)
-        json_object_del(json_array_get(causes, i), "first");
+    scoped_json json_t *counts = must(json_deep_copy(causes));
+    for (size_t i = 0; i < json_array_size(counts); i++)
+        json_object_del(json_array_get(counts, i), "first");
     buffer_printf(&text, ",\"causes\":");
-    codec_encode(ENCODING_JSON, causes, &text);
+    codec_encode(ENCODING_JSON, counts, &text);
     buffer_printf(&text, ",\"problems\":");
     codec_encode(ENCODING_JSON, batch->plan->problems, &text);
     buffer_printf(&text, ",\"results\":[");

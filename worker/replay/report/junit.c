@@ -39,7 +39,7 @@ static void append_run(struct buffer *xml, const json_t *outcome) {
     buffer_printf(xml, "</testcase>\n");
 }
 
-void report_junit(const struct batch *batch, FILE *out) {
+void report_junit(const struct batch *batch, const json_t *causes, FILE *out) {
     const int64_t *runs = batch->totals.runs;
     int64_t problems = (int64_t)json_array_size(batch->plan->problems);
     struct buffer xml = {0};

@@ -13,6 +13,7 @@
 #include "worker/cli/caller.h"
 #include "worker/cli/command.h"
 #include "worker/cli/commands/replay/progress.h"
+#include "worker/replay/report/causes.h"
 #include "worker/replay/report/report.h"
 
 #define AT(field) offsetof(struct replay_flags, field)
@@ -118,11 +119,12 @@ static void digest_batch(char digest[65], const struct plan *plan, const struct 
 }
 
 /* Writes to stdout if there is no path. It is not an error if the reader has gone. */
-static int write_report(const struct batch *batch, report_fn *report, const char *path, struct error *err) {
+static int write_report(const struct batch *batch, const json_t *causes, report_fn *report, const char *path,
+                        struct error *err) {
     FILE *out = path ? fopen(path, "we") : stdout;
     if (!out)
         return error_errno(err, "write %s", path);
-    report(batch, out);
+    report(batch, causes, out);
     bool failed = fflush(out) || ferror(out);
     if ((path && fclose(out)) || (failed && errno != EPIPE))
         return error_errno(err, "write %s", path ? path : "the summary");
@@ -131,9 +133,10 @@ static int write_report(const struct batch *batch, report_fn *report, const char
 
 static int report_outcome(const struct batch *batch, struct error *err) {
     const int64_t *steps = batch->totals.steps;
-    if (write_report(batch, flags.json ? report_json : report_text, NULL, err) < 0 ||
-        (flags.junit && write_report(batch, report_junit, flags.junit, err) < 0) ||
-        (flags.html && write_report(batch, report_html, flags.html, err) < 0))
+    scoped_json json_t *causes = causes_group(batch);
+    if (write_report(batch, causes, flags.json ? report_json : report_text, NULL, err) < 0 ||
+        (flags.junit && write_report(batch, causes, report_junit, flags.junit, err) < 0) ||
+        (flags.html && write_report(batch, causes, report_html, flags.html, err) < 0))
         return -1;
     if (flags.resume)
         command_say("runs taken from the journal: %" PRId64, batch->totals.resumed);
