@@ -221,6 +221,7 @@ static void on_ended(void *arg, struct exchange *exchange, int status) {
         store_upload_close(request->upload);
     proxy_close(request->proxy);
     e2b_close(request->e2b);
+    limits_give_back(&request->body);
     limits_give_back(&request->transfer);
     limits_give_back(&request->connection);
     gateway->requests--;

@@ -115,12 +115,21 @@ bool request_check_name(struct request *request, const char *what, const char *n
     return false;
 }
 
-bool request_take_one(struct request *request, enum limit limit, struct holding *holding) {
+static bool take(struct request *request, enum limit limit, size_t amount, struct holding *holding) {
     struct error err;
-    if (limits_take(&request->gateway->dispatcher->limits, request->identity, limit, 1, holding, &err) == 0)
+    if (limits_take(&request->gateway->dispatcher->limits, request->identity, limit, amount, holding, &err) == 0)
         return true;
     exchange_fail(request->exchange, 429, "TooManyRequests", "%s", err.message);
     return false;
+}
+
+bool request_take_one(struct request *request, enum limit limit, struct holding *holding) {
+    return take(request, limit, 1, holding);
+}
+
+bool request_hold_body(struct request *request, size_t bytes) {
+    limits_give_back(&request->body);
+    return !bytes || take(request, LIMIT_BODY_BYTES, bytes, &request->body);
 }
 
 bool request_needs_redis(struct request *request) {

@@ -87,7 +87,7 @@ struct request {
     struct code_run *code_run;
     struct e2b_call *e2b; /* Set if the request is for E2B's API. */
     json_t *kept;         /* What a route keeps from one callback to the next. */
-    struct holding connection, transfer;
+    struct holding connection, transfer, body;
     bool downloading, in_mcp;
 };
 
@@ -109,6 +109,8 @@ bool request_query_text(struct request *request, const char *name, char **text);
 bool request_query_number(struct request *request, const char *name, double least, double most, double *number);
 bool request_check_name(struct request *request, const char *what, const char *name);
 bool request_take_one(struct request *request, enum limit limit, struct holding *holding); /* Of its user's share. */
+/* Counts that much as what the request keeps of a body, in place of any earlier amount. */
+bool request_hold_body(struct request *request, size_t bytes);
 bool request_needs_redis(struct request *request);
 bool request_redis_answered(struct request *request, const struct error *err); /* First thing in a view_fn. */
 /* The body is a lent map, and empty if there was none. */

@@ -26,27 +26,44 @@ static const char *connect_code(int status) {
     return "internal";
 }
 
+static void on_drained(struct exchange *exchange) {
+    struct request *request = exchange_data(exchange);
+    request_fn *resume = request->e2b->on_drained;
+    request->e2b->on_drained = NULL;
+    if (resume)
+        resume(request);
+}
+
+bool e2b_wait_for_client(struct request *request, request_fn *resume) {
+    request->e2b->on_drained = exchange_is_behind(request->exchange) ? resume : NULL;
+    return request->e2b->on_drained;
+}
+
+void e2b_stream_write(struct request *request, const char *media_type, const struct buffer *bytes) {
+    if (!request->streaming) {
+        exchange_add_header(request->exchange, "X-Accel-Buffering", "no");
+        exchange_begin(request->exchange, 200, media_type, HTTPD_UNKNOWN_SIZE, on_drained);
+    }
+    request->streaming = true;
+    exchange_write(request->exchange, bytes->data, bytes->len);
+}
+
 /* Takes the message. */
-static void write_frame(struct request *request, json_t *message, bool closing, void (*drained)(struct exchange *)) {
+static void write_frame(struct request *request, json_t *message, bool closing) {
     scoped_buffer struct buffer frame = {0};
     connect_frame_write(&frame, message, closing);
     json_decref(message);
-    if (!request->streaming) {
-        exchange_add_header(request->exchange, "X-Accel-Buffering", "no");
-        exchange_begin(request->exchange, 200, CONNECT_STREAM_TYPE, HTTPD_UNKNOWN_SIZE, drained);
-    }
-    request->streaming = true;
-    exchange_write(request->exchange, frame.data, frame.len);
+    e2b_stream_write(request, CONNECT_STREAM_TYPE, &frame);
     if (closing)
         exchange_end(request->exchange, true);
 }
 
-void e2b_stream_send(struct request *request, json_t *message, void (*drained)(struct exchange *exchange)) {
-    write_frame(request, message, false, drained);
+void e2b_stream_send(struct request *request, json_t *message) {
+    write_frame(request, message, false);
 }
 
 void e2b_stream_end(struct request *request) {
-    write_frame(request, must(json_object()), true, NULL);
+    write_frame(request, must(json_object()), true);
 }
 
 bool e2b_needs_stream(struct request *request) {
@@ -70,7 +87,7 @@ void e2b_write_error(struct exchange *exchange, int status, const char *name, co
     json_t *code = request->e2b->protocol == E2B_PLAIN ? json_integer(status) : json_string(connect_code(status));
     scoped_json json_t *error = value_pack("{soso}", "code", code, "message", value_text(message, strlen(message)));
     if (request->e2b->protocol == E2B_STREAM)
-        write_frame(request, value_pack("{sO}", "error", error), true, NULL);
+        write_frame(request, value_pack("{sO}", "error", error), true);
     else
         request_send(request, status, error);
 }
@@ -115,6 +132,11 @@ bool e2b_refuse_failure(struct request *request, const struct client_reply *resu
     return true;
 }
 
+void e2b_answer_nothing(struct request *request, const struct client_reply *result) {
+    if (!e2b_refuse_failure(request, result))
+        e2b_answer(request, must(json_object()));
+}
+
 static json_t *decode_message(const struct request *request, const char *bytes, size_t len, struct error *err) {
     if (request->e2b->protocol != E2B_STREAM)
         return len ? codec_decode(ENCODING_JSON, bytes, len, err) : must(json_object());
@@ -128,17 +150,6 @@ static json_t *decode_message(const struct request *request, const char *bytes, 
     return NULL;
 }
 
-bool e2b_hold(struct request *request, size_t bytes) {
-    struct holding *memory = &request->e2b->memory;
-    struct error err;
-    limits_give_back(memory);
-    if (!bytes || limits_take(&request->gateway->dispatcher->limits, request->identity, LIMIT_BODY_BYTES, bytes, memory,
-                              &err) == 0)
-        return true;
-    exchange_fail(request->exchange, 429, "TooManyRequests", "%s", err.message);
-    return false;
-}
-
 static void on_body(struct exchange *exchange, const char *bytes, size_t len, bool last) {
     struct request *request = exchange_data(exchange);
     struct error err;
@@ -147,7 +158,7 @@ static void on_body(struct exchange *exchange, const char *bytes, size_t len, bo
         exchange_fail(exchange, 400, "BadRequest", "the body: %s", message ? "it must be an object" : err.message);
         return;
     }
-    if (!e2b_hold(request, len))
+    if (!request_hold_body(request, len))
         return;
     request->kept = json_incref(message);
     request->on_body(request, message);
@@ -190,10 +201,10 @@ void e2b_find(struct request *request, e2b_json_fn *on_session) {
 static update_fn on_update;
 
 /* The dispatcher rewrites what it is given, and the job may have to go again. */
-static void send_job(struct request *request, const json_t *job, update_fn *on_news) {
+static void send_job(struct request *request, const json_t *job, update_fn *on_job_update) {
     scoped_json json_t *copy = must(json_deep_copy(job));
     dispatcher_submit(request->gateway->dispatcher, request->identity, request->trace, copy, ENCODING_MSGPACK,
-                      &request->submission, on_news, request);
+                      &request->submission, on_job_update, request);
 }
 
 static void on_resumed(void *arg, const struct job_update *update) {
@@ -258,7 +269,7 @@ static void on_update(void *arg, const struct job_update *update) {
         request->on_result(request, reply);
 }
 
-static void aim_at_sandbox(const struct e2b_call *call, json_t *job) {
+static void address_to_sandbox(const struct e2b_call *call, json_t *job) {
     json_object_update_missing_new(
         job, value_pack("{sssbss}", "session", call->id, "continues", true, "if_suspended", "fail"));
 }
@@ -268,7 +279,7 @@ void e2b_submit(struct request *request, json_t *job, result_fn *on_result) {
     char id[33];
     random_hex(id, sizeof id - 1);
     json_object_update_missing_new(job, value_pack("{ss}", "id", id));
-    aim_at_sandbox(call, job);
+    address_to_sandbox(call, job);
     json_decref(call->job);
     call->job = job;
     call->failing_since_ms = 0;
@@ -277,7 +288,7 @@ void e2b_submit(struct request *request, json_t *job, result_fn *on_result) {
 }
 
 void e2b_send_and_forget(struct request *request, json_t *job) {
-    aim_at_sandbox(request->e2b, job);
+    address_to_sandbox(request->e2b, job);
     dispatcher_submit(request->gateway->dispatcher, request->identity, request->trace, job, ENCODING_MSGPACK, NULL,
                       NULL, NULL);
     json_decref(job);
@@ -324,12 +335,18 @@ static void on_value_bytes(struct request *request, const char *bytes, size_t le
         exchange_fail(request->exchange, 500, "TooLarge", "the result cannot be read: %s", err.message);
 }
 
-void e2b_load_value(struct request *request, const struct client_reply *result, e2b_json_fn *on_value) {
-    request->e2b->on_value = on_value;
+static void load_value(struct request *request, const struct client_reply *result) {
+    if (e2b_refuse_failure(request, result))
+        return;
     if (value_get(result->body, "value_ref"))
         e2b_load(request, value_get(result->body, "value_ref"), on_value_bytes);
     else
-        on_value(request, value_get(result->body, "value"));
+        request->e2b->on_value(request, value_get(result->body, "value"));
+}
+
+void e2b_submit_for_value(struct request *request, json_t *job, e2b_json_fn *on_value) {
+    request->e2b->on_value = on_value;
+    e2b_submit(request, job, load_value);
 }
 
 void e2b_note_end(struct request *request) {
@@ -343,7 +360,6 @@ void e2b_close(struct e2b_call *call) {
     if (call->free_state)
         call->free_state(call->state);
     e2b_search_close(call->search);
-    limits_give_back(&call->memory);
     json_decref(call->job);
     json_decref(call->tag);
     free(call->user);

@@ -33,12 +33,12 @@ struct e2b_call {
     int64_t patience_ms;   /* For how long a job is sent again, on request->timer, while the fleet is unavailable. */
 
     struct e2b_search *search; /* For the sandbox of a signed URL. */
-    struct holding memory;
     json_t *job, *tag;
     int64_t failing_since_ms;
     bool has_had_job; /* Only a request's first job may resume the sandbox. */
     e2b_json_fn *on_session, *on_value, *on_selected;
     e2b_bytes_fn *on_bytes;
+    request_fn *on_drained;
 };
 
 void e2b_search_close(struct e2b_search *search); /* Takes it, or NULL. */
@@ -50,19 +50,23 @@ bool e2b_has_error(const struct client_reply *result, const char *name);
 
 /* 0 unless the header is a positive number of at most nine digits. */
 int64_t e2b_header_number(const struct request *request, const char *name);
-/* Counts that much as what the request keeps of its body, in place of any earlier amount. False if it has answered. */
-bool e2b_hold(struct request *request, size_t bytes);
 /* Reads the one message of a unary call or of a server's stream, and keeps it, counted, in request->kept. */
 void e2b_read(struct request *request, e2b_json_fn *on_message);
 void e2b_answer(struct request *request, json_t *message); /* Takes it. Answers a unary call, or any other with 200. */
-/* Takes the message, and begins the stream if need be. `drained` is exchange_begin()'s. */
-void e2b_stream_send(struct request *request, json_t *message, void (*drained)(struct exchange *exchange));
+result_fn e2b_answer_nothing;                              /* With an empty message, or with its failure. */
+/* Each begins the response if need be. The second takes the message, and sends it as a frame of a Connect stream. */
+void e2b_stream_write(struct request *request, const char *media_type, const struct buffer *bytes);
+void e2b_stream_send(struct request *request, json_t *message);
+/* Whether the client is behind with the response. If it is, `resume` runs once it has taken all of it. */
+bool e2b_wait_for_client(struct request *request, request_fn *resume);
 void e2b_stream_end(struct request *request);
 bool e2b_needs_stream(struct request *request); /* Answers and returns false if the request is not a stream. */
 
 /* Takes the job, and runs it in the sandbox, which must exist and be running, or else be one that resumes by itself.
  * on_result gets any other result, and may run before this returns. Every other outcome is answered. */
 void e2b_submit(struct request *request, json_t *job, result_fn *on_result);
+/* The same, but a failure is answered too, and on_value gets the result's `value`, from the store if it is there. */
+void e2b_submit_for_value(struct request *request, json_t *job, e2b_json_fn *on_value);
 /* Takes the job. Nothing waits for its result, and it neither creates nor resumes the sandbox. */
 void e2b_send_and_forget(struct request *request, json_t *job);
 /* Looks the sandbox up in Redis, and answers if there is none. The session is in the form of view_session(). */
@@ -70,7 +74,5 @@ void e2b_find(struct request *request, e2b_json_fn *on_session);
 bool e2b_is_owned(const struct identity *identity, const json_t *session); /* And not lost. */
 bool e2b_is_paused(const json_t *session);
 
-/* The bytes of an artifact, from the reply or the store, or a result's `value`, likewise. Failures are answered. Each
- * may call back before it returns. */
+/* The bytes of an artifact, from the reply or the store. Failures are answered. It may call back before it returns. */
 void e2b_load(struct request *request, const json_t *artifact, e2b_bytes_fn *on_bytes);
-void e2b_load_value(struct request *request, const struct client_reply *result, e2b_json_fn *on_value);

@@ -12,6 +12,27 @@
 #define TABLE(items)                                                                                                   \
     { items, COUNT_OF(items) }
 
+static void route_not_offered(struct request *request) {
+    static const struct {
+        const char *word, *message;
+    } features[] = {
+        {"/templates",
+         "template builds: use an image that the fleet allows as the template, or an alias of --e2b-templates"},
+        {"/volume", "volumes: copy files in and out, or pause the sandbox to keep them"},
+        {"/secrets", "secrets: the operator can add one to a sandbox's requests with --upstreams-file"},
+        {"/snapshots", "snapshots: fork the sandbox, and pause the copy"},
+        {"/network", "changes to a sandbox's network: give the rules when you create it"},
+        {"/metrics", "a sandbox's metrics"},
+        {"/paused-retention", "a retention for each sandbox: a paused one is kept for the fleet's --checkpoint-ttl"},
+    };
+    const char *path = exchange_path(request->exchange);
+    size_t i = 0;
+    while (i < COUNT_OF(features) && !strstr(path, features[i].word))
+        i++;
+    exchange_fail(request->exchange, 501, "NotOffered", "sandfleet does not offer %s",
+                  i < COUNT_OF(features) ? features[i].message : "this part of E2B's API");
+}
+
 static const struct route control_routes[] = {
     {"POST", "/sandboxes", e2b_route_create, false},
     {"POST", "/v2/sandboxes", e2b_route_create, false},
@@ -25,7 +46,7 @@ static const struct route control_routes[] = {
     {"POST", "/v2/sandboxes/{id}/connect", e2b_route_connect, false},
     {"POST", "/sandboxes/{id}/fork", e2b_route_fork, false},
     {"GET", "/templates/aliases/{path}", e2b_route_alias, false},
-    {"*", "/{path}", e2b_route_not_offered, false},
+    {"*", "/{path}", route_not_offered, false},
 };
 
 static const struct route envd_routes[] = {
@@ -49,7 +70,7 @@ static const struct route envd_routes[] = {
     {"POST", "/filesystem.Filesystem/CreateWatcher", e2b_route_create_watcher, false},
     {"POST", "/filesystem.Filesystem/GetWatcherEvents", e2b_route_poll_watcher, false},
     {"POST", "/filesystem.Filesystem/RemoveWatcher", e2b_route_remove_watcher, false},
-    {"*", "/{path}", e2b_route_not_offered, false},
+    {"*", "/{path}", route_not_offered, false},
 };
 
 static const struct route interpreter_routes[] = {
@@ -59,7 +80,7 @@ static const struct route interpreter_routes[] = {
     {"GET", "/contexts", e2b_route_list_contexts, false},
     {"POST", "/contexts/{id}/restart", e2b_route_restart_context, false},
     {"DELETE", "/contexts/{id}", e2b_route_remove_context, false},
-    {"*", "/{path}", e2b_route_not_offered, false},
+    {"*", "/{path}", route_not_offered, false},
 };
 
 static void route_own_port(struct request *request) {
@@ -210,25 +231,4 @@ bool e2b_authenticate(struct request *request) {
         return !is_envd || take_user(request);
     }
     return false;
-}
-
-void e2b_route_not_offered(struct request *request) {
-    static const struct {
-        const char *word, *message;
-    } features[] = {
-        {"/templates",
-         "template builds: use an image that the fleet allows as the template, or an alias of --e2b-templates"},
-        {"/volume", "volumes: copy files in and out, or pause the sandbox to keep them"},
-        {"/secrets", "secrets: the operator can add one to a sandbox's requests with --upstreams-file"},
-        {"/snapshots", "snapshots: fork the sandbox, and pause the copy"},
-        {"/network", "changes to a sandbox's network: give the rules when you create it"},
-        {"/metrics", "a sandbox's metrics"},
-        {"/paused-retention", "a retention for each sandbox: a paused one is kept for the fleet's --checkpoint-ttl"},
-    };
-    const char *path = exchange_path(request->exchange);
-    size_t i = 0;
-    while (i < COUNT_OF(features) && !strstr(path, features[i].word))
-        i++;
-    exchange_fail(request->exchange, 501, "NotOffered", "sandfleet does not offer %s",
-                  i < COUNT_OF(features) ? features[i].message : "this part of E2B's API");
 }

@@ -8,7 +8,7 @@
 
 /* control/: the control plane. */
 request_fn e2b_route_create, e2b_route_alias, e2b_route_get, e2b_route_list, e2b_route_kill, e2b_route_set_timeout;
-request_fn e2b_route_refresh, e2b_route_pause, e2b_route_connect, e2b_route_fork, e2b_route_not_offered;
+request_fn e2b_route_refresh, e2b_route_pause, e2b_route_connect, e2b_route_fork;
 
 /* Each answers a bad request itself, and then returns false. */
 bool e2b_take_id(struct request *request); /* From the path. */

@@ -26,7 +26,6 @@ struct code_run {
     struct buffer message;
     const char *step; /* The answer's field for the job under way, or NULL for a read. */
     json_t *path;     /* Of that read. */
-    struct holding memory;
 };
 
 static void advance(struct request *request);
@@ -37,7 +36,7 @@ static void send_answer(struct request *request) {
                         value_text(run->message.len ? run->message.data : "", run->message.len));
     request_send(request, 200, run->answer);
     json_object_clear(run->answer);
-    limits_give_back(&run->memory); /* The response counts by itself from now on. */
+    limits_give_back(&request->body); /* The response counts by itself from now on. */
 }
 
 static void send_sandbox_error(struct request *request, const char *name, const char *message) {
@@ -55,19 +54,6 @@ static void send_error_of(struct request *request, const json_t *holder) {
         exchange_fail(request->exchange, 400, "BadRequest", "%s", message ? message : "");
     else
         send_sandbox_error(request, name, message);
-}
-
-/* Counts that many more bytes against the user's share. False if it has answered instead. */
-static bool hold_more(struct request *request, size_t bytes) {
-    struct holding *memory = &request->code_run->memory;
-    struct error err;
-    bytes += memory->amount;
-    limits_give_back(memory);
-    if (limits_take(&request->gateway->dispatcher->limits, request->identity, LIMIT_BODY_BYTES, bytes, memory, &err) ==
-        0)
-        return true;
-    exchange_fail(request->exchange, 429, "TooManyRequests", "%s", err.message);
-    return false;
 }
 
 static void take_content(struct request *request, const char *bytes, size_t len) {
@@ -101,7 +87,7 @@ static void fetch(struct request *request, const json_t *artifact, size_t len) {
     const char *data = value_bytes(value_get(artifact, "data"), &data_len),
                *signed_uri = value_get_text(artifact, "uri");
     scoped_text char *uri = signed_uri ? scope_verify_uri(request->identity, signed_uri) : NULL;
-    if (!hold_more(request, len))
+    if (!request_hold_body(request, request->body.amount + len))
         return;
     if (data || !len) {
         take_content(request, data ? data : "", data_len);
@@ -226,7 +212,7 @@ static void submit_step(struct request *request, json_t **planned, const char *s
     json_t *job = *planned;
     *planned = NULL;
     if (!run->step)
-        limits_give_back(&run->memory); /* What is left of the request now counts as a waiting job. */
+        limits_give_back(&request->body); /* What is left of the request now counts as a waiting job. */
     run->step = step;
     run->opened_session = run->plan.has_session;
     request_submit(request, job, on_ran);
@@ -270,7 +256,7 @@ static void on_body(struct exchange *exchange, const char *bytes, size_t len, bo
         exchange_fail(exchange, 400, "BadRequest", "the body: %s", err.message);
     else if (run_plan_make(&run->plan, body, run->session, &err) < 0)
         exchange_fail(exchange, 400, "BadRequest", "%s", err.message);
-    else if (hold_more(request, len))
+    else if (request_hold_body(request, len))
         advance(request);
 }
 
@@ -288,7 +274,6 @@ void code_run_close(struct request *request) {
         dispatcher_submit(request->gateway->dispatcher, request->identity, request->trace, job, ENCODING_JSON, NULL,
                           NULL, NULL);
     }
-    limits_give_back(&run->memory);
     run_plan_clear(&run->plan);
     json_decref(run->answer);
     json_decref(run->path);

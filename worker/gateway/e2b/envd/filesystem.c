@@ -141,11 +141,6 @@ static void answer_entries(struct request *request, json_t *found) {
     e2b_answer(request, value_pack("{so}", "entries", entries));
 }
 
-static void on_listed(struct request *request, const struct client_reply *result) {
-    if (!e2b_refuse_failure(request, result))
-        e2b_load_value(request, result, answer_entries);
-}
-
 static void list_folder(struct request *request, json_t *message) {
     int64_t depth = value_get_int(message, "depth", 0);
     json_t *job = e2b_file_job_for(request, "list_files", "path");
@@ -153,7 +148,7 @@ static void list_folder(struct request *request, json_t *message) {
         return;
     depth = depth == 0 ? 1 : depth < DEPTH_MAX ? depth : DEPTH_MAX;
     json_object_update_new(job, value_pack("{sIsb}", "depth", (json_int_t)depth, "details", true));
-    e2b_submit(request, job, on_listed);
+    e2b_submit_for_value(request, job, answer_entries);
 }
 
 void e2b_route_list_folder(struct request *request) {

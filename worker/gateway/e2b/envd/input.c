@@ -30,7 +30,7 @@ static void free_writer(void *state) {
 /* False if it has answered. */
 static bool count_buffers(struct request *request) {
     const struct writer *writer = request->e2b->state;
-    return e2b_hold(request, writer->frames.len + writer->bytes.len);
+    return request_hold_body(request, writer->frames.len + writer->bytes.len);
 }
 
 /* Unlike buffer_consume(), it gives back the room, which is no longer counted. */
@@ -120,7 +120,7 @@ static void advance(struct request *request) {
     } else if (writer->frames.len || !writer->selected) {
         exchange_fail(request->exchange, 400, "BadRequest", "the body: it ends inside a frame, or has none");
     } else if (request->e2b->protocol == E2B_STREAM) {
-        e2b_stream_send(request, must(json_object()), NULL);
+        e2b_stream_send(request, must(json_object()));
         e2b_stream_end(request);
     } else {
         e2b_answer(request, must(json_object()));

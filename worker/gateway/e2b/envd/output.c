@@ -17,7 +17,7 @@ struct follower {
     json_t *selected;
     int64_t offsets[2];
     int64_t wait_s, deadline_ms; /* The second is 0 for none. */
-    bool is_terminal, is_start, awaits_client;
+    bool is_terminal, is_start;
 };
 
 static const char *const streams[] = {"stdout", "stderr"};
@@ -40,18 +40,9 @@ static void read_on(struct request *request) {
     e2b_submit(request, job, on_output);
 }
 
-static void on_drained(struct exchange *exchange) {
-    struct request *request = exchange_data(exchange);
-    struct follower *follower = request->e2b->state;
-    bool resumes = follower->awaits_client;
-    follower->awaits_client = false;
-    if (resumes)
-        read_on(request);
-}
-
 /* Takes the content. */
 static void send_event(struct request *request, const char *kind, json_t *content) {
-    e2b_stream_send(request, value_pack("{s{so}}", "event", kind, content), on_drained);
+    e2b_stream_send(request, value_pack("{s{so}}", "event", kind, content));
 }
 
 /* With both its name and its pid, a read finds no other program, and does not wait for one that is gone. */
@@ -125,8 +116,7 @@ static void on_output(struct request *request, const struct client_reply *result
     } else {
         if (!had_output)
             send_event(request, "keepalive", must(json_object()));
-        follower->awaits_client = exchange_is_behind(request->exchange);
-        if (!follower->awaits_client)
+        if (!e2b_wait_for_client(request, read_on))
             read_on(request);
     }
 }

@@ -21,14 +21,8 @@ json_t *e2b_terminal_of(const json_t *message) {
                : NULL;
 }
 
-static void on_list(struct request *request, const struct client_reply *result) {
-    if (!e2b_refuse_failure(request, result))
-        e2b_load_value(request, result, request->e2b->on_value);
-}
-
 static void list_programs(struct request *request, e2b_json_fn *on_programs) {
-    request->e2b->on_value = on_programs;
-    e2b_submit(request, value_pack("{ss}", "op", "list_processes"), on_list);
+    e2b_submit_for_value(request, value_pack("{ss}", "op", "list_processes"), on_programs);
 }
 
 static void find_tag(struct request *request, json_t *programs) {

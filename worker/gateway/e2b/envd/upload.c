@@ -185,11 +185,6 @@ static void note_written(struct request *request, json_t *entries) {
     resume(request);
 }
 
-static void on_written(struct request *request, const struct client_reply *result) {
-    if (!e2b_refuse_failure(request, result))
-        e2b_load_value(request, result, note_written);
-}
-
 static void write_batch(struct request *request) {
     struct upload *upload = request->e2b->state;
     json_t *job = e2b_file_job(request, "write_files", NULL);
@@ -197,7 +192,7 @@ static void write_batch(struct request *request) {
     upload->batch = must(json_array());
     upload->batch_bytes = 0;
     upload->is_waiting = true;
-    e2b_submit(request, job, on_written);
+    e2b_submit_for_value(request, job, note_written);
 }
 
 static void advance(struct request *request) {

@@ -14,7 +14,7 @@ struct watcher {
     json_t *selected; /* The field that names it in a job. */
     int64_t offset;
     json_t *events; /* That a poll has gathered. */
-    bool awaits_client, has_missed;
+    bool has_missed;
 };
 
 static void free_watcher(void *state) {
@@ -93,13 +93,8 @@ static void fail_for_missed_events(struct request *request) {
 
 static result_fn on_streamed;
 
-static void on_drained(struct exchange *exchange) {
-    struct request *request = exchange_data(exchange);
-    struct watcher *watcher = request->e2b->state;
-    bool resumes = watcher->awaits_client;
-    watcher->awaits_client = false;
-    if (resumes)
-        read_on(request, WAIT_S, on_streamed);
+static void read_for_stream(struct request *request) {
+    read_on(request, WAIT_S, on_streamed);
 }
 
 static void on_streamed(struct request *request, const struct client_reply *result) {
@@ -111,7 +106,7 @@ static void on_streamed(struct request *request, const struct client_reply *resu
     size_t count;
     json_t *event;
     json_array_foreach (watcher->events, count, event)
-        e2b_stream_send(request, value_pack("{sO}", "filesystem", event), on_drained);
+        e2b_stream_send(request, value_pack("{sO}", "filesystem", event));
     json_array_clear(watcher->events);
     bool is_over = !value_get_flag(value, "running") && !value_get_flag(value, "more");
     if (!complete) {
@@ -122,10 +117,9 @@ static void on_streamed(struct request *request, const struct client_reply *resu
         e2b_stream_end(request);
     } else {
         if (!count)
-            e2b_stream_send(request, value_pack("{s{}}", "keepalive"), on_drained);
-        watcher->awaits_client = exchange_is_behind(request->exchange);
-        if (!watcher->awaits_client)
-            read_on(request, WAIT_S, on_streamed);
+            e2b_stream_send(request, value_pack("{s{}}", "keepalive"));
+        if (!e2b_wait_for_client(request, read_for_stream))
+            read_for_stream(request);
     }
 }
 
@@ -135,8 +129,8 @@ static void on_stream_started(struct request *request, const struct client_reply
         return;
     }
     request->e2b->patience_ms = (int64_t)E2B_STREAM_PATIENCE_S * 1000;
-    e2b_stream_send(request, value_pack("{s{}}", "start"), on_drained);
-    read_on(request, WAIT_S, on_streamed);
+    e2b_stream_send(request, value_pack("{s{}}", "start"));
+    read_for_stream(request);
 }
 
 /* It follows the `watch` job on the control topic, so it ends even a watch that has yet to start. */
@@ -243,14 +237,9 @@ void e2b_route_poll_watcher(struct request *request) {
     e2b_read(request, poll_events);
 }
 
-static void on_removed(struct request *request, const struct client_reply *result) {
-    if (!e2b_refuse_failure(request, result))
-        e2b_answer(request, must(json_object()));
-}
-
 static void remove_watcher(struct request *request, json_t *message) {
     if (open_named_watcher(request, message))
-        e2b_submit(request, stop_job(request->e2b->state), on_removed);
+        e2b_submit(request, stop_job(request->e2b->state), e2b_answer_nothing);
 }
 
 void e2b_route_remove_watcher(struct request *request) {

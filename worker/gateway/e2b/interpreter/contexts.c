@@ -51,24 +51,16 @@ static void answer_list(struct request *request, json_t *interpreters) {
     e2b_answer(request, contexts);
 }
 
-static void on_listed(struct request *request, const struct client_reply *result) {
-    if (!e2b_refuse_failure(request, result))
-        e2b_load_value(request, result, answer_list);
-}
-
 void e2b_route_list_contexts(struct request *request) {
-    e2b_submit(request, value_pack("{sssb}", "op", "list_interpreters", "concurrent", true), on_listed);
-}
-
-static void on_changed(struct request *request, const struct client_reply *result) {
-    if (!e2b_refuse_failure(request, result))
-        e2b_answer(request, must(json_object()));
+    e2b_submit_for_value(request, value_pack("{sssb}", "op", "list_interpreters", "concurrent", true), answer_list);
 }
 
 void e2b_route_restart_context(struct request *request) {
-    e2b_submit(request, value_pack("{ssss}", "op", "restart_interpreter", "interpreter", request->name), on_changed);
+    e2b_submit(request, value_pack("{ssss}", "op", "restart_interpreter", "interpreter", request->name),
+               e2b_answer_nothing);
 }
 
 void e2b_route_remove_context(struct request *request) {
-    e2b_submit(request, value_pack("{ssss}", "op", "stop_interpreter", "interpreter", request->name), on_changed);
+    e2b_submit(request, value_pack("{ssss}", "op", "stop_interpreter", "interpreter", request->name),
+               e2b_answer_nothing);
 }

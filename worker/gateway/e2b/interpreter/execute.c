@@ -26,7 +26,7 @@ struct execution {
     json_t *result, *main; /* The second is the line for the cell's value. */
     enum stage stage;
     size_t next_display;
-    bool advancing, loading, awaits_client;
+    bool advancing, loading;
 };
 
 static const char *const streams[] = {"stdout", "stderr"};
@@ -49,30 +49,16 @@ static bool unlist(struct execution *execution) {
 
 static void advance(struct request *request);
 
-static void on_drained(struct exchange *exchange) {
-    struct request *request = exchange_data(exchange);
-    struct execution *execution = request->e2b->state;
-    bool resumes = execution->awaits_client;
-    execution->awaits_client = false;
-    if (resumes)
-        advance(request);
-}
-
 static error_writer_fn write_error;
 
 /* Takes the line. */
 static void send_line(struct request *request, json_t *line) {
-    if (!request->streaming) {
-        exchange_add_header(request->exchange, "X-Accel-Buffering", "no");
-        exchange_begin(request->exchange, 200, "application/x-ndjson", HTTPD_UNKNOWN_SIZE, on_drained);
-        exchange_set_error_writer(request->exchange, write_error);
-    }
-    request->streaming = true;
+    exchange_set_error_writer(request->exchange, write_error);
     scoped_buffer struct buffer text = {0};
     codec_encode(ENCODING_JSON, line, &text);
     buffer_append(&text, "\n", 1);
     json_decref(line);
-    exchange_write(request->exchange, text.data, text.len);
+    e2b_stream_write(request, "application/x-ndjson", &text);
 }
 
 static void end(struct request *request) {
@@ -247,8 +233,7 @@ static void advance(struct request *request) {
     if (execution->advancing)
         return;
     execution->advancing = true;
-    while (!execution->loading && execution->stage != STAGE_END &&
-           !(execution->awaits_client = exchange_is_behind(request->exchange)))
+    while (!execution->loading && execution->stage != STAGE_END && !e2b_wait_for_client(request, advance))
         begin_stage(request);
     execution->advancing = false;
     if (execution->stage == STAGE_END)
