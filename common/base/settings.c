@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
+#include "common/base/environment.h"
 #include "common/base/host.h"
 #include "common/base/memory.h"
 #include "common/base/settings/value.h"
@@ -28,11 +29,6 @@ struct parser {
     size_t count;
     struct error *err;
 };
-
-static const char *variable_value(const char *name) {
-    const char *value = name ? getenv(name) : NULL;
-    return value && *value ? value : NULL;
-}
 
 static struct entry *find_flag(const struct parser *parser, const char *name, size_t len, char letter) {
     for (size_t i = 0; i < parser->count; i++) {
@@ -106,8 +102,8 @@ static int apply_variable(struct entry *entry, struct error *err) {
     const struct setting *row = entry->row;
     char own_name[SETTING_VARIABLE_SIZE];
     setting_variable(row, own_name);
-    const char *name = !entry->own && variable_value(own_name) ? own_name : row->alias;
-    const char *text = entry->taken ? variable_value(name) : NULL;
+    const char *name = !entry->own && env_get(own_name) ? own_name : row->alias;
+    const char *text = entry->taken && name ? env_get(name) : NULL;
     if (!text)
         return 0;
     int status;
@@ -251,7 +247,7 @@ static int check_together(const struct parser *parser) {
 
 /* The XDG specification has a relative path ignored. */
 static const char *directory_in(const char *variable) {
-    const char *path = variable_value(variable);
+    const char *path = env_get(variable);
     return path && *path == '/' ? path : NULL;
 }
 

@@ -6,6 +6,10 @@ const char *text_after(const char *text, const char *prefix) {
     return strncmp(text, prefix, strlen(prefix)) == 0 ? text + strlen(prefix) : NULL;
 }
 
+int text_compare(const void *a, const void *b) {
+    return strcmp(*(const char *const *)a, *(const char *const *)b);
+}
+
 bool text_is_plain_path(const char *path) {
     for (;; path++) {
         size_t len = strcspn(path, "/");

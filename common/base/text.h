@@ -4,4 +4,5 @@
 #include <stdbool.h>
 
 const char *text_after(const char *text, const char *prefix); /* The rest of text, or NULL if it begins otherwise. */
+int text_compare(const void *a, const void *b);               /* For qsort() on an array of strings. */
 bool text_is_plain_path(const char *path); /* It is relative, and no part of it is empty, `.` or `..`. */

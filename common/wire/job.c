@@ -4,6 +4,7 @@
 
 #include "common/base/clock.h"
 #include "common/base/memory.h"
+#include "common/base/text.h"
 #include "common/wire/digest.h"
 #include "common/wire/job/fields.h"
 #include "common/wire/job/paths.h"
@@ -48,10 +49,6 @@ static int check(struct job *job, const struct job_source *source, struct error 
     return check_route(job, source, err);
 }
 
-static int compare_keys(const void *a, const void *b) {
-    return strcmp(*(const char *const *)a, *(const char *const *)b);
-}
-
 /* MessagePack scalars, with each map's keys in order and containers between bytes that begin no scalar. Stored hashes
  * outlive a worker, so this form must not change within a protocol version. */
 static void append_canonical(struct buffer *out, json_t *value, bool top) {
@@ -70,7 +67,7 @@ static void append_canonical(struct buffer *out, json_t *value, bool top) {
         json_object_foreach (value, key, item)
             if (!top || job_field_is_content(key, item))
                 keys[count++] = key;
-        qsort((void *)keys, count, sizeof *keys, compare_keys);
+        qsort((void *)keys, count, sizeof *keys, text_compare);
         for (size_t i = 0; i < count; i++) {
             buffer_append(out, keys[i], strlen(keys[i]) + 1);
             append_canonical(out, json_object_get(value, keys[i]), false);

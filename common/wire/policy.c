@@ -5,6 +5,7 @@
 
 #include "common/base/host.h"
 #include "common/base/memory.h"
+#include "common/base/text.h"
 #include "common/wire/job/paths.h"
 
 static const char *stated_backend(const struct settings *settings, const json_t *stated) {
@@ -153,10 +154,6 @@ int policy_check(const struct settings *settings, const struct job *job, struct 
     return image ? check_image(settings, backend, image, err) : 0;
 }
 
-static int compare_text(const void *a, const void *b) {
-    return strcmp(*(const char *const *)a, *(const char *const *)b);
-}
-
 /* In the normal form of a job's, so that a job may state the default again. */
 static json_t *default_hosts(const struct text_list *given) {
     struct text_list normal = {0};
@@ -169,7 +166,7 @@ static json_t *default_hosts(const struct text_list *given) {
             text_list_add(&normal, text, strlen(text));
     }
     if (normal.count)
-        qsort((void *)normal.items, normal.count, sizeof *normal.items, compare_text);
+        qsort((void *)normal.items, normal.count, sizeof *normal.items, text_compare);
     json_t *hosts = text_list_value(&normal);
     text_list_free(&normal);
     return hosts;

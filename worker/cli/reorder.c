@@ -2,6 +2,7 @@
 
 #include <fcntl.h>
 
+#include "common/base/environment.h"
 #include "common/base/memory.h"
 
 struct item {
@@ -44,8 +45,7 @@ uint64_t reorder_reserve(struct reorder *reorder) {
 
 static bool spill(struct reorder *reorder, struct item *item, const void *bytes) {
     if (reorder->file < 0) {
-        const char *directory = getenv("TMPDIR");
-        scoped_text char *path = text_format("%s/sandfleet-XXXXXX", directory && *directory ? directory : "/tmp");
+        scoped_text char *path = text_format("%s/sandfleet-XXXXXX", env_temp_folder());
         if ((reorder->file = mkostemp(path, O_CLOEXEC)) < 0)
             return false;
         unlink(path);

@@ -3,19 +3,15 @@
 #include <curl/curl.h>
 #include <openssl/ssl.h>
 
+#include "common/base/environment.h"
 #include "common/base/memory.h"
 #include "worker/egress/addresses.h"
-
-static const char *variable(const char *name) {
-    const char *value = getenv(name);
-    return value && *value ? value : NULL;
-}
 
 const char *outbound_proxy(const struct settings *settings) {
     static const char *const names[] = {"https_proxy", "HTTPS_PROXY", "http_proxy", "all_proxy", "ALL_PROXY"};
     const char *proxy = settings->egress.proxy;
     for (size_t i = 0; !proxy && i < COUNT_OF(names); i++)
-        proxy = variable(names[i]);
+        proxy = env_get(names[i]);
     return proxy && strcmp(proxy, "none") != 0 ? proxy : NULL;
 }
 

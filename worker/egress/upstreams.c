@@ -4,6 +4,7 @@
 #include <openssl/x509_vfy.h>
 #include <unistd.h>
 
+#include "common/base/environment.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
 #include "common/base/text_file.h"
@@ -106,8 +107,8 @@ int upstreams_parse(struct upstreams *all, const char *json, size_t len, struct 
 }
 
 static int load_authorities(struct upstream *upstream, struct error *err) {
-    const char *usual = getenv("SSL_CERT_FILE");
-    if (!upstream->ca_file && usual && *usual)
+    const char *usual = env_get("SSL_CERT_FILE");
+    if (!upstream->ca_file && usual)
         upstream->ca_file = text_copy(usual);
     if (!upstream->ca_file || upstream->is_plain)
         return 0;

@@ -61,8 +61,3 @@ char *ini_get(const char *path, const char *section, const char *key) {
     }
     return value.data;
 }
-
-const char *env_get(const char *name) {
-    const char *value = getenv(name);
-    return value && *value ? value : NULL;
-}

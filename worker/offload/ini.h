@@ -5,5 +5,3 @@
 /* The last value of that key, or NULL, also if the file cannot be read. In a key, case does not count and _ is -. The
  * lines of a value that goes on over indented lines are joined with spaces. */
 char *ini_get(const char *path, const char *section, const char *key);
-
-const char *env_get(const char *name); /* NULL if it is unset or empty. */

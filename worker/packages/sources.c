@@ -4,6 +4,7 @@
 #include <sys/stat.h>
 
 #include "common/base/base64.h"
+#include "common/base/environment.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "worker/offload/fetch.h"

@@ -4,12 +4,12 @@
 #include <fcntl.h>
 #include <string.h>
 
+#include "common/base/environment.h"
 #include "common/base/memory.h"
 #include "common/wire/codec.h"
 
 FILE *scratch_file_open(struct error *err) {
-    const char *folder = getenv("TMPDIR");
-    folder = folder && *folder ? folder : "/tmp";
+    const char *folder = env_temp_folder();
     scoped_text char *path = text_format("%s/sandfleet-replay-XXXXXX", folder);
     int fd = mkostemp(path, O_CLOEXEC);
     if (fd < 0) {

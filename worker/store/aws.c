@@ -2,6 +2,7 @@
 
 #include <string.h>
 
+#include "common/base/environment.h"
 #include "common/base/memory.h"
 #include "worker/offload/fetch.h"
 #include "worker/offload/ini.h"

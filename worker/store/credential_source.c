@@ -5,6 +5,7 @@
 #include <string.h>
 
 #include "common/base/clock.h"
+#include "common/base/environment.h"
 #include "common/base/memory.h"
 #include "common/base/random.h"
 #include "common/base/text.h"

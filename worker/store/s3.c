@@ -8,6 +8,7 @@
 #include <sys/param.h>
 
 #include "common/base/clock.h"
+#include "common/base/environment.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
 #include "worker/offload/ini.h"
@@ -169,7 +170,7 @@ static int configure(struct s3 *self, const struct settings *settings, struct er
         return error_set(err, ERROR_INVALID, "no part of its prefix may be empty, `.` or `..`");
     self->prefix = text_format("%s%s", prefix, len ? "/" : "");
     self->root = text_format("s3://%s/%s", self->bucket, self->prefix);
-    self->spool_folder = text_copy(env_get("TMPDIR") ? env_get("TMPDIR") : "/tmp");
+    self->spool_folder = text_copy(env_temp_folder());
     int64_t ttl_s = (settings->artifact_ttl_ms + 999) / 1000;
     self->url_lifetime_s = ttl_s > 0 && ttl_s < URL_MAX_LIFETIME_S ? ttl_s : URL_MAX_LIFETIME_S;
     self->artifact_slack_ms = store_artifact_slack_ms(settings);

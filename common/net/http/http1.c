@@ -70,8 +70,7 @@ static int take_header(struct http1 *message, char *line, struct error *err) {
     size_t len = strlen(value);
     while (len && (value[len - 1] == ' ' || value[len - 1] == '\t'))
         value[--len] = '\0';
-    buffer_append(&message->headers, line, strlen(line) + 1);
-    buffer_append(&message->headers, value, len + 1);
+    headers_add(&message->headers, line, value);
     return take_framing(message, line, value, err);
 }
 

@@ -10,6 +10,7 @@
 #include "common/base/host.h"
 #include "common/base/memory.h"
 #include "common/base/settings.h"
+#include "common/base/text.h"
 #include "common/wire/attributes.h"
 #include "common/wire/job/rules.h"
 
@@ -175,10 +176,6 @@ static json_t *rule_argv(struct reading *reading, const struct field *field, jso
     return rule_list(reading, field, value);
 }
 
-static int compare_text(const void *a, const void *b) {
-    return strcmp(*(const char *const *)a, *(const char *const *)b);
-}
-
 static json_t *rule_set(struct reading *reading, const struct field *field, json_t *value) {
     scoped_json json_t *list = rule_list(reading, field, value);
     if (!list)
@@ -187,7 +184,7 @@ static json_t *rule_set(struct reading *reading, const struct field *field, json
     const char **names = (const char **)memory_zeroed(count * sizeof *names);
     for (size_t i = 0; i < count; i++)
         names[i] = json_string_value(json_array_get(list, i));
-    qsort((void *)names, count, sizeof *names, compare_text);
+    qsort((void *)names, count, sizeof *names, text_compare);
     json_t *set = must(json_array());
     for (size_t i = 0; i < count; i++)
         if (!i || strcmp(names[i], names[i - 1]) != 0)

@@ -5,16 +5,12 @@
 #include <string.h>
 #include <sys/mman.h>
 
+#include "common/base/environment.h"
 #include "common/base/memory.h"
 #include "worker/offload/files.h"
 
 #define ACCOUNT_FOLDER "/var/run/secrets/kubernetes.io/serviceaccount"
 #define FILE_MAX_BYTES MIB
-
-static const char *variable(const char *name) {
-    const char *value = getenv(name);
-    return value && *value ? value : NULL;
-}
 
 static int read_file(const char *path, struct buffer *text, struct error *err) {
     scoped_fd int fd = open(path, O_RDONLY | O_NONBLOCK | O_CLOEXEC);
@@ -51,7 +47,7 @@ static int read_kubeconfig(struct kube_access *access, const char *path, struct 
 }
 
 static int read_service_account(struct kube_access *access, const char *host, struct error *err) {
-    const char *port = variable("KUBERNETES_SERVICE_PORT");
+    const char *port = env_get("KUBERNETES_SERVICE_PORT");
     bool is_v6 = strchr(host, ':');
     access->source = text_copy("the pod's service account");
     access->route.no_proxy = true;
@@ -65,7 +61,7 @@ static int read_service_account(struct kube_access *access, const char *host, st
 }
 
 static int find_config(struct kube_access *access, const char *named, struct error *err) {
-    const char *listed = variable("KUBECONFIG"), *host = variable("KUBERNETES_SERVICE_HOST"), *home = variable("HOME");
+    const char *listed = env_get("KUBECONFIG"), *host = env_get("KUBERNETES_SERVICE_HOST"), *home = env_get("HOME");
     if (!named && listed && strchr(listed, ':'))
         return error_set(err, ERROR_INVALID, "KUBECONFIG lists several files; name one with --kubeconfig");
     if (named || listed)
