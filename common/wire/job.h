@@ -47,6 +47,5 @@ enum job_reading {
 enum job_reading job_read(struct job *job, const struct job_source *source, struct error *err);
 void job_clear(struct job *job);
 
-/* A level names what a worker or a guest understands: 1 for release 0.1.0, and FEATURE_LEVEL for this one. */
-#define FEATURE_LEVEL 2
+/* A level names what a worker or a guest understands: 1 for release 0.1.0, and 2 for this one. */
 int job_level(const struct job *job); /* The least that a valid job needs, apart from its sandbox's options. */

@@ -11,8 +11,11 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     struct redis_url url;
     struct error err = {0};
     if (redis_url_parse(&url, text, &err) == 0) {
-        assert(url.path ? *url.path == '/' && !url.host && !url.tls : url.host && *url.host && url.port);
-        assert(!url.port || (strtol(url.port, NULL, 10) >= 1 && strtol(url.port, NULL, 10) <= 65535));
+        assert(!url.path || (*url.path == '/' && !*url.addresses[0].host && !url.tls));
+        for (size_t i = 0; !url.path && i < url.address_count; i++) {
+            long port = strtol(url.addresses[i].port, NULL, 10);
+            assert(*url.addresses[i].host && port >= 1 && port <= 65535);
+        }
         assert(!url.db || (*url.db && !url.db[strspn(url.db, "0123456789")]));
         assert(!url.user || url.password);
         assert(url.address_count >= 1 && url.address_count <= REDIS_URL_MAX_HOSTS);

@@ -101,7 +101,7 @@ struct planned {
     struct session *session, *into;
     char *text;
     int64_t duration_ms, ended_at_ms;
-    bool big, restart, signalled;
+    bool big, signalled;
     bool unaccounted;            /* It may have run with no reply that says so. */
     bool forgotten, signal_lost; /* By Redis, beyond recovery. */
     bool finished;               /* A Redis has taken its result. */

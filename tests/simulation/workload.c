@@ -35,8 +35,7 @@ static struct planned *plan(enum kind kind, struct session *session, json_t *fie
                             .kind = kind,
                             .session = session,
                             .duration_ms = sim_chance(25) ? sim_between(200, 2000) : sim_between(0, 30),
-                            .big = sim_chance(10),
-                            .restart = kind == KIND_RESET || value_get(fields, "if_lost")};
+                            .big = sim_chance(10)};
     json_object_set_new(fields, "id", json_sprintf("j%d", job->number));
     if (session)
         json_object_set_new(fields, "session", json_string(session->name));

@@ -14,8 +14,8 @@ static char *summary(const char *text) {
         assert_int_equal(err.kind, ERROR_INVALID);
         return text_format("!%s", err.message);
     }
-    const char *parts[][2] = {{"host", url.host},
-                              {"port", url.port},
+    const char *parts[][2] = {{"host", url.path ? NULL : url.addresses[0].host},
+                              {"port", url.path ? NULL : url.addresses[0].port},
                               {"path", url.path},
                               {"user", url.user},
                               {"password", url.password},

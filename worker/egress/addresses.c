@@ -36,7 +36,8 @@ static bool is_in(const uint8_t *bytes, const struct range *ranges, size_t count
     return false;
 }
 
-bool address_is_public(const struct address *address) {
+/* False for loopback, private, link-local, multicast and reserved ranges, and for what translates to one of them. */
+static bool is_public(const struct address *address) {
     if (address->any.sa_family == AF_INET)
         return !is_in((const uint8_t *)&address->v4.sin_addr, inner_ipv4, COUNT_OF(inner_ipv4));
     const uint8_t *bytes = address->v6.sin6_addr.s6_addr;
@@ -57,5 +58,5 @@ struct host address_to_host(const struct address *address) {
 
 bool address_is_permitted(const struct address *address, const struct text_list *allowed) {
     struct host host = address_to_host(address);
-    return address_is_public(address) || hosts_name(allowed, &host);
+    return is_public(address) || hosts_name(allowed, &host);
 }

@@ -4,8 +4,6 @@
 #include "common/base/address.h"
 #include "common/base/host.h"
 
-/* False for loopback, private, link-local, multicast and reserved ranges, and for what translates to one of them. */
-bool address_is_public(const struct address *address);
 struct host address_to_host(const struct address *address);
 /* It is public, or `allowed`, the operator's list, has that very address with its port. */
 bool address_is_permitted(const struct address *address, const struct text_list *allowed);

@@ -118,8 +118,6 @@ static int read_hosts(struct redis_url *url, char *hosts, bool sentinel, struct 
         if (read_address(&url->addresses[url->address_count++], host, sentinel ? 26379 : 6379, err) < 0)
             return -1;
     }
-    url->host = url->addresses[0].host;
-    url->port = url->addresses[0].port;
     return 0;
 }
 

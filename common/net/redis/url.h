@@ -22,9 +22,8 @@ struct redis_address {
 struct redis_url {
     struct redis_address addresses[REDIS_URL_MAX_HOSTS]; /* A socket has one, which is blank. */
     size_t address_count;
-    const char *host, *port; /* Point into the first address. */
-    char *path;              /* Of a socket. */
-    char *primary_name;      /* Set if the hosts are Sentinels. */
+    char *path;         /* Of a socket. */
+    char *primary_name; /* Set if the hosts are Sentinels. */
     char *user, *password, *db, *sentinel_user, *sentinel_password;
     bool tls;
     char *ca_file, *cert_file, *key_file;

@@ -79,7 +79,6 @@ class _Handler(http.server.BaseHTTPRequestHandler):
         verb = {"POST": "create", "DELETE": "delete"}.get(self.command, reading)
         fault = api.take_fault(verb, query)
         if self.headers["Authorization"] != f"Bearer {api.token}":
-            api.unauthorized += 1
             self._answer(*refusal(401, "Unauthorized"))
         elif fault and fault.answer:
             self._answer(*fault.answer, fault.headers)
@@ -109,7 +108,7 @@ class MockApi(contextlib.AbstractContextManager):
 
     def __init__(self, directory, certificates):
         self.pods, self.requests, self.created = {}, [], []
-        self.pending, self.quota, self.page_size, self.unauthorized = None, 1000, 1000, 0
+        self.pending, self.quota, self.page_size = None, 1000, 1000
         self.changed = threading.Condition()
         self._events, self._oldest_version, self._faults, self._guests, self._closed = [], 0, [], {}, False
         self._token_file = Path(directory, "token")

@@ -108,10 +108,6 @@ class Group:
         finally:
             primary.ask("CLIENT", "UNPAUSE")
 
-    def resume_replication(self, namespace=None):
-        for replica in self.replicas(namespace):
-            replica.ask("CLIENT", "UNPAUSE")
-
     def fail_over(self, namespace=None, rejoin=True):
         """Kills the primary, and returns the new one. With `rejoin`, the old one is its replica by then."""
         old, replicas = self.primary(namespace), self.replicas(namespace)

@@ -4,7 +4,8 @@
 #include "common/wire/reply.h"
 #include "worker/fleet/task/claim.h"
 
-bool concurrent_has_effect(const struct job *job) {
+/* Whether a second run, in another sandbox, could be noticed. */
+static bool has_effect(const struct job *job) {
     static const char *const actions[] = {"stdin", "data", "signal", "terminal"};
     for (size_t i = 0; i < COUNT_OF(actions); i++)
         if (value_get(job->body, actions[i]))
@@ -23,7 +24,7 @@ static int64_t waited_ms(const struct task *task) {
 
 void concurrent_add_args(struct task *task, json_t *args) {
     const struct job *job = task_job(task);
-    json_object_update_new(args, value_pack("{sbsbsIsI}", "has_effect", concurrent_has_effect(job), "is_optional",
+    json_object_update_new(args, value_pack("{sbsbsIsI}", "has_effect", has_effect(job), "is_optional",
                                             !op_traits(job->op)->concurrent, "wait_ms", (json_int_t)wait_ms(task),
                                             "waited_ms", (json_int_t)waited_ms(task)));
 }
@@ -44,7 +45,7 @@ enum task_event concurrent_judge_failure(struct task *task, const struct error *
     observer_detach(&task->observer);
     task->hinted = false;
     if (task_failing_for_ms(task) >= task->tenant->context->settings->unreachable_timeout_ms) {
-        bool unknown = started && concurrent_has_effect(task_job(task));
+        bool unknown = started && has_effect(task_job(task));
         claim->result = result_failure(unknown ? "interrupted" : "unavailable", "SandboxUnreachable", why->message);
         claim->ending = value_pack("{sOsb}", "refusal", claim->result, "uses_id", unknown);
     } else if (why->kind == ERROR_GONE) {

@@ -5,7 +5,6 @@
 
 #include "worker/fleet/task/task.h"
 
-bool concurrent_has_effect(const struct job *job); /* Whether a second run, in another sandbox, could be noticed. */
 void concurrent_add_args(struct task *task, json_t *args); /* To an offer. */
 void concurrent_shorten_wait(struct task *task);           /* By the time that it has waited already. */
 /* For a claim whose link has broken, or whose run has failed. It never gives up a sandbox that may still exist. */

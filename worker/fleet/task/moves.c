@@ -1,11 +1,13 @@
 #include "worker/fleet/task/moves.h"
 
+#include "common/base/memory.h"
+
 #define WAITS_FOR_CAPACITY (IN(NEEDS_PERMIT) | IN(NEEDS_SANDBOX) | IN(NEEDS_SLOT))
 #define UNSTARTED                                                                                                      \
     (IN(QUEUED) | IN(READY) | IN(BACKING_OFF) | WAITS_FOR_CAPACITY | IN(NEEDS_EXCLUSIVE) | IN(PROVISIONING))
 #define USES_LINK (IN(LINKING) | IN(RUNNING) | IN(SAVING))
 
-const struct task_move task_moves[] = {
+static const struct task_move task_moves[] = {
     /* The offer. A task that does not know where it stands comes back here, because Redis knows. */
     {IN(QUEUED), EVENT_TURN, TASK_READY, DO_AWAIT_OFFER},
     {IN(READY) | IN(NEEDS_PERMIT), EVENT_GRANTED, TASK_OFFERING, DO_TAKE_SLOT_AND_OFFER},
@@ -75,10 +77,8 @@ const struct task_move task_moves[] = {
     {IN_ANY, EVENT_SANDBOX_FAILED, TASK_SAME, DO_NOTHING}, /* It had a spare. The next verdict asks for another. */
 };
 
-const size_t task_move_count = sizeof task_moves / sizeof *task_moves;
-
 const struct task_move *task_move_find(enum task_state state, enum task_event event) {
-    for (const struct task_move *move = task_moves; move < task_moves + task_move_count; move++)
+    for (const struct task_move *move = task_moves; move < task_moves + COUNT_OF(task_moves); move++)
         if (move->event == event && move->from & 1U << state)
             return move;
     return NULL;

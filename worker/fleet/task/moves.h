@@ -26,7 +26,6 @@ enum task_state {
     TASK_CONCLUDING, /* Redis has its result. It waits to load that from the store, or for a closed sandbox to go. */
     TASK_REPLYING,
     TASK_ENDED,
-    TASK_STATE_COUNT,
     TASK_SAME, /* In a move: the task stays in its state, and goes on waiting for what it waited for. */
 };
 
@@ -69,7 +68,6 @@ enum task_event {
     EVENT_FINISHED,     /* Redis has taken its result. */
     EVENT_OFFER_AGAIN,
     EVENT_REPLY, /* This worker is the one to publish the result. */
-    EVENT_COUNT,
 };
 
 enum task_action {
@@ -122,9 +120,6 @@ struct task_move {
     enum task_state to;
     enum task_action action; /* Performed once the task is in its new state. */
 };
-
-extern const struct task_move task_moves[];
-extern const size_t task_move_count;
 
 /* The first row that fits, or NULL if the event is illegal in that state. */
 const struct task_move *task_move_find(enum task_state state, enum task_event event);
