@@ -237,6 +237,7 @@ static int check_together(const struct parser *parser) {
     settings->backend_stated = *entry_at(parser, AT(backend))->origin;
     settings->writable_cap_stated = *entry_at(parser, AT(caps.writable))->origin;
     settings->allowed_hosts_stated = *entry_at(parser, AT(allowed_hosts))->origin;
+    settings->headroom_stated = *entry_at(parser, AT(memory_headroom_mb))->origin;
     settings->image_stated = *entry_at(parser, AT(image))->origin;
     settings->log_level_stated = *entry_at(parser, AT(log_level))->origin;
     for (const struct entry *entry = parser->entries; entry < parser->entries + parser->count; entry++)

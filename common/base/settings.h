@@ -52,7 +52,7 @@ struct settings {
     bool backend_stated, image_stated;                 /* By a flag or a variable. */
     struct text_list allowed_backends, allowed_images; /* Besides `backend` and `image`. */
     struct sandbox_limits defaults, caps;
-    bool writable_cap_stated, allowed_hosts_stated;
+    bool writable_cap_stated, allowed_hosts_stated, headroom_stated;
     struct text_list hosts, allowed_hosts; /* A sandbox's default, and what a job may name. */
     char *run_dir; /* Holds local sandboxes' sockets. Workers that share it adopt each other's sandboxes. */
     char *changes_dir;

@@ -104,6 +104,14 @@ def test_no_path_leaves_the_workspace(session, shell):
     assert shell("cat /tmp/out/*; ls")["stdout"] == "kept\nchain\nrel\n"
 
 
+def test_a_path_in_a_folder_named_like_home_can_be_sent_back(session, shell):
+    (artifact,) = shell("echo home >~/note; mkdir ./~; echo workdir >./~/note")["artifacts"]
+    (read,) = session.ok(op="read_file", path=artifact["path"])["artifacts"]
+    assert (read["path"], base64.b64decode(read["data"])) == ("~/note", b"workdir\n")
+    session.ok(op="delete_file", path=artifact["path"])
+    assert shell("ls ./~; cat ~/note")["stdout"] == "home\n"
+
+
 def test_tmp_and_home_are_open_but_no_path_leaves_them(session, shell):
     files = [{"path": path, "text": path} for path in ("/tmp/in/a", "~/b", "/mnt/data/c", "d")]
     assert shell("cat /tmp/in/a ~/b c d", files=files)["stdout"] == "/tmp/in/a~/b/mnt/data/cd"

@@ -66,7 +66,12 @@ EDITS = [
         "flip(mapped(pick())); os.rename(pick(), pick()); overwrite(pick(os.path.expanduser('~/tree/*')));"
         "subprocess.run(['cp', pick(), pick() + ' copy'])"
     ],
-    ["live().mapping = mapped(pick()); flip(live().mapping)", "x = 1", "x = 2", "flip(live().mapping); del live().mapping"],
+    [
+        "live().mapping = mapped(pick()); flip(live().mapping)",
+        "x = 1",
+        "x = 2",
+        "flip(live().mapping); del live().mapping",
+    ],
     ["write_through_link(pick(), 'link'); write_through_link(pick(os.path.expanduser('~/tree/*')), '/tmp/link')"],
     ["os.rename('tree/3', 'tree/moved'); fill('tree/3', 5)", "x = 1", "x = 2", "overwrite(pick('tree/moved/*'))"],
 ]

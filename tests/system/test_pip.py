@@ -129,14 +129,14 @@ def test_local_wheels_and_virtual_environments(start, tmp_path):
 
 
 @bwrap_only
-def test_with_a_network_the_images_pip_gets_what_the_fleet_refuses(start, private, tmp_path):
+def test_with_a_network_the_images_pip_installs_everything(start, private, tmp_path):
     (tmp_path / "own").mkdir()
     make_wheel(tmp_path / "own", "mine", "1", files=WHEEL)
+    make_wheel(tmp_path / "own", "one", "7", files=WHEEL)
     index = private(PackageIndex(tmp_path / "own"))
     session = start(allow_network=True).session(sandbox={"network": True})
-    code = "pip install -q one && pip install -q mine && python -c 'import one, mine; print(mine.version)'"
-    assert bash(session, code, env={"PIP_INDEX_URL": index.url}) == "1\n"
-    assert "/simple/one/" not in index.requests
+    code = "pip install -q one && pip install -q mine && python -c 'import one, mine; print(one.version, mine.version)'"
+    assert bash(session, code, env={"PIP_INDEX_URL": index.url}) == "7 1\n"
 
 
 def test_a_writable_sandbox_keeps_its_images_pip(start):

@@ -6,7 +6,8 @@ import shutil
 from harness import images
 from harness.cgroups import MemoryCgroup
 from harness.client import outcome
-from harness.machine import wait_until
+from harness.machine import run, wait_until
+from harness.program import BINARY, environment
 from harness.servers.docker import Docker, MockEngine
 from harness.servers.proxy import Proxy
 
@@ -42,6 +43,12 @@ def test_free_memory_is_what_the_enclosing_cgroup_allows(private, new_fleet, bac
     short = memory_finding(fleet, "--memory-headroom-mb=300", prefix=prefix)
     assert (short["verdict"], 260 < free_mb(roomy) - free_mb(short) < 340) == ("warn", True), short
     assert "--memory-headroom-mb" in short["remedy"]
+
+
+def test_the_embedded_stack_runs_a_job_with_little_memory_free(private):
+    cgroup = private(MemoryCgroup(300))
+    argv = [*cgroup.prefix, BINARY, "run", "--backend=bwrap", "--image", images.minimal().root, "-c", "print(6 * 7)"]
+    assert run(*argv, env=environment({"ASAN_OPTIONS": "quarantine_size_mb=0"})).split() == ["42"]
 
 
 def test_cached_files_count_as_free(private, new_fleet):

@@ -282,11 +282,13 @@ def test_each_fault_of_a_source_is_named(fleet, s3, private, tmp_path):
         verdict, detail = store_finding(fleet, env)
         assert verdict == "fail" and cause in detail
 
-    # The order is the SDKs'.
     assert "from web identity" in store_finding(fleet, web | container)[1]
     assert "from AWS_ACCESS_KEY_ID" in store_finding(fleet, web | s3.environment)[1]
     config = tmp_path / "config"
     config.write_text(f"[profile pod]\nrole_arn = {s3.role}\nweb_identity_token_file = {tmp_path / 'good'}\n")
     assert "from web identity" in store_finding(fleet, {"AWS_PROFILE": "pod"})[1]
+    keys = (f"{name.lower()} = {s3.environment[name]}\n" for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"))
+    config.write_text("[default]\n" + "".join(keys))
+    assert "profile" in store_finding(fleet, web)[1]
     config.write_text("[default]\ncredential_process = /bin/false\n")
     assert "by credential_process, which is not supported" in store_finding(fleet, container)[1]

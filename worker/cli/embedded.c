@@ -140,6 +140,8 @@ int embedded_start(struct settings *settings, struct error *err) {
     embedded_choose_backend(settings);
     settings->embedded = true;
     settings->caps.writable |= !settings->writable_cap_stated;
+    if (!settings->headroom_stated) /* No other worker could take the job, and a small machine would run none. */
+        settings->memory_headroom_mb = 0;
     if (make_store_private(settings, err) < 0 || spawn(settings, err) < 0)
         return error_wrap(err, "start the embedded stack");
     catch_fatal_signals();

@@ -95,11 +95,11 @@ int credential_source_find(struct credential_source *source, const struct aws_co
     *source = (struct credential_source){.kind = SOURCE_VARIABLES};
     if (env_get("AWS_ACCESS_KEY_ID"))
         return 0;
+    source->kind = SOURCE_PROFILE;
+    if (profile_has("aws_access_key_id")) /* Before a web identity, unlike the SDKs: release 0.1.0 used these keys. */
+        return 0;
     if ((source->token_file = aws_setting("AWS_WEB_IDENTITY_TOKEN_FILE", NULL, "web_identity_token_file")))
         return find_web_identity(source, config, err);
-    source->kind = SOURCE_PROFILE;
-    if (profile_has("aws_access_key_id"))
-        return 0;
     /* To pass over these would be to act as someone other than the AWS tools do. */
     static const char *const unsupported[] = {"role_arn", "credential_process", "sso_session", "sso_start_url"};
     for (size_t i = 0; i < COUNT_OF(unsupported); i++)

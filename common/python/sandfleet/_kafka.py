@@ -55,9 +55,10 @@ PRODUCER = {
     "sticky.partitioning.linger.ms": 0,  # Or a burst of sessionless jobs would all go to one worker.
     "message.timeout.ms": 0,
 }
-# These win over the caller's options. The library demands a group's name, but the group is never joined. A silent
-# reset of the offset would hide a loss.
-CONSUMER = {"group.id": "sandfleet-python", "enable.auto.commit": False, "auto.offset.reset": "error"}
+# The library demands a group's name, but the group is never joined.
+CONSUMER = {"group.id": "sandfleet-python", "fetch.wait.max.ms": 100}
+# These win over the caller's options. A silent reset of the offset would hide a loss.
+OFFSETS = {"enable.auto.commit": False, "auto.offset.reset": "error"}
 
 # A restarting broker may deny a topic for some seconds, so none of these is final.
 UNKNOWN_TOPIC = {KafkaError._UNKNOWN_TOPIC, KafkaError._UNKNOWN_PARTITION, KafkaError.UNKNOWN_TOPIC_OR_PART}
@@ -400,7 +401,7 @@ class KafkaTransport:
         with contextlib.ExitStack() as cleanup:
             producer = Producer({**common, **PRODUCER, **self._options})
             cleanup.callback(self._retire, producer)
-            consumer = Consumer({**common, "fetch.wait.max.ms": 100, **self._options, **CONSUMER})
+            consumer = Consumer({**common, **CONSUMER, **self._options, **OFFSETS})
             cleanup.callback(consumer.close)
             if self._connect(consumer, producer):
                 self._serve(consumer, producer)

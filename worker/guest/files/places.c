@@ -33,8 +33,14 @@ struct start {
     const char *folder, *rest;
 };
 
+/* Code such as os.makedirs("~/out") makes one. Results then have paths that begin with `~`, and a job must be able to
+ * send those back. */
+static bool workdir_has_tilde(const struct sandbox *sandbox) {
+    return !sandbox->writable && faccessat(sandbox->workdir.fd, "~", F_OK, AT_SYMLINK_NOFOLLOW) == 0;
+}
+
 static struct start start_of(const struct sandbox *sandbox, const struct actor *actor, const char *path) {
-    if (path_below("~", path))
+    if (path_below("~", path) && !workdir_has_tilde(sandbox))
         return (struct start){*actor->home ? actor->home : sandbox->home, path_below("~", path)};
     if (*path != '/')
         return (struct start){sandbox->workdir.path, path};

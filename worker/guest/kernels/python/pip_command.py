@@ -1,7 +1,7 @@
 """pip's command line, for `%pip install` in a cell and for the stand-in ../pip/pip.py in any other process.
 
 Packages that are asked for by name come from the fleet. What lies in the sandbox is left to the image's pip, and so
-is an install whose index is among the sandbox's `hosts`.
+is an install that can reach its index, through `network` or `hosts`.
 """
 
 from __future__ import annotations
@@ -204,15 +204,10 @@ def _run(
             return [command, *sorted(request.options & NO_VALUE), *others]
         for name in others:
             print(f"WARNING: Skipping {name} as this session did not install it.", file=sys.stderr)
-    elif pip_index.is_within(hosts, rest):
+    elif (online and has_pip) or pip_index.is_within(hosts, rest):
         return arguments
     else:
-        try:
-            options = _install_from_process(Request(rest), socket_name, folder)
-        except InstallError:
-            if online and has_pip:  # It may reach an index by itself.
-                return arguments
-            raise
+        options = _install_from_process(Request(rest), socket_name, folder)
         if options and not has_pip:
             raise InstallError("installing from files in the sandbox needs pip, which this image lacks")
         if options:
