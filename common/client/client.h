@@ -16,7 +16,7 @@
 
 #define CLIENT_DEFAULT_WAIT_MS 60000
 #define CLIENT_DEFAULT_MAX_BYTES ((size_t)32 << 20)
-/* The embedded stack's broker keeps about 5 MB of a partition, and drops older records unread. */
+/* The embedded stack's broker keeps 4 MiB of the records that no reader has asked for yet. */
 #define CLIENT_EMBEDDED_MAX_JOBS 1024
 #define CLIENT_EMBEDDED_MAX_BYTES ((size_t)3 << 20)
 /* An offset for a `process` job that wants none of the earlier output. */

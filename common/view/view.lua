@@ -190,6 +190,7 @@ function queries.job()
         v = FORMAT,
         job = job.hash and { hash = job.hash, running = job.session ~= nil, caption = job.caption },
         refusal = refusal.hash and { hash = refusal.hash, time = tonumber(refusal.time), caption = refusal.caption },
+        forgotten_until = tonumber(redis.call('HGET', key('fleet'), 'forgotten_until')),
     }, job.result, refusal.result
 end
 

@@ -65,5 +65,9 @@ def describe(services):
     }
 
 
+def name(pid):
+    return Path(f"/proc/{pid}/comm").read_text().strip()
+
+
 def parent(pid):
     return int(Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[1])

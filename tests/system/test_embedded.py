@@ -1,15 +1,19 @@
 """The embedded stack: no Kafka, nothing left behind however a command ends, and no way in for anyone but its owner."""
 
 import contextlib
+import http.client
 import json
 import os
 import re
 import shutil
 import signal
+import socket
+import struct
 import subprocess
 import tempfile
 from pathlib import Path
 
+import confluent_kafka
 import pytest
 
 from harness.machine import ROOT, SUDO, wait_until
@@ -311,6 +315,45 @@ def test_a_sandbox_with_a_network_does_not_reach_its_own_stack(start_dev, backen
     assert dev.run(dev.ask)["stdout"].split() == []
     assert "it is from a sandbox" in dev.process.output()
     assert dev.answers_to(owner) == EVERYTHING
+
+
+def test_a_flood_is_answered_whole_and_only_the_newest_results_stay(start_dev, machine):
+    """It is more than the worker holds and than the broker keeps as history. The reader is in a consumer group."""
+    dev = start_dev(os.geteuid(), "--backlog-mb=1")
+
+    def status(path, job=None):
+        with contextlib.closing(http.client.HTTPConnection(dev.url.removeprefix("http://"), timeout=90)) as connection:
+            connection.request("POST" if job else "GET", path, job and json.dumps(job))
+            answer = connection.getresponse()
+            return answer.status, answer.getheader("Location")
+
+    _, first = status("/v1/jobs?wait=0", {"id": "first", "session": "s", "code": "1"})
+    wait_until(lambda: status(first)[0] == 200, "the first result")
+    options = {"bootstrap.servers": dev.brokers}
+    reader = confluent_kafka.Consumer(options | {"group.id": "readers", "auto.offset.reset": "earliest"})
+    with contextlib.closing(reader):
+        reader.subscribe([f"{machine.namespace}.replies"])
+        assert json.loads(reader.poll(90).value())["id"] == "first"
+        producer = confluent_kafka.Producer(options)
+        jobs = [{"id": f"big-{n}", "session": "s", "code": f"# {'x' * 200_000}"} for n in range(80)]
+        jobs += [{"id": f"small-{n}", "session": "s", "op": "unknown"} for n in range(10_000)]
+        for job in jobs:
+            producer.produce(f"{machine.namespace}.jobs", json.dumps(job), "s")
+        assert producer.flush(90) == 0
+        assert {json.loads(reader.poll(90).value())["id"] for _ in jobs} == {job["id"] for job in jobs}
+        assert all(place.error is None for place in reader.commit(asynchronous=False))
+    wait_until(lambda: status(first)[0] == 404, "the oldest result to be forgotten")
+    _, last = status("/v1/jobs?wait=0", {"session": "s", "code": "1"})
+    wait_until(lambda: status(last)[0] == 200, "a new result")
+
+
+def test_its_broker_hangs_up_on_a_malformed_request_and_says_so(start_dev):
+    dev = start_dev(os.geteuid())
+    with socket.create_connection(("127.0.0.1", dev.broker_port), timeout=90) as connection:
+        connection.sendall(struct.pack(">ihhih", 10, 1, 11, 1, -1))  # A fetch with no body.
+        assert connection.recv(1) == b""
+    assert "a request was malformed" in dev.process.output()
+    assert dev.run("6 * 7")["value"] == 42
 
 
 def test_a_gateway_with_keys_serves_whoever_has_one(start_dev, machine):

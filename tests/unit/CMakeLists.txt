@@ -9,6 +9,9 @@ endfunction()
 
 unit_test(backend_table sandbox)
 unit_test(base base PkgConfig::crypto)
+unit_test(broker_logs base)
+target_sources(test_broker_logs PRIVATE ${PROJECT_SOURCE_DIR}/worker/cli/embedded/broker/fields.c
+               ${PROJECT_SOURCE_DIR}/worker/cli/embedded/broker/logs.c)
 unit_test(budget wire)
 target_sources(test_budget PRIVATE ${PROJECT_SOURCE_DIR}/worker/fleet/kafka/budget.c
                ${PROJECT_SOURCE_DIR}/worker/fleet/kafka/offsets.c ${PROJECT_SOURCE_DIR}/worker/fleet/kafka/record.c)

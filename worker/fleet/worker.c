@@ -322,7 +322,8 @@ static int open_io(struct worker *worker, uv_loop_t *loop, struct error *err) {
     store_start_watch(io->store);
     io->checkpoints = checkpoints_open(loop, settings, io->store);
     FOR_INTAKES (worker, i)
-        if (!(worker->intakes[i] = intake_open(loop, settings, settings->namespaces.items[i], err)))
+        if (!(worker->intakes[i] =
+                  intake_open(loop, settings, settings->namespaces.items[i], worker->hooks->read_up_to, err)))
             return -1;
     static const struct monitor_hooks watched = {has_failed, why_not_ready, write_metrics, forwards_of};
     if (!settings->listen)

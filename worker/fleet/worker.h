@@ -13,6 +13,8 @@ struct worker_hooks {
     void (*ready)(void *arg); /* Once: every dependency has answered, and jobs are being read. May be NULL. */
     /* Once, and the worker is then freed; the loop runs dry soon after. err is set if it could not go on. */
     done_fn *stopped;
+    /* It has taken the records of that partition before the offset. May be NULL. */
+    void (*read_up_to)(const char *topic, int32_t partition, int64_t offset);
 };
 
 /* Borrows all. Waits for its dependencies, saying which it waits for. NULL for a bad setting. */

@@ -57,7 +57,7 @@ static const struct preset presets[] = {
     {CONSUMERS, "fetch.queue.backoff.ms", "10"}, /* Known from 2.2. */
 };
 
-/* The in-process broker does not long-poll: an empty fetch always waits this long. */
+/* A command starts to read its partitions one by one, and each waits for the fetch that is under way. */
 static const struct preset embedded_presets[] = {
     {CONSUMERS, "fetch.wait.max.ms", "4"},
     {CONSUMERS, "fetch.error.backoff.ms", "4"},

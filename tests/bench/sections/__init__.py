@@ -2,4 +2,4 @@
 
 NAMES = ["cell", "load", "pool", "sessionless", "memory", "languages", "gateway", "failover", "fleet", "blocked"]
 NAMES += ["coding", "e2b", "ports", "egress", "scaling", "replay", "durable", "download", "backlog", "pods"]
-NAMES += ["gvisor", "snapshots", "forks", "endurance", "idle"]
+NAMES += ["gvisor", "snapshots", "forks", "endurance", "idle", "embedded"]

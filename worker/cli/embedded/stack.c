@@ -28,10 +28,11 @@ static void send_report(const struct stack *stack) {
 }
 
 static int start_broker(struct stack *stack, struct error *err) {
-    const char *address = embedded_broker_start(stack->settings, err);
-    if (address)
-        (void)snprintf(stack->report.brokers, sizeof stack->report.brokers, "%s", address);
-    return address ? 0 : -1;
+    int port = embedded_broker_start(stack->settings, err);
+    if (port < 0)
+        return -1;
+    (void)snprintf(stack->report.brokers, sizeof stack->report.brokers, "127.0.0.1:%d", port);
+    return 0;
 }
 
 static void drain(void *arg) {
@@ -77,7 +78,8 @@ static void watch(struct stack *stack, uv_loop_t *loop, uv_poll_t *handle, int f
 }
 
 static void run_worker(struct stack *stack) {
-    static const struct worker_hooks hooks = {.ready = on_ready, .stopped = on_stopped};
+    static const struct worker_hooks hooks = {
+        .ready = on_ready, .stopped = on_stopped, .read_up_to = embedded_broker_keep_from};
     struct settings settings = *stack->settings;
     settings.brokers = stack->report.brokers;
     settings.redis = stack->report.redis;

@@ -40,6 +40,7 @@ struct intake {
     uv_loop_t *loop;
     const struct settings *settings;
     const char *namespace;
+    read_up_to_fn *read_up_to;
     char *topics[2]; /* Jobs, then control. */
     struct topic_size sizes[2];
     struct backlog *backlog;
@@ -144,6 +145,8 @@ static void receive(struct intake *intake, const rd_kafka_message_t *message) {
     intake->burst.records++;
     intake->burst.value_bytes += (int64_t)message->len;
     intake->burst_end = record.place;
+    if (intake->read_up_to)
+        intake->read_up_to(intake->topics[record.place.control], message->partition, message->offset + 1);
     backlog_receive(intake->backlog, &record);
     free(headers);
 }
@@ -253,9 +256,10 @@ static int configure(rd_kafka_conf_t *conf, struct intake *intake, struct error 
     return 0;
 }
 
-struct intake *intake_open(uv_loop_t *loop, const struct settings *settings, const char *namespace, struct error *err) {
+struct intake *intake_open(uv_loop_t *loop, const struct settings *settings, const char *namespace,
+                           read_up_to_fn *read_up_to, struct error *err) {
     struct intake *intake = memory_zeroed(sizeof *intake);
-    *intake = (struct intake){.loop = loop, .settings = settings, .namespace = namespace};
+    *intake = (struct intake){.loop = loop, .settings = settings, .namespace = namespace, .read_up_to = read_up_to};
     rd_kafka_conf_t *conf = kafka_configure(settings, RD_KAFKA_CONSUMER, err);
     if (conf && !settings->embedded) /* Empty fetches are much of what an idle worker costs. */
         kafka_prefer(conf, settings, "fetch.wait.max.ms", "250");

@@ -7,8 +7,12 @@
 #include "worker/fleet/kafka/backlog.h"
 #include "worker/fleet/kafka/probe.h"
 
-/* Borrows all. Reads nothing yet. ERROR_INVALID for a bad Kafka option. */
-struct intake *intake_open(uv_loop_t *loop, const struct settings *settings, const char *namespace, struct error *err);
+typedef void read_up_to_fn(const char *topic, int32_t partition, int64_t offset);
+
+/* Borrows all. Reads nothing yet. read_up_to, unless NULL, is told of each record. ERROR_INVALID for a bad Kafka
+ * option. */
+struct intake *intake_open(uv_loop_t *loop, const struct settings *settings, const char *namespace,
+                           read_up_to_fn *read_up_to, struct error *err);
 void intake_join(struct intake *intake, struct backlog *backlog);
 bool intake_has_joined(const struct intake *intake);  /* Whether it has had an assignment, even an empty one. */
 bool intake_is_in_group(const struct intake *intake); /* Whether it has one still, or only just lost it. */

@@ -1,5 +1,7 @@
 #include "worker/fleet/task/publish.h"
 
+#include <sys/param.h>
+
 #include "common/base/clock.h"
 #include "common/base/log.h"
 #include "common/wire/digest.h"
@@ -57,6 +59,7 @@ void publish_result(struct task *task, void (*delivered)(void *task)) {
     log_info("result", "{ssssss?sO?sbss*}", "namespace", task->tenant->namespace, "id", task->id, "session",
              job->session, "status", value_get(result, "status"), "repeated", task->repeated, TRACE_HEADER,
              task_trace(task));
+    reaper_note_result(task->tasks->services.reaper, task->id, MIN(task->record->place.time_ms, task->received_at_ms));
     counters_add_result(&task->tenant->counters, result, task->repeated);
 }
 

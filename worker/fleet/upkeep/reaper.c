@@ -11,6 +11,8 @@
 #define REAP_INTERVAL_MS 500
 #define MAX_ORDERS 16 /* Taken from Redis and not yet carried out. */
 #define SWEEP_BATCH 500
+#define EMBEDDED_MAX_RESULTS 10000
+#define FORGET_BATCH 500
 #define RETIRED_LEASES 6 /* A replaced checkpoint is kept for this many leases, in case Redis goes back in time. */
 
 /* What Redis has yet to be told. */
@@ -25,6 +27,7 @@ struct reaper {
     struct report unsent, sending;
     struct rescues rescues;  /* Of sessions that their deadlines suspend. */
     json_t *saving, *failed; /* Their names: by sandbox, and of those that cannot be saved, which is said once. */
+    json_t *results;         /* The times of reaper_note_result(), by id, the oldest first. */
     size_t reported_saves;   /* In the call that is under way. */
     bool reaping;            /* `sending` is on its way to Redis. */
     int64_t destroying, reap_at_ms, sweep_at_ms;
@@ -62,6 +65,7 @@ struct reaper *reaper_open(struct tenant *tenant, destroyed_fn *destroyed, void 
     reaper->rescues = rescues_open(tenant, on_rescue_ended, reaper);
     reaper->saving = must(json_object());
     reaper->failed = must(json_array());
+    reaper->results = must(json_object());
     return reaper;
 }
 
@@ -115,6 +119,26 @@ void reaper_discard(struct reaper *reaper, const struct sandbox_ref *ref) {
     scoped_text char *text = ref->site[0] ? stored_ref_text(ref) : NULL;
     json_array_append_new(reaper->unsent.discarded, value_pack("{ssss*}", "id", ref->id, "ref", text));
     reaper->reap_at_ms = 0;
+}
+
+void reaper_note_result(struct reaper *reaper, const char *id, int64_t sent_at_ms) {
+    if (!reaper->tenant->context->settings->embedded)
+        return;
+    json_object_del(reaper->results, id);
+    json_object_set_new(reaper->results, id, json_integer(sent_at_ms));
+    if (json_object_size(reaper->results) >= EMBEDDED_MAX_RESULTS + FORGET_BATCH)
+        reap(reaper);
+}
+
+/* Or NULL. If the call that takes them fails, they expire as in a fleet. */
+static json_t *take_oldest_results(struct reaper *reaper) {
+    json_t *oldest = json_object_size(reaper->results) > EMBEDDED_MAX_RESULTS ? must(json_object()) : NULL;
+    while (json_object_size(reaper->results) > EMBEDDED_MAX_RESULTS) {
+        void *first = json_object_iter(reaper->results);
+        json_object_set(oldest, json_object_iter_key(first), json_object_iter_value(first));
+        json_object_del(reaper->results, json_object_iter_key(first));
+    }
+    return oldest;
 }
 
 /* Returns how many. A session is logged without the prefix of its key. */
@@ -191,7 +215,8 @@ static void reap(struct reaper *reaper) {
     json_object_update_new(args, value_pack("{sosOsIsI}", "saving", rescues_sessions(&reaper->rescues), "saved",
                                             reaper->rescues.saved, "saves", (json_int_t)saves, "unreachable_ms",
                                             (json_int_t)settings->unreachable_timeout_ms));
-    json_object_set_new(args, "failed", reaper->failed);
+    json_object_update_new(args,
+                           value_pack("{soso*}", "failed", reaper->failed, "forget", take_oldest_results(reaper)));
     reaper->failed = must(json_array());
     script_call(reaper->tenant, SCRIPT_REAP, args, NULL, 0, on_reaped, reaper);
 }
@@ -256,5 +281,6 @@ void reaper_close(struct reaper *reaper) {
     rescues_close(&reaper->rescues);
     json_decref(reaper->saving);
     json_decref(reaper->failed);
+    json_decref(reaper->results);
     free(reaper);
 }

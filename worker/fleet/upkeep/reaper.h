@@ -20,6 +20,9 @@ bool reaper_carry_out(struct reaper *reaper, const struct script_reply *reply, d
 void reaper_discard(struct reaper *reaper, const struct sandbox_ref *ref);
 /* Destroys without an order. Only for the embedded stack, where no other worker can want the sandbox. */
 void reaper_destroy_now(struct reaper *reaper, const struct sandbox_ref *ref);
+/* The embedded stack's Redis keeps only the newest results, so that its memory does not follow the rate of jobs. This
+ * notes one, with the time when its job was sent. In a fleet it does nothing. */
+void reaper_note_result(struct reaper *reaper, const char *id, int64_t sent_at_ms);
 
 bool reaper_is_destroying(const struct reaper *reaper);
 bool reaper_is_idle(const struct reaper *reaper); /* It destroys nothing, and has told Redis of all that it did. */

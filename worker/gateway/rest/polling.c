@@ -110,8 +110,9 @@ static void on_job(void *arg, json_t *answer, const struct error *err) {
     if (!job && !*request->ticket && strcmp(kept->owner, owner) == 0)
         memcpy(request->ticket, kept->ticket, sizeof request->ticket);
     bool taken = fits_ticket(request, job);
-    bool awaited = taken || (*request->ticket &&
-                             clock_wall_ms() - ticket_time_ms(request) < request->gateway->settings->result_ttl_ms);
+    bool awaited =
+        taken || (*request->ticket && ticket_time_ms(request) > value_get_int(answer, "forgotten_until", -1) &&
+                  clock_wall_ms() - ticket_time_ms(request) < request->gateway->settings->result_ttl_ms);
     if (taken && value_get(job, "result"))
         send_record(request, job);
     else if (!taken && fits_ticket(request, refusal) && value_get(refusal, "result"))

@@ -3,6 +3,7 @@
 --   args.discarded  the caller's sandboxes that no session took, as {id, ref}
 --   args.limit      how many more orders it can take
 --   args.retired_ms how long a replaced checkpoint is kept
+--   args.forget     results to forget before their time, as the times when their jobs were sent, by id
 -- With `deferred` in the answer, the caller must report its discarded sandboxes again. With `passed` or `to_save`,
 -- see deadlines.lua. Only with `looked` has that taken the caller's saves.
 --
@@ -25,6 +26,18 @@ for _, ref in ipairs(args.destroyed) do
     local sandbox = cjson.decode(ref)
     redis.call('ZREM', key('doomed', sandbox.site), ref)
     redis.call('ZREM', key('unchecked', sandbox.site), sandbox.id) -- A journal that was read before must not revive it.
+end
+
+if args.forget then
+    local until_ms = tonumber(redis.call('HGET', key('fleet'), 'forgotten_until')) or 0
+    for id, sent_at in pairs(args.forget) do
+        if redis.call('HEXISTS', key('job', id), 'result') == 1 then -- Otherwise another job may run under that id.
+            redis.call('DEL', key('job', id))
+        end
+        redis.call('DEL', key('refusal', id))
+        until_ms = math.max(until_ms, sent_at)
+    end
+    redis.call('HSET', key('fleet'), 'forgotten_until', until_ms)
 end
 
 for _, spare in ipairs(surveying and {} or args.discarded) do
