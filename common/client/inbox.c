@@ -82,7 +82,7 @@ static struct topic *find(const struct inbox *inbox, const char *name) {
     return topic;
 }
 
-/* Returns whether the record follows a gap. That means a loss only on the in-process broker, which drops old records
+/* Returns whether the record follows a gap. That means a loss only on the embedded broker, which drops old records
  * and has no transactions or compaction. */
 static bool note_record(struct inbox *inbox, const rd_kafka_message_t *record) {
     struct topic *topic = inbox->embedded || !record->offset ? find(inbox, rd_kafka_topic_name(record->rkt)) : NULL;

@@ -12,7 +12,7 @@ from bench.driver import Driver
 from harness.machine import ROOT
 from harness.program import BINARY
 
-SECTIONS = ["cell", "coding", "gateway", "scaling", "endurance"]
+SECTIONS = ["cell", "coding", "gateway", "scaling", "endurance", "idle", "embedded"]
 
 
 @pytest.fixture(scope="module")
