@@ -3,6 +3,7 @@
 Its last tenth takes turns with the second tenth of another stack, so that a change in the machine affects both alike.
 """
 
+import contextlib
 import re
 import tempfile
 from pathlib import Path
@@ -24,26 +25,31 @@ class Stack:
     def __init__(self, bench):
         folder = Path(bench.stack.enter_context(tempfile.TemporaryDirectory()))
         argv = [BINARY, "dev", "--listen=127.0.0.1:0", "--namespace=bench", "--image", bench.image.root]
-        dev = bench.keep(Process([*argv, "--store", folder / "store"], folder / "dev.log"))
+        dev = bench.keep(Process([*argv, "--idle-timeout=1h", "--store", folder / "store"], folder / "dev.log"))
         wait_until(lambda: dev.check() or "Try:" in dev.output(), "the stack's addresses")
         printed = dict(re.findall(r"^  (HTTP|Kafka) +(\S+)", dev.output(), re.MULTILINE))
         fleet = SimpleNamespace(kafka=SimpleNamespace(brokers=printed["Kafka"]), namespace="bench", check=dev.check)
         self.driver = bench.keep(Driver(fleet))
-        self.connections = {name: bench.keep(Connection(printed["HTTP"])) for name in self.driver.open(SESSIONS)}
+        self.url, self.sessions = printed["HTTP"], self.driver.open(SESSIONS)
         # The command, its stack and Redis. A sandbox's kernel keeps the source of each cell, as it must.
         self.pids = [pid for pid in system.family(dev.pid) if system.name(pid) in (BINARY.name, "redis-server")]
         check(len(self.pids), 3)
 
+    def post(self, jobs):
+        with contextlib.ExitStack() as stack:  # The gateway would close those that are idle during another's turn.
+            connections = [stack.enter_context(contextlib.closing(Connection(self.url))) for _ in self.sessions]
+            for _ in range(jobs // SESSIONS):
+                questions = [question() for _ in self.sessions]
+                for connection, session, (code, _) in zip(connections, self.sessions, questions, strict=True):
+                    connection.send(session=session, code=code)
+                for connection, (_, expected) in zip(connections, questions, strict=True):
+                    check(connection.result().get("stdout"), expected)
+
     def run(self, jobs):
         """Returns the microseconds of CPU time for each."""
         before = sum(map(system.cpu_seconds, self.pids))
-        for _ in range(jobs // 2 // SESSIONS):
-            questions = {session: question() for session in self.connections}
-            for session, (code, _) in questions.items():
-                self.connections[session].send(session=session, code=code)
-            for session, (_, expected) in questions.items():
-                check(self.connections[session].result().get("stdout"), expected)
-        self.driver.run(list(self.connections), jobs // 2, in_flight=SESSIONS)
+        self.post(jobs // 2)
+        self.driver.run(self.sessions, jobs // 2, in_flight=SESSIONS)
         return (sum(map(system.cpu_seconds, self.pids)) - before) / jobs * 1e6
 
 
