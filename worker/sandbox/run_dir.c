@@ -3,11 +3,14 @@
 #include <errno.h>
 #include <fcntl.h>
 #include <ftw.h>
+#include <poll.h>
+#include <pthread.h>
 #include <signal.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
 #include <sys/stat.h>
+#include <sys/syscall.h>
 #include <sys/un.h>
 
 #include "common/base/clock.h"
@@ -20,6 +23,7 @@
 
 #define LABELS_FORMAT "1 %s %s"
 #define DEATH_TIMEOUT_MS 20000
+#define DEATH_WAIT_MS 100
 #define DEATH_POLL_MAX_US 20000
 #define STALE_AFTER_S 120 /* Longer than making a sandbox can take. */
 #define OPEN_FOLDERS 8
@@ -85,6 +89,12 @@ int run_folder_open_log(const char *folder, struct error *err) {
     return fd < 0 ? error_errno(err, "open a log in %s", folder) : fd;
 }
 
+static char *boot_id;
+
+static void read_boot_id(void) {
+    boot_id = small_file_read("/proc/sys/kernel/random", "boot_id");
+}
+
 /* Text that no other process will ever have, to be freed; or NULL if it has ended. */
 static char *identify(pid_t pid) {
     scoped_text char *folder = text_format("/proc/%d", pid);
@@ -94,8 +104,9 @@ static char *identify(pid_t pid) {
         return NULL;
     for (int i = 0; field && i <= STAT_FIELDS_FROM_STATE_TO_START; i++)
         field = strchr(field + 1, ' ');
-    scoped_text char *boot = small_file_read("/proc/sys/kernel/random", "boot_id");
-    return field ? text_format("%d %llu %s", pid, strtoull(field, NULL, 10), boot ? boot : "-") : NULL;
+    static pthread_once_t once = PTHREAD_ONCE_INIT;
+    pthread_once(&once, read_boot_id);
+    return field ? text_format("%d %llu %s", pid, strtoull(field, NULL, 10), boot_id ? boot_id : "-") : NULL;
 }
 
 int run_folder_set_pid(const char *folder, pid_t pid, struct error *err) {
@@ -140,8 +151,9 @@ static bool kill_first_process(const char *identity) {
     scoped_text char *current = pid > 1 ? identify(pid) : NULL;
     if (!current || strcmp(current, identity) != 0)
         return true;
+    scoped_fd int ending = (int)syscall(SYS_pidfd_open, pid, 0); /* Without one, the caller asks again. */
     kill(pid, SIGKILL);
-    return false;
+    return ending >= 0 && poll(&(struct pollfd){.fd = ending, .events = POLLIN}, 1, DEATH_WAIT_MS) > 0;
 }
 
 /* The labels go last, so that a folder which is half removed is still listed. */
