@@ -67,7 +67,7 @@ struct job {
     struct usage usage;
     int64_t kill_ms;
     int64_t oom_kills, headroom_enforcements; /* Their counts before it. */
-    bool beside_programs, timed_out, streaming;
+    bool watches_files, beside_programs, timed_out, streaming;
     struct events events;
     json_t *calls;      /* The open `tool_call` frames, by their `call`. */
     int64_t installs;   /* How many have been asked for. */

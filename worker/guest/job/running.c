@@ -138,9 +138,14 @@ static bool collects_files(const struct job *job) {
     return !value_get(job->body, "collect") || json_array_size(value_get(job->body, "collect"));
 }
 
-static void begin(struct job *job) {
-    if (collects_files(job))
+void running_watch_files(struct job *job) {
+    if (collects_files(job) && !job->watches_files)
         changes_begin(job->sandbox->changes);
+    job->watches_files = true;
+}
+
+static void begin(struct job *job) {
+    running_watch_files(job);
     usage_begin(&job->usage, job->kernel, job->sandbox->load_fd,
                 json_number_value(value_get(job->body, "cpu_timeout_s")));
     job->now_ms = job->usage.began_us / 1000;

@@ -90,6 +90,7 @@ static enum progress start_command(struct job *job) {
 }
 
 enum progress script_run(struct job *job) {
+    running_watch_files(job); /* Before its own file is there, since an empty workdir costs nothing to watch. */
     if (job->entering && write_file(job, running_find_kernel(job)->language) < 0)
         return STEP_FAILED;
     if (!job->entering && job->kernel->exited)
