@@ -23,6 +23,11 @@ def check_language(session):
     assert value("return await task") == 20
     assert value("6 * 7;  # quiet") is None and value("a = 1; ';'") == ";" and value("_") == ";"
 
+    assert value("(m := 2, m)  # a tuple\n\n") == [2, 2] and value("*[1, 2], m") == [1, 2, 2] and value("del m") is None
+    assert value("await twice(1)") == 2 and value("# nothing") is None and error("yield")["name"] == "SyntaxError"
+    assert session.ok("assert '\\d', '\\n'")["stderr"].count("invalid escape") <= 1
+    assert "print(1 / 0)" in error("print(1 / 0)\n")["traceback"]
+
     magics = session.ok("%matplotlib inline\nname = 'x y'\n!echo {name}\nprint(7 % 4 != 2, '''\n!not''')\n%time 2 + 3")
     assert magics["stdout"].startswith("x y\nTrue \n!not\nCPU times") and magics["value"] == 5
     assert value("lines = !printf 'a\\nb'\nlines") == ["a", "b"]
@@ -93,10 +98,12 @@ def test_other_versions(new_fleet, backend, image, version):
         assert result["status"] == "rejected" and result["error"]["name"] == "LanguageUnavailable"
 
 
-def test_a_plain_cell_imports_nothing(session):
+def test_a_plain_cell_imports_nothing(client, session):
     session.ok("import sys; before = set(sys.modules); print(1)")
     assert session.ok("{'a': [1]}")["value"] == {"a": [1]}
-    assert session.ok("sorted(set(sys.modules) - before | before & {'re', 'json', 'typing', 'ast'})")["value"] == []
+    assert session.ok("sorted(set(sys.modules) - before)")["value"] == []
+    # A session's template has imported what a save needs.
+    assert client.run("import sys; sorted({*sys.modules} & {'re', 'json', 'typing', 'ast'})")["value"] == []
 
 
 def test_a_cell_cannot_break_the_kernel_by_accident(session):

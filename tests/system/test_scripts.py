@@ -45,6 +45,12 @@ PROGRAMS = {
         "print('\\udcff'); print('\\ud800')",
         "import atexit, threading\natexit.register(print, 'exit'); threading.Timer(1.3, print, ['late']).start()",
         "class A:\n    def __del__(self): print('gone')\na = A(); a.me = a; open('left', 'w').write('open')",
+        "import builtins, codecs, contextvars, os, signal, sys, threading\nclass A:\n"
+        "    def __init__(self, fd): self.file = open(fd, 'w'); self.file.write('kept')\n"
+        "    def __call__(self, *_): pass\n"
+        "os.a, sys.a, builtins.a, local = A('os'), A('sys'), A('builtins'), threading.local(); local.a = A('local')\n"
+        "sys.argv.append(A('list')); codecs.register(A('codec')); signal.signal(signal.SIGUSR1, A('signal'))\n"
+        "contextvars.ContextVar('a').set(A('context'))",
         "import sys; sys.excepthook = lambda *error: print(error[1]); 1 / 0",
         "import traceback, warnings; traceback.print_stack(); warnings.warn('up', stacklevel=2)",
         "import ctypes; print(ctypes.mine, open(__file__).read())",
@@ -103,7 +109,7 @@ def test_variables_that_an_interpreter_reads_as_it_starts(client):
 def test_other_interpreters(new_fleet, backend, image, flags):
     fleet = new_fleet(backend, image=image(), **flags)
     fleet.start_worker()
-    compare(fleet.client(), "python", [PROGRAMS["python"][number] for number in (10, 11, 18, -1)])
+    compare(fleet.client(), "python", [PROGRAMS["python"][number] for number in (10, 11, 18, 25, -1)])
 
 
 def test_a_script_with_no_session_starts_no_interpreter(client):

@@ -81,6 +81,16 @@ kinds = 'user', 'pid', 'mnt', 'net', 'ipc', 'uts', 'cgroup'
     assert worker.logs("preload_failed", modules=["no_such_module"])
 
 
+def test_only_the_template_for_sessions_is_ready_to_save(new_fleet):
+    fleet = new_fleet("bwrap", images.minimal(), pool_size=1, pool_growth=1)
+    worker = fleet.start_worker()
+    client = fleet.client()
+    code = f"import sys; [{FORKED}, 'pickle' in sys.modules, sys.getrefcount(print) > 1 << 30]"
+    wait_until(lambda: client.run(code)["value"] == [True, False, True], "spares for jobs with no session")
+    wait_until(lambda: client.session().ok(code)["value"] == [True, True, True], "spares for sessions")
+    assert len(templates_of(worker)) == 2
+
+
 def test_each_namespace_has_its_own_template_and_sessions_outlive_it(new_fleet):
     fleet = new_fleet("bwrap", images.minimal())
     names = [fleet.namespace, f"{fleet.namespace}-other"]

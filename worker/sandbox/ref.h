@@ -21,6 +21,7 @@ struct sandbox_spec {
     /* Or NULL. The sandbox goes on from it, but with the keys of its own id, no owner, no journal and a job count of 0.
      * Its options must be those of the sandbox that it was taken of. */
     struct snapshot *snapshot;
+    bool for_one_job; /* It will probably have no session. This only chooses what to make fast. */
 };
 
 typedef void created_fn(void *arg, const struct sandbox_ref *ref, const struct error *err);

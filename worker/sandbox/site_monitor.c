@@ -241,7 +241,8 @@ void site_monitor_create(struct site_monitor *monitor, const struct sandbox_spec
                                            .secret = value_get_text(copy, "secret"),
                                            .options = spec->options,
                                            .stated = spec->stated,
-                                           .snapshot = spec->snapshot},
+                                           .snapshot = spec->snapshot,
+                                           .for_one_job = spec->for_one_job},
                                   .began_ms = monitor->now_ms,
                                   .created = created,
                                   .arg = arg};

@@ -90,6 +90,7 @@ void held_sandbox_lend_spare(struct held_sandbox *sandbox, struct borrower *borr
     text_replace(&sandbox->request.checkpoint, request->checkpoint);
     sandbox->request.snapshot = request->snapshot;
     sandbox->request.stated = json_incref(request->stated);
+    sandbox->pool->lent_for_one_job = borrower->sessionless;
     held_sandbox_lend(sandbox, borrower);
 }
 
@@ -283,7 +284,9 @@ static void create(struct held_sandbox *sandbox, struct snapshot *snapshot) {
                                 .secret = tenant->secret,
                                 .options = options,
                                 .stated = sandbox->request.stated,
-                                .snapshot = snapshot};
+                                .snapshot = snapshot,
+                                .for_one_job =
+                                    sandbox->pooled ? sandbox->pool->lent_for_one_job : sandbox->sessionless};
     text_replace(&sandbox->lost, snapshot ? "[]" : NULL);
     sandboxes_create(tenant->context->io.sandboxes, &spec, on_created, sandbox);
 }

@@ -47,6 +47,7 @@ struct pool {
     struct held_sandbox *unmeasured, *spares;
     int64_t creating, refill_at_ms;
     int64_t extra_spares, shrink_at_ms; /* Wanted beyond --pool-size, because jobs found the pool empty. */
+    bool lent_for_one_job;              /* The latest new sandbox was, so the next spare probably will be. */
 };
 
 /* With a NULL id, it is a new sandbox, and gets one. */

@@ -29,13 +29,13 @@ struct template {
 struct templates {
     struct template_table table;
     const struct text_list *preload;
-    struct template items[TEMPLATES_MAX];
+    struct template items[2 * TEMPLATES_MAX]; /* For each place, the one for single jobs and the one for sessions. */
 };
 
 struct templates *templates_open(const struct text_list *preload) {
     struct templates *all = memory_zeroed(sizeof *all);
     *all = (struct templates){.table.lock = PTHREAD_MUTEX_INITIALIZER, .preload = preload};
-    for (size_t i = 0; i < TEMPLATES_MAX; i++)
+    for (size_t i = 0; i < COUNT_OF(all->items); i++)
         all->items[i] = (struct template){.lock = PTHREAD_MUTEX_INITIALIZER, .fd = -1};
     return all;
 }
@@ -43,7 +43,7 @@ struct templates *templates_open(const struct text_list *preload) {
 void templates_close(struct templates *all) {
     if (!all)
         return;
-    for (size_t i = 0; i < TEMPLATES_MAX; i++)
+    for (size_t i = 0; i < COUNT_OF(all->items); i++)
         close_fd(&all->items[i].fd);
     template_table_free(&all->table);
     free(all);
@@ -53,11 +53,16 @@ static long long whole_cpus(const struct quota *quota) {
     return (quota->cpu_quota_us + CPU_PERIOD_US - 1) / CPU_PERIOD_US;
 }
 
+/* What only sessions need makes each fork slower. Beside preloaded modules, it is too little for a second template. */
+static bool is_for_sessions(const struct templates *all, const struct local_plan *plan) {
+    return !plan->for_one_job || all->preload->count;
+}
+
 static struct template *find(struct templates *all, const struct local_plan *plan) {
     scoped_text char *key =
         text_format("%s %d %lld %s", plan->namespace, plan->quota.network, whole_cpus(&plan->quota), plan->image);
     int index = template_table_find(&all->table, key);
-    return index < 0 ? NULL : &all->items[index];
+    return index < 0 ? NULL : &all->items[2 * (size_t)index + is_for_sessions(all, plan)];
 }
 
 /* Takes message. */
@@ -91,12 +96,14 @@ static int open_pair(int *theirs) {
     return ends[0];
 }
 
-static json_t *setup_message(const struct templates *all, const struct local_machine *machine, bool network) {
+static json_t *setup_message(const struct templates *all, const struct local_machine *machine,
+                             const struct local_plan *plan) {
     scoped_buffer struct buffer filter = {0};
     for (size_t i = 0; i < machine->filter.len; i++)
         buffer_printf(&filter, "%02x", (unsigned char)machine->filter.data[i]);
-    return value_pack("{sosssssbsisi}", "preload", text_list_value(all->preload), "filter", filter.data, "path",
-                      SYSTEM_PATH, "network", network, "clone", SYS_clone, "idle_s", TEMPLATE_MAX_AGE_MS / 1000);
+    return value_pack("{sosssssbsbsisi}", "preload", text_list_value(all->preload), "filter", filter.data, "path",
+                      SYSTEM_PATH, "network", plan->quota.network, "for_sessions", is_for_sessions(all, plan), "clone",
+                      SYS_clone, "idle_s", TEMPLATE_MAX_AGE_MS / 1000);
 }
 
 static void give_up(struct template *template, const struct local_plan *plan, const char *reason) {
@@ -129,7 +136,7 @@ static void start(struct templates *all, struct template *template, const struct
         return;
     }
     char text[ANSWER_MAX_BYTES] = "";
-    if (!send_message(template->fd, setup_message(all, machine, quota.network), NULL, 0) ||
+    if (!send_message(template->fd, setup_message(all, machine, plan), NULL, 0) ||
         !is_readable(template->fd, TEMPLATE_START_TIMEOUT_MS) || !read_answer(template->fd, text)) {
         kill(-*child, SIGKILL);
         give_up(template, plan, pread(log_fd, text, sizeof text - 1, 0) > 0 ? text : "it did not start in time");

@@ -8,7 +8,7 @@ struct local_plan {
     char *id, *folder, *fleet, *namespace, *image;
     const char *run_dir, *changes_dir; /* Lent. */
     char *proof;                       /* The guest's variable for admitting workers, or NULL. */
-    bool writable;
+    bool writable, for_one_job;
     bool has_own_environment; /* It has `workdir`, `env` or `hosts`, which an interpreter that has started lacks. */
     struct quota quota;
     json_t *options;           /* All of them, as a copy that no other thread has. */

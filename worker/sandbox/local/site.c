@@ -270,6 +270,7 @@ void local_site_create(struct site *site, const struct sandbox_spec *spec, creat
                               .quota = quota_read(spec->options),
                               .proof = proof_variable(spec),
                               .writable = value_get_flag(spec->options, "writable"),
+                              .for_one_job = spec->for_one_job,
                               .has_own_environment = value_get(spec->options, "workdir") ||
                                                      value_get(spec->options, "env") ||
                                                      value_get(spec->options, "hosts"),

@@ -287,8 +287,6 @@ def serve(standard_library: list[str], on_import: dict[str, Callable[[Any], None
     if sys.argv[1:] == ["template"]:
         from . import script, template
 
-        __import__(f"{__package__}.checkpoint")  # Or its first save would cost each fork 4 MB and 20 ms.
-        script.note_modules()
         _remember_driver(files)
         template.serve()
     _listen_for_interrupts()

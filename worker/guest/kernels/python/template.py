@@ -16,7 +16,7 @@ import os
 import struct
 from _signal import SIG_DFL, SIG_IGN, SIGCHLD, signal  # type: ignore[import-not-found]
 
-from . import plain, seeds
+from . import immortal, plain, script, seeds
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
@@ -37,7 +37,10 @@ libc.syscall.argtypes = [ctypes.c_long] * 6
 libc.prctl.argtypes = [ctypes.c_int, ctypes.c_ulong, ctypes.c_char_p, ctypes.c_ulong, ctypes.c_ulong]
 libc.mount.argtypes = [*[ctypes.c_char_p] * 3, ctypes.c_ulong, ctypes.c_char_p]
 libc.ioctl.argtypes = [ctypes.c_int, ctypes.c_ulong, ctypes.c_char_p]
-unshare, capset = libc.unshare, libc.capset
+unshare, capset, fork, execve = libc.unshare, libc.capset, libc.fork, libc.execve
+before_fork, after_fork = libc.PyOS_BeforeFork, libc.PyOS_AfterFork_Child
+before_fork.restype = after_fork.restype = None
+libc.strdup.restype = ctypes.c_void_p
 _highest_fd = 0
 
 
@@ -112,6 +115,11 @@ def _isolate(setup: dict[str, Any], order: dict[str, Any], joins: list[int]) -> 
     _filter_calls(setup["filter"])
 
 
+def _c_texts(texts: list[str]) -> bytes:
+    """An array for execve(), whose texts are never freed."""
+    return struct.pack(f"{len(texts) + 1}P", *[libc.strdup(text.encode()) for text in texts], 0)
+
+
 def _become_kernel(guest: _socket.socket) -> None:
     code, fds = _receive(guest)
     guest.detach()
@@ -127,16 +135,22 @@ def _become_sandbox(setup: dict[str, Any], order: dict[str, Any], fds: list[int]
     try:
         signal(SIGCHLD, SIG_DFL)
         _isolate(setup, order, joins)
-        ours, theirs = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
-        if os.fork():
+        theirs, ours = _socket.socketpair(_socket.AF_UNIX, _socket.SOCK_SEQPACKET)
+        _keep_only([*passed, theirs.detach(), ours.detach(), report])
+        guest_fd, report = len(passed) + 1, len(passed) + 2
+        os.set_inheritable(guest_fd, False)
+        os.set_inheritable(report, False)
+        program = order["argv"][0].encode()
+        argv = _c_texts([*order["argv"], "--kernel-fd", str(len(passed))])
+        # After a fork both sides copy each page that they write, so this one does no more than it must.
+        before_fork()
+        if _check(fork(), "fork"):
             os.write(report, b"ok")
-            _keep_only([*passed, theirs.detach()])
-            argv = [*order["argv"], "--kernel-fd", str(len(passed))]
-            os.execve(argv[0], argv, {"PATH": setup["path"]})
-        theirs.close()
-        for fd in fds:
-            os.close(fd)
-        _become_kernel(ours)
+            _check(execve(program, argv, setup["environment"]), "start the guest")
+        after_fork()
+        os.closerange(3, guest_fd)
+        os.close(report)
+        _become_kernel(_socket.socket(_socket.AF_UNIX, _socket.SOCK_SEQPACKET, 0, guest_fd))
     except BaseException as error:
         _complain(report if os.getpid() == 1 else 2, str(error))
         os._exit(1)
@@ -156,6 +170,11 @@ def _prepare(control: _socket.socket) -> dict[str, Any]:
     global _highest_fd
     setup: dict[str, Any] = plain.decode(_receive(control)[0])
     setup.update(filter=bytes.fromhex(setup["filter"]), map=b"%d %d 1" % (os.getuid(), os.getuid()))
+    setup["environment"] = _c_texts([f"PATH={setup['path']}"])
+    if setup["for_sessions"]:  # Or its first save would cost each fork 4 MB and 20 ms.
+        __import__(f"{__package__}.checkpoint")
+    script.note_modules()
+    immortal.mark_all()
     missing = _preload(setup["preload"])
     # A clone runs no library's fork handlers, so it is made from a fork, which has one thread and holds no lock.
     if len(os.listdir("/proc/self/task")) > 1 and (child := os.fork()):

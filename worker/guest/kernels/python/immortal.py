@@ -1,0 +1,46 @@
+"""Makes a template's objects immortal, so that its forks share more of its memory.
+
+Counting a reference writes to the object, and so copies its page. Python counts none to an immortal one (PEP 683).
+"""
+
+from __future__ import annotations
+
+import gc
+import sys
+from ctypes import c_uint32
+from types import CodeType
+
+# Code can put its own objects in these, which must be finalized when they would have been.
+CONTAINERS = (dict, list, set)
+LEAST_IMMORTAL_COUNT = 1 << 31
+
+
+def _mark(one: object, immortal_count: int) -> None:
+    if type(one) not in CONTAINERS:
+        count = c_uint32.from_address(id(one))
+        if count.value >= LEAST_IMMORTAL_COUNT:
+            return
+        count.value = immortal_count
+    if not gc.is_tracked(one):  # Only its holder leads to it.
+        _mark_parts(one, immortal_count)
+
+
+def _mark_parts(one: object, immortal_count: int) -> None:
+    parts = gc.get_referents(one)
+    if type(one) is dict:
+        parts += one
+    elif type(one) is CodeType:
+        parts += one.co_consts, one.co_names, one.co_filename, one.co_name, one.co_qualname
+    for part in parts:
+        _mark(part, immortal_count)
+
+
+def mark_all() -> None:
+    """Python has no function for this, so it is done only in the versions whose objects begin with their count."""
+    if not (3, 12) <= sys.version_info < (3, 16) or sys.abiflags:
+        return
+    immortal_count = c_uint32.from_address(id(None)).value
+    gc.collect()
+    for one in gc.get_objects():
+        _mark(one, immortal_count)
+        _mark_parts(one, immortal_count)
