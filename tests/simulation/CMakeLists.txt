@@ -7,8 +7,9 @@ target_link_options(simulation PRIVATE
 
 # Recording a stack for each allocation would take most of the time. Replay a failing seed by hand to get them.
 # Each step waits for Redis, which a busy machine makes many times slower, so only a schedule has a short time limit.
+# Its time is simulated, so it can give way to the tests that run beside it.
 function(simulation_test name)
-  add_test(NAME simulation_${name} COMMAND simulation ${ARGN})
+  add_test(NAME simulation_${name} COMMAND nice $<TARGET_FILE:simulation> ${ARGN})
   set_tests_properties(simulation_${name} PROPERTIES TIMEOUT 3600
                        ENVIRONMENT ASAN_OPTIONS=malloc_context_size=0:quarantine_size_mb=16)
 endfunction()
