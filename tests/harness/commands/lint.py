@@ -2,6 +2,8 @@
 
 import argparse
 import collections
+import contextlib
+import functools
 import hashlib
 import json
 import os
@@ -46,18 +48,30 @@ def passes(*argv):
     return done.returncode == 0
 
 
-def tidy_key(entry, salt):
-    """Covers all that a verdict depends on but the checkout's place. None if the file does not preprocess."""
-    words = shlex.split(entry["command"])
-    words = words[: words.index("-o")]
-    try:
-        sources = shlex.split(run(*words, "-M", entry["file"], cwd=entry["directory"]).replace("\\\n", " "))[1:]
-    except RuntimeError:
-        return None
-    key = hashlib.sha256(repr((salt, words, sources)).replace(str(ROOT), "").encode())
-    for source in sources:
-        key.update(Path(entry["directory"], source).read_bytes())
-    return key.hexdigest()
+@functools.cache
+def content_hash(path):
+    return hashlib.sha256(path.read_bytes()).hexdigest() if path.is_file() else None
+
+
+class TidyRecord:
+    """The hashes of all that a file included when it last passed. It holds for a checkout in any place."""
+
+    def __init__(self, entry, salt):
+        words = shlex.split(entry["command"])
+        self.list_sources = [*words[: words.index("-o")], "-M", entry["file"]]
+        recipe = repr((salt, self.list_sources, content_hash(Path(entry["file"])))).replace(str(ROOT), "")
+        self.path = home() / "cache/clang-tidy" / hashlib.sha256(recipe.encode()).hexdigest()
+
+    def holds(self):
+        with contextlib.suppress(OSError, ValueError):
+            return all(content_hash(ROOT / name) == known for name, known in json.loads(self.path.read_text()).items())
+        return False
+
+    def write(self):
+        sources = shlex.split(run(*self.list_sources, cwd=BUILD).replace("\\\n", " "))[1:]
+        hashes = {name.removeprefix(f"{ROOT}/"): content_hash(Path(name)) for name in sources}
+        self.path.parent.mkdir(parents=True, exist_ok=True)
+        self.path.write_text(json.dumps(hashes))
 
 
 def clang_tidy(files):
@@ -67,17 +81,15 @@ def clang_tidy(files):
         return False
     entries = {entry["file"]: entry for entry in json.loads((BUILD / "compile_commands.json").read_text())}
     salt = run(tool, "--version") + (ROOT / ".clang-tidy").read_text()
-    clean = home() / "cache/clang-tidy"
-    clean.mkdir(parents=True, exist_ok=True)
 
     def check(file):
         entry = entries.get(str(ROOT / file))
-        key = entry and tidy_key(entry, salt)
-        if key and (clean / key).exists():
+        record = entry and TidyRecord(entry, salt)
+        if record and record.holds():
             return True
         passed = passes(tool, "--quiet", "-p", BUILD, file)
-        if passed and key:
-            (clean / key).touch()
+        if passed and record:
+            record.write()
         return passed
 
     with ThreadPoolExecutor(os.cpu_count()) as pool:
@@ -90,7 +102,7 @@ def mypy(files):
     for file in files:
         roots[next(parent for parent in file.parents if not (parent / "__init__.py").exists())].append(file)
     tool = ["env", "MYPYPATH=common/python", TOOLS / "mypy", "--config-file=.mypy.ini", "--scripts-are-modules"]
-    verdicts = [passes(*tool, *group) for group in roots.values()]
+    verdicts = [passes(*tool, "--cache-dir", home() / "cache/mypy" / root, *group) for root, group in roots.items()]
     return all(verdicts)
 
 
