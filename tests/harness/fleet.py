@@ -17,7 +17,7 @@ from .e2b.live import live_account
 from .machine import home, process_start, wait_until
 from .pods.namespace import PodNamespace
 from .program import BINARY, Process, flags, sandfleet
-from .servers.docker import containers, docker
+from .servers.docker import containers, describe_containers, docker
 from .servers.redis import Redis
 
 PARTITIONS = 4
@@ -236,8 +236,8 @@ class Fleet:
             return self.cluster.sandboxes(self.namespace)
         if self.backend in ON_MACHINE:
             return set(self.bwrap_sandboxes())
-        label = f"label=sandfleet.namespace={self.namespace}"
-        return set(self.docker.cli("ps", "--all", "--filter", label, "--format", "{{.Names}}").split())
+        found = describe_containers(self.docker.host, f"sandfleet.namespace={self.namespace}")
+        return {name.removeprefix("/") for container in found for name in container["Names"]}
 
     def bwrap_cgroups(self):
         """The cgroups that the run directories name and that still exist."""
@@ -258,9 +258,8 @@ class Fleet:
 
     def _all_containers(self, engine):
         """Also those of further namespaces, if their names begin with this one's."""
-        listing = docker(engine.host, "ps", "--all", "--format", '{{.ID}} {{.Label "sandfleet.namespace"}}')
-        rows = [line.partition(" ") for line in listing.splitlines()]
-        return {container for container, _, namespace in rows if namespace.startswith(self.namespace)}
+        found = describe_containers(engine.host, "sandfleet.namespace")
+        return {each["Id"] for each in found if each["Labels"]["sandfleet.namespace"].startswith(self.namespace)}
 
     def _remove_containers(self, engine, doomed):
         try:

@@ -12,7 +12,7 @@ from . import gvisor, images, machine
 from .cluster.node import INSIDE, Node
 from .e2b.server import E2B
 from .servers.docker import Docker
-from .servers.kafka import Kafka, jars
+from .servers.kafka import Kafka, class_archive
 from .servers.redis import Redis
 from .servers.s3 import S3, minio
 
@@ -61,9 +61,8 @@ def _start(kind):
 
 
 def install():
-    """Downloads what the servers need, and starts none."""
-    machine.program("java", "default-jre-headless")
-    for download in (jars, Redis.executable, minio, gvisor.runsc):
+    """Gets what the servers need, and leaves none running."""
+    for download in (class_archive, Redis.executable, minio, gvisor.runsc):
         download()
 
 

@@ -118,7 +118,7 @@ class MockApi(contextlib.AbstractContextManager):
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
         tls.load_cert_chain(certificates.server_cert, certificates.server_key)
         self._server.socket = tls.wrap_socket(self._server.socket, server_side=True, do_handshake_on_connect=False)
-        threading.Thread(target=self._server.serve_forever, daemon=True).start()
+        threading.Thread(target=self._server.serve_forever, args=[0.05], daemon=True).start()
         self.kubeconfig = Path(directory, "kubeconfig")
         self.kubeconfig.write_text(
             f"current-context: mock\n"

@@ -1,5 +1,7 @@
 """A private Docker Engine, and a mock one for what a real engine here would never say."""
 
+import contextlib
+import http.client
 import http.server
 import json
 import os
@@ -7,6 +9,7 @@ import re
 import secrets
 import socket
 import threading
+import urllib.parse
 from pathlib import Path
 
 from ..machine import SUDO, digest, program, run
@@ -19,9 +22,30 @@ def docker(host, *argv, **options):
     return run(program("docker", "docker-cli"), "--host", host, *argv, env=env, **options)
 
 
+def _ask(host, method, path, **query):
+    """Asks the engine's API directly, since the docker command takes longer to start than most requests take."""
+    with contextlib.closing(http.client.HTTPConnection("engine")) as connection:
+        connection.sock = socket.socket(socket.AF_UNIX)
+        try:
+            connection.sock.connect(host.removeprefix("unix://"))
+            connection.request(method, f"{path}?{urllib.parse.urlencode(query)}")
+            answer = connection.getresponse()
+            body = answer.read()
+        except (OSError, http.client.HTTPException) as error:
+            raise RuntimeError(f"{host} did not answer {method} {path}: {error}") from error
+    if answer.status >= 400:
+        raise RuntimeError(f"{host} answered {method} {path} with {answer.status}: {body.decode()}")
+    return json.loads(body or "null")
+
+
+def describe_containers(host, label=None):
+    """The API's listing of an engine's containers, running or not."""
+    return _ask(host, "GET", "/containers/json", all=1, filters=json.dumps({"label": [label]} if label else {}))
+
+
 def containers(host, label=None):
-    """Ids of an engine's containers, running or not."""
-    return docker(host, "ps", "--all", "--quiet", "--no-trunc", *(["--filter", f"label={label}"] * bool(label))).split()
+    """Their ids."""
+    return [container["Id"] for container in describe_containers(host, label)]
 
 
 def _has_interface(wanted):
@@ -61,7 +85,7 @@ class Docker(Server):
         return docker(self.host, *argv, **options)
 
     def load(self, image):
-        if not self.cli("images", "--quiet", image.tag).strip():
+        if not _ask(self.host, "GET", "/images/json", filters=json.dumps({"reference": [image.tag]})):
             changes = [f"--change={change}" for change in ("ENV LANG=C.UTF-8", *image.changes)]
             self.cli("import", *changes, image.tar, image.tag)
 
@@ -185,7 +209,7 @@ class MockEngine(http.server.ThreadingHTTPServer):
         self.environment = {"DOCKER_HOST": f"tcp://127.0.0.1:{self.server_port}"}
 
     def __enter__(self):
-        threading.Thread(target=self.serve_forever, daemon=True).start()
+        threading.Thread(target=self.serve_forever, args=[0.05], daemon=True).start()
         return self
 
     def __exit__(self, *exception):

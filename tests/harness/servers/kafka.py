@@ -1,11 +1,12 @@
 """Apache Kafka in KRaft mode: one node, or three that replicate."""
 
+import signal
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from ..machine import cached, program, run, say, wait_until
 from .proxy import Proxy
-from .server import Server
+from .server import Server, Service
 
 POM = Path(__file__).with_name("kafka.pom.xml")
 JVM = ["-Xms64m", "-Xmx512m", "-XX:+UseSerialGC", "-XX:TieredStopAtLevel=1", "-Djava.net.preferIPv4Stack=true"]
@@ -45,6 +46,22 @@ def jars():
         run(maven, "-q", "-B", goal, "-DincludeScope=runtime", "-DoutputDirectory=.", cwd=directory)
 
     return cached("kafka", POM.read_text(), build)
+
+
+def _java():
+    return [program("java", "default-jre-headless"), *JVM, *LOGGING, "-cp", f"{jars()}/*"]
+
+
+def class_archive():
+    """The classes that a broker loads, already parsed and verified. That is much of the work of starting one."""
+
+    def build(directory):
+        with _Rehearsal(directory / "broker") as broker:
+            broker.signal(signal.SIGTERM)
+            wait_until(lambda: not broker.pid, "Java to write its archive of classes", timeout=600)
+
+    runtime = Path(_java()[0]).resolve().parents[1] / "lib/modules"
+    return cached("kafka-classes", (_java(), runtime, runtime.stat().st_mtime), build) / "classes.jsa"
 
 
 class Kafka(Server):
@@ -118,8 +135,11 @@ class Kafka(Server):
             }
         return properties | self.settings
 
+    def _archive_option(self):
+        return f"-XX:SharedArchiveFile={class_archive()}"
+
     def launch(self):
-        java = [program("java", "default-jre-headless"), *JVM, *LOGGING, "-cp", f"{jars()}/*"]
+        java = [*_java(), self._archive_option()]
         java += [f"-Dorg.apache.kafka.sasl.oauthbearer.allowed.urls={self.issuer.url}/keys"] if self.issuer else []
         config = self.directory / "server.properties"
         config.write_text("".join(f"{name}={value}\n" for name, value in self._properties().items()))
@@ -138,7 +158,12 @@ class Kafka(Server):
         super().close()
 
 
-class KafkaCluster:
+class _Rehearsal(Kafka):
+    def _archive_option(self):
+        return f"-XX:ArchiveClassesAtExit={self.directory.parent}/classes.jsa"
+
+
+class KafkaCluster(Service):
     """Three `nodes`, each a broker and a controller, of which any one may be down. It serves as a Fleet's `kafka`.
 
     Topics have three replicas by default, and a write needs two. A broker's death takes Kafka's usual 9 s to notice.
@@ -190,5 +215,3 @@ class KafkaCluster:
     def close(self):
         for node in self.nodes:
             node.close()
-
-    __enter__, __exit__ = Server.__enter__, Server.__exit__

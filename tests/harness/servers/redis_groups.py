@@ -14,7 +14,7 @@ import redis
 
 from ..machine import wait_until
 from .redis import Redis
-from .server import Server
+from .server import Server, Service
 
 PATIENT_MS = 60_000
 QUICK_MS = 1000
@@ -41,7 +41,7 @@ def _fields(flat):
     return dict(zip(flat[::2], flat[1::2], strict=True))
 
 
-class Group:
+class Group(Service):
     """`nodes` are the servers that hold data. With `tls` (Certificates), `url` and all links between them use TLS."""
 
     def __init__(self, count, kind, user, password, tls, settings):
@@ -129,16 +129,6 @@ class Group:
     def close(self):
         for server in self._servers:
             server.close()
-
-    def __enter__(self):
-        try:
-            return self.start()
-        except BaseException:
-            self.close()
-            raise
-
-    def __exit__(self, *exception):
-        self.close()
 
 
 class Sentinel(Redis):

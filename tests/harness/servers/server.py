@@ -12,7 +12,21 @@ from pathlib import Path
 from ..machine import free_port, home, process_start, run, wait_until
 
 
-class Server:
+class Service:
+    """What has start() and close() runs for the length of a `with`."""
+
+    def __enter__(self):
+        try:
+            return self.start()
+        except BaseException:
+            self.close()
+            raise
+
+    def __exit__(self, *exception):
+        self.close()
+
+
+class Server(Service):
     """Use `with Redis() as redis:` for a private instance. It keeps its ports and data across restarts."""
 
     sudo = ()  # Prefix of commands that start or signal the process.
@@ -119,13 +133,3 @@ class Server:
         """Ends the server and removes its directory."""
         self.kill()
         shutil.rmtree(self.directory, ignore_errors=True)
-
-    def __enter__(self):
-        try:
-            return self.start()
-        except BaseException:
-            self.close()
-            raise
-
-    def __exit__(self, *exception):
-        self.close()
