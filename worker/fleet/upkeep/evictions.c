@@ -57,14 +57,19 @@ static void on_answer(void *arg, const struct script_reply *reply, const struct 
         rescues_start(&evictions->rescues, item);
 }
 
+/* Under way, or ended and not yet reported. */
+static bool has_rescues(const struct evictions *evictions) {
+    return evictions->rescues.running || json_array_size(evictions->rescues.saved) || json_array_size(evictions->gone);
+}
+
 void evictions_tick(struct evictions *evictions) {
     struct tenant *tenant = evictions->tenant;
     struct rescues *rescues = &evictions->rescues;
     if (evictions->asking || clock_steady_ms() < evictions->ask_at_ms || !tenant->joined || !script_can_call(tenant))
         return;
-    if (evictions_are_idle(evictions))
-        return;
     scoped_json json_t *ids = sandboxes_evicted(tenant->context->io.sandboxes);
+    if (!ids && !has_rescues(evictions))
+        return;
     for (size_t i = 0; i < json_array_size(ids); i++)
         evictions->evicted(evictions->arg, json_string_value(json_array_get(ids, i)));
     evictions->asking = true;
@@ -80,8 +85,7 @@ void evictions_tick(struct evictions *evictions) {
 /* A draining worker waits for this, since it may be the only one that has heard of an eviction. */
 bool evictions_are_idle(const struct evictions *evictions) {
     scoped_json json_t *ids = sandboxes_evicted(evictions->tenant->context->io.sandboxes);
-    return !ids && !evictions->rescues.running && !json_array_size(evictions->rescues.saved) &&
-           !json_array_size(evictions->gone);
+    return !ids && !has_rescues(evictions);
 }
 
 void evictions_abandon(struct evictions *evictions) {
