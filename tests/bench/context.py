@@ -43,8 +43,9 @@ class Bench:
     def echo(self, sessions):
         """A load generator on the bare echo, after enough records to have the broker's code compiled."""
         fleet = self.fleet(workers=0)
-        for topic in ("jobs", "replies", "control"):
-            fleet.create_topic(topic, PARTITIONS)
+        fleet.create_topic("jobs", PARTITIONS)
+        for topic in ("replies", "control"):
+            fleet.create_topic(topic, PARTITIONS // 4)  # As a worker makes them.
         process = subprocess.Popen([PROGRAMS / "bench_echo", fleet.kafka.brokers, fleet.namespace])
         self.stack.callback(process.wait)
         self.stack.callback(process.kill)

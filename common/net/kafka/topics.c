@@ -57,11 +57,12 @@ static int read_creation(rd_kafka_event_t *event, struct error *err) {
     return error_set(err, ERROR_TRANSIENT, "%s", reason ? reason : rd_kafka_err2str(code));
 }
 
-/* The broker's work grows with these: each fetch of jobs also names every control partition, and a batch of audit
- * records is a request for each partition. */
+/* The broker's work grows with these. Each fetch of jobs also names every control partition, each client fetches every
+ * partition of the replies, and a batch of records is a request for each partition. */
 static int partitions_for(const char *name, int wanted) {
     const char *suffix = strrchr(name, '.');
-    if (!suffix || (strcmp(suffix, ".control") != 0 && strcmp(suffix, ".audit") != 0))
+    if (!suffix ||
+        (strcmp(suffix, ".control") != 0 && strcmp(suffix, ".replies") != 0 && strcmp(suffix, ".audit") != 0))
         return wanted;
     return MAX(MIN(wanted, 4), wanted / 4);
 }
