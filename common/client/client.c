@@ -12,6 +12,7 @@
 #include "common/base/random.h"
 #include "common/client/internal.h"
 #include "common/net/kafka/log.h"
+#include "common/net/kafka/pace.h"
 
 #define CALL_HEADER "sandfleet-call"
 #define JOB_HEADER "sandfleet-job"
@@ -335,6 +336,8 @@ static void on_record(void *arg, const rd_kafka_message_t *record) {
     if (!client->options.forgetful && call->envelope.session && !call->envelope.control &&
         value_get(body, "session_state"))
         known_sessions_seen(&client->sessions, call->envelope.session, call->number);
+    if (!client->settings->embedded)
+        pace_note_result(body, clock_steady_us() - call->submitted_at_us);
     call_end(call, &reply, NULL);
 }
 
@@ -437,6 +440,7 @@ struct client_call *client_submit(struct client *client, const void *job, size_t
                                  .number = ++client->last_number,
                                  .envelope = envelope,
                                  .bytes = envelope.value.len,
+                                 .submitted_at_us = clock_steady_us(),
                                  .on_reply = on_reply,
                                  .arg = arg,
                                  .queued = true};

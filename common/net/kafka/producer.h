@@ -7,24 +7,11 @@
 
 #include "common/base/error.h"
 #include "common/base/settings.h"
-
-struct header {
-    const char *name;
-    const void *value; /* NULL for a null one. */
-    size_t len;
-};
-
-struct message {
-    const char *topic;
-    const void *key, *value; /* The key may be NULL. */
-    size_t key_len, value_len;
-    const struct header *headers;
-    size_t header_count;
-};
+#include "common/net/kafka/message.h"
 
 struct producer;
 
-/* Borrows both. Connects in the background. */
+/* Borrows both. Connects in the background, and sends at the pace of pace.h. */
 struct producer *producer_open(uv_loop_t *loop, const struct settings *settings, struct error *err);
 /* The same, for records that nobody waits for: it holds each for up to 200 ms, so that many share a request. */
 struct producer *producer_open_batching(uv_loop_t *loop, const struct settings *settings, struct error *err);

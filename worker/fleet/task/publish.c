@@ -4,6 +4,7 @@
 
 #include "common/base/clock.h"
 #include "common/base/log.h"
+#include "common/net/kafka/pace.h"
 #include "common/wire/digest.h"
 #include "common/wire/reply.h"
 #include "worker/fleet/kafka/replies.h"
@@ -60,6 +61,8 @@ void publish_result(struct task *task, void (*delivered)(void *task)) {
              job->session, "status", value_get(result, "status"), "repeated", task->repeated, TRACE_HEADER,
              task_trace(task));
     reaper_note_result(task->tasks->services.reaper, task->id, MIN(task->record->place.time_ms, task->received_at_ms));
+    if (!task->tenant->context->settings->embedded)
+        pace_note_result(result, task_age_ms(task) * 1000);
     counters_add_result(&task->tenant->counters, result, task->repeated);
 }
 
