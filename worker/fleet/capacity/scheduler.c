@@ -18,6 +18,7 @@ struct share {
     struct fair_users users;
     struct fair_queue waiting[NEED_SANDBOX];
     struct sandbox_queue *sandbox_queues;
+    int64_t freed, freed_before; /* Slots that were given back in this tick, and in the last. */
 };
 
 struct ticket {
@@ -91,6 +92,12 @@ int64_t scheduler_waiting(const struct scheduler *scheduler, const struct tenant
     for (const struct sandbox_queue *queue = share->sandbox_queues; queue; queue = queue->hh.next)
         count += queue->tickets.length;
     return count;
+}
+
+bool scheduler_slot_is_near(const struct scheduler *scheduler, const struct tenant *tenant) {
+    const struct share *share = &scheduler->shares[tenant->index];
+    int64_t waiting = share->waiting[NEED_SLOT].length + scheduler_waiting(scheduler, tenant, NEED_SANDBOX);
+    return share->freed_before > waiting || share->freed > waiting;
 }
 
 static struct ticket *first_in(const struct fair_queue *queue) {
@@ -262,6 +269,8 @@ static void tick_sandbox_queues(struct scheduler *scheduler, struct share *share
 
 void scheduler_tick(struct scheduler *scheduler, const struct tenant *tenant) {
     struct share *share = &scheduler->shares[tenant->index];
+    share->freed_before = share->freed;
+    share->freed = 0;
     struct ticket *exclusive = scheduler->exclusive;
     if (exclusive && clock_steady_ms() >= scheduler->turn_ends_at_ms && next_exclusive(scheduler))
         exclusive->hooks->turn_over(exclusive->owner);
@@ -312,6 +321,7 @@ static void set_slot(struct ticket *ticket, bool has_slot) {
     ticket->has_slot = has_slot;
     if (!change)
         return;
+    ticket->share->freed += !has_slot;
     room_count(ticket->scheduler->room, ticket->share->tenant, USAGE_SLOTS, change);
     fair_user_add_held(&ticket->share->users, ticket->entry.user, change);
 }

@@ -55,6 +55,8 @@ const struct room *scheduler_room(const struct scheduler *scheduler);
 void scheduler_count(struct scheduler *scheduler, const struct tenant *tenant, enum usage usage, int64_t change);
 int64_t scheduler_used(const struct scheduler *scheduler, const struct tenant *tenant, enum usage usage);
 int64_t scheduler_waiting(const struct scheduler *scheduler, const struct tenant *tenant, enum need need);
+/* Whether slots come free so fast that one more ticket would get one within a tick. */
+bool scheduler_slot_is_near(const struct scheduler *scheduler, const struct tenant *tenant);
 
 /* For placement.c. The queues are lent until the next tick. */
 struct sandbox_queue *scheduler_sandbox_queues(const struct scheduler *scheduler, const struct tenant *tenant);

@@ -3,6 +3,7 @@
 #include <assert.h>
 #include <utlist.h>
 
+#include "common/base/clock.h"
 #include "common/base/log.h"
 #include "worker/fleet/kafka/replies.h"
 #include "worker/fleet/task/claim.h"
@@ -145,8 +146,25 @@ static enum task_event await_sandbox(struct task *task) {
 
 static enum task_event offer(struct task *task) {
     task->hinted = false;
+    task->has_offered = true;
     offer_send(task, false, on_verdict);
     return EVENT_NONE;
+}
+
+/* A session's job most likely has a sandbox waiting, and with a slot in hand it takes one offer and not two. So it
+ * waits for a slot that is about to come free. */
+static enum task_event take_slot_and_offer(struct task *task) {
+    const struct scheduler *scheduler = task->tasks->services.scheduler;
+    if (!task->queue || task->sessionless || task->concurrent || task->handover.runner)
+        return offer(task);
+    if (room_free_slots(scheduler_room(scheduler), task->tenant)) {
+        ticket_take_slot(task->ticket);
+    } else if (!task->has_offered && !task->offer_due_ms && !task->refusal &&
+               scheduler_slot_is_near(scheduler, task->tenant)) {
+        task->offer_due_ms = clock_steady_ms() + FLEET_TICK_MS;
+        return EVENT_WANTS_SLOT;
+    }
+    return offer(task);
 }
 
 static enum task_event retry(struct task *task) {
@@ -214,18 +232,13 @@ static enum task_event end(struct task *task) {
 
 /* Returns the event that follows at once, or EVENT_NONE if the task must wait for a callback. */
 static enum task_event perform(struct task *task, enum task_action action, const struct input *input) {
-    const struct task_services *services = &task->tasks->services;
     switch (action) {
     case DO_NOTHING:
         return EVENT_NONE;
     case DO_AWAIT_OFFER:
         return await(task, NEED_OFFER);
     case DO_TAKE_SLOT_AND_OFFER:
-        /* A session's job most likely has a sandbox waiting, and with a slot in hand it takes one round trip. */
-        if (task->queue && !task->sessionless && !task->concurrent && !task->handover.runner &&
-            room_free_slots(scheduler_room(services->scheduler), task->tenant))
-            ticket_take_slot(task->ticket);
-        return offer(task);
+        return take_slot_and_offer(task);
     case DO_OFFER:
         return offer(task);
     case DO_OFFER_EARLY:

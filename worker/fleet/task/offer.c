@@ -176,7 +176,8 @@ enum task_event offer_judge_wait(struct task *task, enum wait_status status, con
             text_format("no worker has room for the sandbox; the one that read the job has reached its %s", limit);
         task->refusal = result_failure("unavailable", "NoSandboxSlot", message);
     }
-    return task->refusal || task->expires_at_ms <= clock_wall_ms() ? EVENT_OVERDUE : EVENT_NONE;
+    bool owes_offer = !task->has_offered && task->offer_due_ms <= clock_steady_ms();
+    return owes_offer || task->refusal || task->expires_at_ms <= clock_wall_ms() ? EVENT_OVERDUE : EVENT_NONE;
 }
 
 /* EVENT_NONE unless the record has its result or its reply already. */

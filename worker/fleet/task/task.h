@@ -90,6 +90,8 @@ struct task {
     bool asked_early; /* See session_queue_next_unasked(). */
     bool hinted;      /* A hint came while it could not act on one. */
     unsigned failed_sandboxes;
+    bool has_offered;
+    int64_t offer_due_ms;     /* Not 0 if it has put off its first offer to wait for a slot. */
     int64_t failing_since_ms; /* Of its present run of failures, or 0. */
 
     /* What outlasts a claim. */
