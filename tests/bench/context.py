@@ -5,6 +5,7 @@ import subprocess
 import time
 
 from harness.fleet import Fleet
+from harness.releases import release_prefix
 from harness.servers.redis import Redis
 
 from . import system
@@ -30,8 +31,8 @@ class Bench:
         return self.stack.enter_context(contextlib.closing(closable))
 
     def fleet(self, backend="docker", workers=1, **settings):
-        settings = {"partitions": PARTITIONS} | settings
-        fleet = self.keep(Fleet(self.services, backend, redis=self.redis, **settings))
+        settings = {"partitions": PARTITIONS, "redis": self.redis} | settings
+        fleet = self.keep(Fleet(self.services, backend, **settings))
         for _ in range(workers):
             fleet.start_worker()
         return fleet
@@ -39,6 +40,12 @@ class Bench:
     def driver(self, backend="docker", **settings):
         """A load generator on a new fleet."""
         return self.keep(Driver(self.fleet(backend, **settings)))
+
+    def driver_on_release(self, version):
+        """A load generator on a new fleet of an earlier release, which has a Redis of its own."""
+        fleet = self.fleet(workers=0, redis=self.stack.enter_context(Redis()))
+        fleet.start_worker(prefix=release_prefix(version))
+        return self.keep(Driver(fleet))
 
     def echo(self, sessions):
         """A load generator on the bare echo, after enough records to have the broker's code compiled."""

@@ -1,6 +1,10 @@
 """Many sessions at once: cells a second, whose CPU time they take, and the tail at half of that."""
 
+import functools
+
 from .. import contenders, jupyter, system
+
+OLD_RELEASE = "0.1.0"
 
 
 def parts_of(bench, driver):
@@ -15,6 +19,24 @@ def parts_of(bench, driver):
         "Python": [pid for guest in guests for pid in system.family(guest)[1:]],
         "load generator": [driver.pid],
     }
+
+
+def compare_redis(bench, ours, sessions, cells):
+    old = bench.driver_on_release(OLD_RELEASE)
+
+    def turn(driver, its_sessions):
+        before = system.cpu_seconds(driver.fleet.redis.pid)
+        driver.run(its_sessions, cells, in_flight=len(sessions))
+        return (system.cpu_seconds(driver.fleet.redis.pid) - before) / cells * 1e6
+
+    turns = {
+        "Redis's CPU time for a job": functools.partial(turn, ours, sessions),
+        f"The same on release {OLD_RELEASE}": functools.partial(turn, old, old.open(len(sessions))),
+    }
+    new_us, old_us = bench.figures(bench.interleave(turns, bench.size(5, 2, 1), bench.size(True, True, False)), "µs")
+    bench.target(
+        f"Redis's CPU time for a job under load, against release {OLD_RELEASE}", new_us / old_us, "at most", 1 / 3
+    )
 
 
 def run(bench):
@@ -55,3 +77,5 @@ def run(bench):
     bench.figures(bench.interleave(turns, bench.size(5, 2, 1), warm_up=False), "ms")
     floor, tail = (bench.data["figures"][name]["p99"] for name in turns)
     bench.target("Warm cell at half load: p99 against the echo's", tail / floor, "at most", 3)
+
+    compare_redis(bench, ours, sessions, max(cells // 4, width))  # Last, since it leaves a second fleet running.
