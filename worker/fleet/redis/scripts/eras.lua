@@ -4,7 +4,7 @@
 -- of its start. The workers then survey their sites: survey.lua lists the sandboxes as unchecked, and recover.lua
 -- brings Redis up to date with each guest's journal. docs/internals/reliability.md has the whole account.
 --
--- From prelude.lua: allow_when_full, args, key, LOST_TTL_MS, now, read, workers_on
+-- From prelude.lua: allow_when_full, args, is_alive, key, LOST_TTL_MS, now, read, workers_on
 
 -- In the hash `survey`, `site:SITE` is AWAITED and then the time of its listing. `sandbox:ID` is what survey.lua found,
 -- and then ANSWERED or GONE.
@@ -61,6 +61,15 @@ local function current_era(served)
     era = math.max(now, era + 1)
     begin_era(era)
     return era, now
+end
+
+-- The verdict that refuses a caller who is dead or surveys another era than args.era, and then as current_era().
+local function check_surveyor()
+    if not is_alive(args.worker) then
+        return 'fenced'
+    end
+    local era, surveying = current_era()
+    return era ~= args.era and 'stale' or nil, era, surveying
 end
 
 -- No sandbox that a lost write concerned is thought to outlast this.

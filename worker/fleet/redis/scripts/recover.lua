@@ -16,14 +16,11 @@
 -- From sessions.lua: add_to_history, drop_sandbox, keep_until, lose, release_job, remove_session, result_lost, rewrite
 -- From sessions.lua: change_session, make_fork, note_live, with_lasting_fields, withdraw_job
 -- From snapshots.lua: note_snapshot
--- From eras.lua: ANSWERED, current_era, GONE
+-- From eras.lua: ANSWERED, check_surveyor, GONE
 
-if not is_alive(args.worker) then
-    return reply({ verdict = 'fenced' })
-end
-local era, surveying = current_era()
-if era ~= args.era then
-    return reply({ verdict = 'stale' })
+local refusal, era, surveying = check_surveyor()
+if refusal then
+    return reply({ verdict = refusal })
 end
 allow_when_full()
 if redis.call('ZREM', key('unchecked', args.site), args.sandbox) == 0 then

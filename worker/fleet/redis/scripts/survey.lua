@@ -4,15 +4,12 @@
 --   args.limit   how many it can take
 -- Each of `due` has a `ref`, and in `after` the number of its jobs that Redis knows. `left` counts the unchecked.
 --
--- From prelude.lua: allow_when_full, args, is_alive, key, LOST_TTL_MS, now, reply
--- From eras.lua: current_era, is_recent, listed_at, note_in_survey
+-- From prelude.lua: allow_when_full, args, key, LOST_TTL_MS, now, reply
+-- From eras.lua: check_surveyor, is_recent, listed_at, note_in_survey
 
-if not is_alive(args.worker) then
-    return reply({ verdict = 'fenced' })
-end
-local era, surveying = current_era()
-if era ~= args.era then
-    return reply({ verdict = 'stale' })
+local refusal, era, surveying = check_surveyor()
+if refusal then
+    return reply({ verdict = refusal })
 elseif not is_recent(era) then
     return reply({ verdict = 'surveyed', left = 0 })
 end
