@@ -1,5 +1,5 @@
 add_executable(simulation checker.c concurrent_model.c events.c faults.c guest_model.c journal_model.c kafka_model.c
-                          main.c redis_model.c rollback.c room_checker.c sandbox_model.c scenarios.c store_model.c
+                          main.c redis_model.c rollback.c room_checker.c routine_checker.c sandbox_model.c scenarios.c store_model.c
                           workload.c)
 target_link_libraries(simulation PRIVATE fleet_core)
 target_link_options(simulation PRIVATE

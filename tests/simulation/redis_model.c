@@ -7,6 +7,7 @@
 #include <sys/wait.h>
 
 #include "tests/simulation/sim.h"
+#include "worker/fleet/redis/job_calls.h"
 
 #define OUTBOX "outbox"
 #define INFO "info"
@@ -14,7 +15,7 @@
 struct request {
     struct node *node;
     enum script script;
-    struct bytes args[3];
+    struct bytes args[SCRIPT_MAX_WORDS];
     size_t count;
     redis_fn *done;
     void *arg;
@@ -163,6 +164,28 @@ static json_t *decode(struct bytes bytes) {
     return codec_decode(ENCODING_MSGPACK, bytes.data, bytes.len, &(struct error){0});
 }
 
+/* An offer's or a finish's values, of which the checks need these. See job_calls.c. */
+enum { CALL_LOG = 2, CALL_ID = 5, CALL_IS_ROUTINE = 15, CALL_MAP, CALL_SIZE };
+static const char call_header[] = {(char)0xdc, 0, CALL_SIZE}; /* It makes a list of them. */
+
+static json_t *decode_call(const struct request *request) {
+    scoped_buffer struct buffer list = {0};
+    buffer_append(&list, call_header, sizeof call_header);
+    buffer_append(&list, request->args[1].data, request->args[1].len);
+    return must(decode((struct bytes){list.data, list.len}));
+}
+
+static json_t *decode_args(const struct request *request) {
+    json_t *args = decode(request->args[0]);
+    scoped_json json_t *call = script_is_batched(request->script) ? decode_call(request) : NULL;
+    if (call) {
+        json_object_update(args, json_array_get(call, CALL_MAP));
+        json_object_set(args, "id", json_array_get(call, CALL_ID));
+        json_object_set(json_object_get(args, "record"), "log", json_array_get(call, CALL_LOG));
+    }
+    return args;
+}
+
 static void inspect(const struct request *request) {
     const redisReply *reply = request->reply;
     if (reply->type == REDIS_REPLY_ERROR) {
@@ -174,8 +197,8 @@ static void inspect(const struct request *request) {
     }
     if (request->script != SCRIPT_OFFER && request->script != SCRIPT_HEARTBEAT && !sim_verbose && !loses_writes())
         return;
-    scoped_json json_t *args = decode(request->args[0]);
-    scoped_json json_t *answer = decode((struct bytes){reply->element[0]->str, reply->element[0]->len});
+    scoped_json json_t *args = decode_args(request);
+    scoped_json json_t *answer = script_answer(reply);
     if (sim_verbose && (request->script != SCRIPT_HEARTBEAT || json_array_size(value_get(answer, "dead")))) {
         scoped_text char *text = json_dumps(answer, JSON_COMPACT);
         const char *id = value_get_text(args, "id");
@@ -189,22 +212,53 @@ static void inspect(const struct request *request) {
     rollback_note_verdict(request->script, args, answer, result);
 }
 
-static void evaluate(struct request *request) {
+static redisReply *run_script(const struct request *request) {
     char seconds[24], micros[24];
     (void)snprintf(seconds, sizeof seconds, "%lld", (long long)(sim.now_ms / 1000));
     (void)snprintf(micros, sizeof micros, "%lld", (long long)(sim.now_ms % 1000 * 1000));
-    const char *argv[8] = {"EVALSHA", hashes[request->script], "2", seconds, micros};
-    size_t lengths[8];
+    const char *argv[5 + SCRIPT_MAX_WORDS] = {"EVALSHA", hashes[request->script], "2", seconds, micros};
+    size_t lengths[COUNT_OF(argv)];
     for (size_t i = 0; i < 5; i++)
         lengths[i] = strlen(argv[i]);
     for (size_t i = 0; i < request->count; i++) {
         argv[5 + i] = request->args[i].data;
         lengths[5 + i] = request->args[i].len;
     }
+    redisReply *reply = must(redisCommandArgv(connection, 5 + (int)request->count, argv, lengths));
+    if (!script_is_batched(request->script) || reply->type == REDIS_REPLY_ERROR)
+        return reply;
+    redisReply *only = reply->element[0];
+    reply->element[0] = NULL;
+    freeReplyObject(reply);
+    return only;
+}
+
+static redisReply *run_checked(const struct request *request) {
+    scoped_json json_t *call = decode_call(request);
+    bool is_checked = json_is_true(json_array_get(call, CALL_IS_ROUTINE)) && routine_check_begin();
+    redisReply *reply = run_script(request);
+    if (!is_checked || !job_call_was_routine(reply))
+        return reply;
+    scoped_buffer struct buffer list = {0};
+    json_array_set_new(call, CALL_IS_ROUTINE, json_false());
+    codec_encode(ENCODING_MSGPACK, call, &list);
+    struct request full = *request;
+    full.args[1] = (struct bytes){list.data + sizeof call_header, list.len - sizeof call_header};
+    redis_model_command("SELECT " ROUTINE_COPY);
+    redisReply *full_reply = run_script(&full);
+    redis_model_command("SELECT 0");
+    scoped_json json_t *routine_answer = script_answer(reply);
+    scoped_json json_t *full_answer = script_answer(full_reply);
+    routine_check_end(routine_answer, full_answer);
+    freeReplyObject(full_reply);
+    return reply;
+}
+
+static void evaluate(struct request *request) {
     bool on_old_primary = request->node == sim.on_old_primary;
     if (on_old_primary)
         redis_model_command("SELECT 1");
-    request->reply = must(redisCommandArgv(connection, 5 + (int)request->count, argv, lengths));
+    request->reply = script_is_batched(request->script) && !on_old_primary ? run_checked(request) : run_script(request);
     inspect(request);
     const redisReply *mail = request->script == SCRIPT_CONTROL ? redis_model_command("LPOP " OUTBOX " 2") : NULL;
     if (mail && mail->type == REDIS_REPLY_ARRAY)
@@ -249,15 +303,14 @@ static void arrive(void *arg) {
     sim_after(in_order(&node->reply_at_ms), node, answer, request);
 }
 
-void redis_eval(struct redis *redis, size_t tenant, enum script script, const struct bytes *args, size_t count,
-                redis_fn *done, void *arg) {
+void redis_eval(struct redis *redis, size_t tenant, const struct script_words *words, redis_fn *done, void *arg) {
     struct node *node = (struct node *)redis;
     struct request *request = sim_allocate(sizeof *request);
-    *request = (struct request){.node = node, .script = script, .count = count, .done = done, .arg = arg};
-    for (size_t i = 0; i < count; i++)
-        request->args[i] = copy_bytes(args[i]);
-    if (script == SCRIPT_OFFER) {
-        scoped_json json_t *offer = decode(args[0]);
+    *request = (struct request){.node = node, .script = words->script, .count = words->count, .done = done, .arg = arg};
+    for (size_t i = 0; i < words->count; i++)
+        request->args[i] = copy_bytes(words->words[i]);
+    if (words->script == SCRIPT_OFFER) {
+        scoped_json json_t *offer = decode_args(request);
         check_offer(node, offer);
     }
     if (redis_is_up(redis, tenant))

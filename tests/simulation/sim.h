@@ -259,6 +259,11 @@ void redis_model_roll_back(void);
 void redis_model_expire_results(void);
 void redis_model_set_full(bool full);
 
+/* routine_checker.c */
+#define ROUTINE_COPY "2"        /* The database that has the copy. */
+bool routine_check_begin(void); /* False if this call is not to be checked. */
+void routine_check_end(const json_t *routine_answer, const json_t *full_answer);
+
 /* kafka_model.c */
 void kafka_append(struct planned *job, int partition);
 void kafka_rebalance(void *unused);

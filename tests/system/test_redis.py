@@ -315,3 +315,23 @@ def test_a_worker_warns_of_a_policy_that_evicts(new_fleet, private):
     (warning,) = fleet.start_worker(f"--namespace={fleet.namespace},{fleet.namespace}-b").logs("redis_unsafe")
     assert "volatile-lru" in warning["error"]
     assert "noeviction" in warning["remedy"]
+
+
+@KINDS
+def test_a_plain_session_s_cells_are_routine(new_fleet, private, kind):
+    """Only the full rules read a whole session, so a field that routine.lua does not expect would show here."""
+    redis = private(kind())
+    fleet = new_fleet("bwrap", redis=redis)
+    fleet.start_worker()
+    client = fleet.client()
+    plain, labelled, durable = counter(client), counter(client), client.session()
+    labelled.ok(op="open", labels={"a": "1"}, deadline_s=3600, on_deadline="suspend")
+    durable.ok("n = 0", sandbox={"durable": True})
+
+    with redis.client() as connection, connection.monitor() as monitor:
+        assert [count(session) for session in (plain, labelled, durable)] == [1, 1, 1]
+        assert plain.ok("n", sandbox={"durable": False}, expires_at="2999-01-01T00:00:00Z")["value"] == 1
+        redis.ask("ECHO", "end")
+        commands = list(iter(lambda: monitor.next_command()["command"], "ECHO end"))
+    read = {command.rpartition(":")[2] for command in commands if command.startswith("HGETALL")}
+    assert read & {plain.name, labelled.name, durable.name} == {durable.name}

@@ -221,8 +221,10 @@ static void note(struct progress *progress) {
     progress->noting = waiting < NOTES_PER_CALL ? waiting : NOTES_PER_CALL;
     json_t *records = must(json_array());
     const struct record_place *places = (const void *)progress->unnoted.data;
-    for (size_t i = 0; i < progress->noting; i++)
-        json_array_append_new(records, value_pack("[II]", (json_int_t)places[i].offset, (json_int_t)places[i].time_ms));
+    for (size_t i = 0; i < progress->noting; i++) {
+        json_array_append_new(records, json_integer(places[i].offset));
+        json_array_append_new(records, json_integer(places[i].time_ms));
+    }
     /* The floor never passes a record that is not in this call, whose pin a crash would then leave for ever. */
     int64_t floor = waiting > NOTES_PER_CALL ? 0 : span->floor;
     call(progress, "note",

@@ -9,28 +9,24 @@
 #include "common/net/redis/reply.h"
 
 #define MAX_CALLS 32
+#define MAX_WORDS (1 + MAX_CALLS * (SCRIPT_MAX_WORDS - 1))
 #define MAX_BYTES MIB
 #define SINGLY_FOR_MS 5000 /* After Redis has refused a batch, so that each call gets its own answer. */
-
-/* Finishes go first, since they free what offers ask for. */
-static const enum script batched[] = {SCRIPT_FINISH, SCRIPT_OFFER};
 
 struct batch {
     struct batches *all;
     enum script script;
-    size_t count;
-    struct buffer bytes; /* Of all the arguments, until it is sent. */
-    struct {
-        void *arg;
-        size_t lens[SCRIPT_MAX_ARGS];
-    } calls[];
+    size_t count, word_count;
+    struct buffer bytes; /* Of all the words, until it is sent. */
+    size_t lens[MAX_WORDS];
+    void *args[MAX_CALLS];
 };
 
 struct batches {
     struct redis_primary *primary;
     const char *digests;
     evaluated_fn *done;
-    struct batch *held[COUNT_OF(batched)];
+    struct batch *held;
     int64_t singly_until_ms;
     uv_prepare_t sender;
 };
@@ -45,7 +41,7 @@ struct batches *batches_open(uv_loop_t *loop, struct redis_primary *primary, con
 
 static void fail(struct batch *batch, const struct error *err) {
     for (size_t i = 0; i < batch->count; i++)
-        batch->all->done(batch->calls[i].arg, NULL, err);
+        batch->all->done(batch->args[i], NULL, err);
     free(batch);
 }
 
@@ -67,16 +63,16 @@ static void on_reply(void *arg, const redisReply *lent, const struct error *err)
         fail(batch, err);
     } else if (lent->type == REDIS_REPLY_ERROR) {
         on_refused(batch, lent);
-    } else if (batch->count > 1 && lent->elements != batch->count) {
+    } else if (script_is_batched(batch->script) && lent->elements != batch->count) {
         fail(batch, &(struct error){ERROR_TRANSIENT, "a script's reply is not in the expected form"});
     } else {
         redis_primary_check(all->primary, lent, &(struct error){0});
         redisReply *reply = redis_connection_take_reply(redis_primary_connection(all->primary));
-        redisReply **parts = batch->count > 1 ? reply->element : &reply;
+        redisReply **parts = script_is_batched(batch->script) ? reply->element : &reply;
         for (size_t i = 0; i < batch->count; i++) {
             redisReply *part = parts[i];
             parts[i] = NULL;
-            all->done(batch->calls[i].arg, part, NULL);
+            all->done(batch->args[i], part, NULL);
         }
         freeReplyObject(reply);
         free(batch);
@@ -91,28 +87,23 @@ static void send_batch(struct batch *batch) {
         fail(batch, &(struct error){ERROR_TRANSIENT, "not connected"});
         return;
     }
-    struct bytes words[2 + REDIS_KEY_WORDS + MAX_CALLS * SCRIPT_MAX_ARGS];
+    struct bytes words[2 + REDIS_KEY_WORDS + MAX_WORDS];
     size_t count = 2 + REDIS_KEY_WORDS;
     words[0] = redis_word("EVALSHA");
     words[1] = redis_word(all->digests + (size_t)batch->script * SCRIPT_DIGEST_SIZE);
     redis_primary_declare_keys(all->primary, words + 2);
     const char *at = bytes.data;
-    for (size_t i = 0; i < batch->count; i++) {
-        for (size_t k = 0; k < SCRIPT_MAX_ARGS; at += batch->calls[i].lens[k++])
-            if (batch->count > 1 || batch->calls[i].lens[k])
-                words[count++] = (struct bytes){at, batch->calls[i].lens[k]};
-    }
+    for (size_t i = 0; i < batch->word_count; at += batch->lens[i++])
+        words[count++] = (struct bytes){at, batch->lens[i]};
     redis_connection_send(connection, words, count, on_reply, batch);
 }
 
 void batches_send(struct batches *all) {
     uv_prepare_stop(&all->sender);
-    for (size_t i = 0; i < COUNT_OF(batched); i++) {
-        struct batch *batch = all->held[i];
-        all->held[i] = NULL;
-        if (batch)
-            send_batch(batch);
-    }
+    struct batch *batch = all->held;
+    all->held = NULL;
+    if (batch)
+        send_batch(batch);
 }
 
 static void on_turn_over(uv_prepare_t *sender) {
@@ -122,38 +113,30 @@ static void on_turn_over(uv_prepare_t *sender) {
         redis_connection_flush(redis_primary_connection(all->primary));
 }
 
-static struct batch *batch_open(struct batches *all, enum script script, size_t room) {
-    struct batch *batch = must(malloc(sizeof *batch + room * sizeof batch->calls[0]));
-    *batch = (struct batch){.all = all, .script = script};
-    return batch;
+static bool can_join(const struct batch *batch, enum script script, struct bytes shared) {
+    return script_is_batched(script) && batch->lens[0] == shared.len &&
+           memcmp(batch->bytes.data, shared.data, shared.len) == 0;
 }
 
-static void append(struct batch *batch, const struct bytes *args, size_t count, void *arg) {
-    assert(count <= SCRIPT_MAX_ARGS);
-    for (size_t i = 0; i < SCRIPT_MAX_ARGS; i++) {
-        batch->calls[batch->count].lens[i] = i < count ? args[i].len : 0;
-        if (i < count)
-            buffer_append(&batch->bytes, args[i].data, args[i].len);
+void batches_add(struct batches *all, const struct script_words *call, void *arg) {
+    if (all->held && !can_join(all->held, call->script, call->words[0]))
+        batches_send(all);
+    size_t first = all->held != NULL; /* That has the shared word already. */
+    if (!all->held) {
+        all->held = must(malloc(sizeof *all->held));
+        *all->held = (struct batch){.all = all, .script = call->script};
     }
-    batch->calls[batch->count++].arg = arg;
-}
-
-void batches_add(struct batches *all, enum script script, const struct bytes *args, size_t count, void *arg) {
-    for (size_t i = 0; i < COUNT_OF(batched); i++) {
-        if (batched[i] != script || clock_steady_ms() < all->singly_until_ms)
-            continue;
-        if (!all->held[i])
-            all->held[i] = batch_open(all, script, MAX_CALLS);
-        append(all->held[i], args, count, arg);
+    struct batch *batch = all->held;
+    for (size_t i = first; i < call->count; i++) {
+        batch->lens[batch->word_count++] = call->words[i].len;
+        buffer_append(&batch->bytes, call->words[i].data, call->words[i].len);
+    }
+    batch->args[batch->count++] = arg;
+    if (!script_is_batched(call->script) || batch->count == MAX_CALLS || batch->bytes.len >= MAX_BYTES ||
+        clock_steady_ms() < all->singly_until_ms)
+        batches_send(all);
+    else
         uv_prepare_start(&all->sender, on_turn_over);
-        if (all->held[i]->count == MAX_CALLS || all->held[i]->bytes.len >= MAX_BYTES)
-            batches_send(all);
-        return;
-    }
-    batches_send(all);
-    struct batch *single = batch_open(all, script, 1);
-    append(single, args, count, arg);
-    send_batch(single);
 }
 
 static void on_closed(uv_handle_t *sender) {
@@ -161,6 +144,6 @@ static void on_closed(uv_handle_t *sender) {
 }
 
 void batches_close(struct batches *all) {
-    assert(!uv_is_active((uv_handle_t *)&all->sender));
+    assert(!all->held);
     uv_close((uv_handle_t *)&all->sender, on_closed);
 }

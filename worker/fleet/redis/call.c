@@ -3,6 +3,7 @@
 #include <assert.h>
 
 #include "common/wire/codec.h"
+#include "worker/fleet/redis/job_calls.h"
 #include "worker/sandbox/sandboxes.h"
 
 struct call {
@@ -12,19 +13,10 @@ struct call {
     void *arg;
 };
 
-static json_t *decode_map(const redisReply *reply, size_t index) {
-    if (reply->type != REDIS_REPLY_ARRAY || index >= reply->elements ||
-        reply->element[index]->type != REDIS_REPLY_STRING)
-        return NULL;
-    const redisReply *item = reply->element[index];
-    scoped_json json_t *value = codec_decode(ENCODING_MSGPACK, item->str, item->len, &(struct error){0});
-    return json_is_object(value) ? json_incref(value) : NULL;
-}
-
 static void on_reply(void *arg, const redisReply *raw, const struct error *err) {
     struct call call = *(struct call *)arg;
     free(arg);
-    scoped_json json_t *answer = err ? NULL : decode_map(raw, 0);
+    scoped_json json_t *answer = err ? NULL : script_answer(raw);
     struct error garbled;
     if (!err && !answer) {
         error_set(&garbled, ERROR_TRANSIENT, "a script's reply is not in the expected form");
@@ -32,29 +24,46 @@ static void on_reply(void *arg, const redisReply *raw, const struct error *err) 
     }
     if (err && !call.context->stopped && redis_is_up(call.context->io.redis, call.tenant))
         fleet_log_outage(&call.context->redis_logged_at_ms, "redis", err);
-    struct script_reply reply = {.answer = answer, .blob_count = err ? 0 : raw->elements - 1, .raw = raw};
+    bool has_blobs = !err && !job_call_was_routine(raw);
+    struct script_reply reply = {.answer = answer, .blob_count = has_blobs ? raw->elements - 1 : 0, .raw = raw};
     call.done(call.arg, err ? NULL : &reply, err);
+}
+
+static json_t *common_args(const struct tenant *tenant) {
+    const struct context *context = tenant->context;
+    const struct settings *settings = context->settings;
+    return value_pack("{sssssIsIsIsO}", "namespace", tenant->namespace, "worker", tenant->member, "lease_ms",
+                      (json_int_t)settings->lease_ms, "result_ttl_ms", (json_int_t)settings->result_ttl_ms,
+                      "checkpoint_ttl_ms", (json_int_t)settings->checkpoint_ttl_ms, "sites",
+                      sandboxes_sites(context->io.sandboxes));
 }
 
 void script_call(const struct tenant *tenant, enum script script, json_t *args, const struct bytes *blobs, size_t count,
                  script_fn *done, void *arg) {
     assert(count <= SCRIPT_MAX_BLOBS);
     struct context *context = tenant->context;
-    const struct settings *settings = context->settings;
-    json_object_update_new(args, value_pack("{sssssIsIsIsO}", "namespace", tenant->namespace, "worker", tenant->member,
-                                            "lease_ms", (json_int_t)settings->lease_ms, "result_ttl_ms",
-                                            (json_int_t)settings->result_ttl_ms, "checkpoint_ttl_ms",
-                                            (json_int_t)settings->checkpoint_ttl_ms, "sites",
-                                            sandboxes_sites(context->io.sandboxes)));
+    scoped_json json_t *first = common_args(tenant);
     scoped_buffer struct buffer packed = {0};
-    codec_encode(ENCODING_MSGPACK, args, &packed);
+    scoped_buffer struct buffer job_call = {0};
+    struct script_words words = {.script = script, .count = 1};
+    if (script_is_batched(script) || script == SCRIPT_CONCURRENT) { /* A job may state other options. */
+        json_object_set_new(first, "options", json_string_nocheck(context->default_options_text));
+        json_object_set_new(first, "unreachable_ms", json_integer(context->settings->unreachable_timeout_ms));
+    }
+    if (script_is_batched(script)) {
+        job_call_encode(script, args, count, &job_call);
+        words.words[words.count++] = (struct bytes){job_call.data, job_call.len};
+    } else {
+        json_object_update(first, args);
+    }
     json_decref(args);
-    struct bytes all[1 + SCRIPT_MAX_BLOBS] = {{packed.data, packed.len}};
+    codec_encode(ENCODING_MSGPACK, first, &packed);
+    words.words[0] = (struct bytes){packed.data, packed.len};
     for (size_t i = 0; i < count; i++)
-        all[1 + i] = blobs[i];
+        words.words[words.count++] = blobs[i];
     struct call *call = memory_zeroed(sizeof *call);
     *call = (struct call){.context = context, .tenant = tenant->index, .done = done, .arg = arg};
-    redis_eval(context->io.redis, tenant->index, script, all, 1 + count, on_reply, call);
+    redis_eval(context->io.redis, tenant->index, &words, on_reply, call);
 }
 
 bool script_can_call(const struct tenant *tenant) {
@@ -66,5 +75,5 @@ bool script_says(const struct script_reply *reply, const char *verdict) {
 }
 
 json_t *script_blob(const struct script_reply *reply, size_t index) {
-    return decode_map(reply->raw, index + 1);
+    return script_map_at(reply->raw, index + 1);
 }

@@ -1,11 +1,12 @@
 /* Calls a Redis script for a namespace. The request is a MessagePack map, and the reply is a map followed by any
- * number of blobs. Each script's first lines say which fields it reads and which verdicts it gives. */
+ * number of blobs. Each script's first lines say which fields it reads and which verdicts it gives. Offers and
+ * finishes look the same to their callers, but travel in the form of job_calls.h. */
 #pragma once
 
 #include "worker/fleet/redis/connection.h"
 #include "worker/fleet/tenant.h"
 
-#define SCRIPT_MAX_BLOBS 2
+#define SCRIPT_MAX_BLOBS (SCRIPT_MAX_WORDS - 2)
 
 /* Lent for the callback. */
 struct script_reply {

@@ -9,8 +9,8 @@
 #include "common/base/memory.h"
 #include "common/net/redis/replicas.h"
 #include "common/net/redis/reply.h"
-#include "common/wire/codec.h"
 #include "worker/fleet/redis/batches.h"
+#include "worker/fleet/redis/job_calls.h"
 
 #define MAX_BACKOFF_MS 1000
 
@@ -134,15 +134,8 @@ static void fail_awaited(struct route *route, const struct error *why) {
     on_round_ended(route, UINT64_MAX, &unknown);
 }
 
-static json_t *decode_answer(const redisReply *reply) {
-    const redisReply *first = reply->type == REDIS_REPLY_ARRAY && reply->elements ? reply->element[0] : NULL;
-    return first && first->type == REDIS_REPLY_STRING
-               ? codec_decode(ENCODING_MSGPACK, first->str, first->len, &(struct error){0})
-               : NULL;
-}
-
 static bool needs_replicas(const struct call *call) {
-    scoped_json json_t *answer = decode_answer(call->reply);
+    scoped_json json_t *answer = script_answer(call->reply);
     const char *const *verdicts = awaited_verdicts[call->script];
     for (size_t i = 0; i < COUNT_OF(awaited_verdicts[0]) && verdicts[i]; i++)
         if (value_has_text(answer, "verdict", verdicts[i]))
@@ -151,7 +144,7 @@ static bool needs_replicas(const struct call *call) {
 }
 
 static bool renews_lease(const struct call *call) {
-    scoped_json json_t *answer = call->script == SCRIPT_HEARTBEAT && call->reply ? decode_answer(call->reply) : NULL;
+    scoped_json json_t *answer = call->script == SCRIPT_HEARTBEAT && call->reply ? script_answer(call->reply) : NULL;
     return value_has_text(answer, "verdict", "alive");
 }
 
@@ -172,18 +165,17 @@ static void on_evaluated(void *arg, redisReply *reply, const struct error *err) 
     deliver(route);
 }
 
-void redis_eval(struct redis *redis, size_t tenant, enum script script, const struct bytes *args, size_t count,
-                redis_fn *done, void *arg) {
+void redis_eval(struct redis *redis, size_t tenant, const struct script_words *words, redis_fn *done, void *arg) {
     struct route *route = &redis->routes[tenant];
     struct call *call = memory_zeroed(sizeof *call);
-    *call = (struct call){.route = route, .script = script, .done = done, .arg = arg};
+    *call = (struct call){.route = route, .script = words->script, .done = done, .arg = arg};
     if (!route_is_up(route)) {
         set_failure(call, &(struct error){ERROR_TRANSIENT, "not connected"});
         DL_APPEND(route->held, call);
         uv_timer_start(&route->deliverer, on_deliver, 1, 0);
         return;
     }
-    batches_add(route->batches, script, args, count, call);
+    batches_add(route->batches, words, call);
 }
 
 /* Mail */

@@ -3,9 +3,8 @@
  * call.h and mail.h are built on it. Loop thread only.
  *
  * A reply that the worker would act on for good, such as a claim or a result, is held until the replicas have it
- * (common/net/redis/replicas.h). A namespace's scripts run in order and are answered in order, except that a finish
- * may pass the offers of its own turn of the loop (batches.h), and the renewal of a lease passes the replies that are
- * held. */
+ * (common/net/redis/replicas.h). A namespace's scripts run in order and are answered in order, except that the
+ * renewal of a lease passes the replies that are held. */
 #pragma once
 
 #include <hiredis/hiredis.h>
@@ -16,7 +15,15 @@
 #include "common/net/redis/connection.h"
 #include "worker/fleet/redis/scripts.h"
 
+#define SCRIPT_MAX_WORDS 4
+
 struct redis;
+
+struct script_words {
+    enum script script;
+    struct bytes words[SCRIPT_MAX_WORDS]; /* Its ARGV. For a batched script, the first is what a batch shares. */
+    size_t count;
+};
 
 struct redis_hooks {
     void (*up)(void *arg);                            /* Each time that all namespaces can run scripts again. */
@@ -33,7 +40,6 @@ const char *redis_why_not_ready(const struct redis *redis); /* NULL if jobs of e
 
 /* done runs exactly once, in bounded time, and never before the call returns. After an error the script may have run,
  * or may yet run, unless it is ERROR_FULL. */
-void redis_eval(struct redis *redis, size_t tenant, enum script script, const struct bytes *args, size_t count,
-                redis_fn *done, void *arg);
+void redis_eval(struct redis *redis, size_t tenant, const struct script_words *words, redis_fn *done, void *arg);
 void redis_publish(struct redis *redis, size_t tenant, const char *channel, struct bytes message); /* May be lost. */
 void redis_close(struct redis *redis); /* Takes redis. Pending calls fail before this returns. */

@@ -7,6 +7,7 @@
 
 EMBEDDED(lua_prelude);
 EMBEDDED(lua_batch);
+EMBEDDED(lua_routine);
 EMBEDDED(lua_state);
 EMBEDDED(lua_records);
 EMBEDDED(lua_sessions);
@@ -34,32 +35,44 @@ EMBEDDED(lua_evict);
 EMBEDDED(lua_deadlines);
 
 static const char *const scripts[SCRIPT_COUNT] = {
-    [SCRIPT_HEARTBEAT] = lua_heartbeat, [SCRIPT_OFFER] = lua_offer,     [SCRIPT_FINISH] = lua_finish,
-    [SCRIPT_CONTROL] = lua_control,     [SCRIPT_SIGNALS] = lua_signals, [SCRIPT_PROGRESS] = lua_progress,
-    [SCRIPT_REGISTER] = lua_register,   [SCRIPT_REAP] = lua_reap,       [SCRIPT_SWEEP] = lua_sweep,
-    [SCRIPT_DRAIN] = lua_drain,         [SCRIPT_PLACE] = lua_place,     [SCRIPT_SUSPEND] = lua_suspend,
-    [SCRIPT_SURVEY] = lua_survey,       [SCRIPT_RECOVER] = lua_recover, [SCRIPT_CONCURRENT] = lua_concurrent,
-    [SCRIPT_FORWARD] = lua_forward,     [SCRIPT_EVICT] = lua_evict,
+    [SCRIPT_HEARTBEAT] = lua_heartbeat,   [SCRIPT_CONTROL] = lua_control,   [SCRIPT_SIGNALS] = lua_signals,
+    [SCRIPT_PROGRESS] = lua_progress,     [SCRIPT_REGISTER] = lua_register, [SCRIPT_REAP] = lua_reap,
+    [SCRIPT_SWEEP] = lua_sweep,           [SCRIPT_DRAIN] = lua_drain,       [SCRIPT_PLACE] = lua_place,
+    [SCRIPT_SUSPEND] = lua_suspend,       [SCRIPT_SURVEY] = lua_survey,     [SCRIPT_RECOVER] = lua_recover,
+    [SCRIPT_CONCURRENT] = lua_concurrent, [SCRIPT_FORWARD] = lua_forward,   [SCRIPT_EVICT] = lua_evict,
 };
 
-/* Each takes only from those after it. */
+/* Each takes only from those after it. routine.lua takes only from the last ROUTINE_SHARED. */
 static const struct {
     const char *mention, *source;
 } shared[] = {
     {"\n-- From deadlines.lua:", lua_deadlines}, {"\n-- From admission.lua:", lua_admission},
-    {"\n-- From eras.lua:", lua_eras},           {"\n-- From caps.lua:", lua_caps},
-    {"\n-- From sessions.lua:", lua_sessions},   {"\n-- From snapshots.lua:", lua_snapshots},
-    {"\n-- From records.lua:", lua_records},     {"\n-- From state.lua:", lua_state},
+    {"\n-- From caps.lua:", lua_caps},           {"\n-- From sessions.lua:", lua_sessions},
+    {"\n-- From snapshots.lua:", lua_snapshots}, {"\n-- From records.lua:", lua_records},
+    {"\n-- From state.lua:", lua_state},         {"\n-- From eras.lua:", lua_eras},
     {"\n-- From prelude.lua:", lua_prelude},
 };
+#define ROUTINE_SHARED 2
 
-char *script_source(enum script script) {
-    char *source = text_format("local function answer(ARGV)\n%send\n%s", scripts[script], lua_batch);
-    for (size_t i = 0; i < COUNT_OF(shared); i++) {
+/* Takes source, and puts in front of it the files from shared[from] to before shared[to] that it needs. */
+static char *with_shared(char *source, size_t from, size_t to) {
+    for (size_t i = from; i < to; i++) {
         if (!strstr(source, shared[i].mention))
             continue;
         scoped_text char *rest = source;
         source = text_format("%s%s", shared[i].source, rest);
     }
     return source;
+}
+
+char *script_source(enum script script) {
+    size_t all = COUNT_OF(shared), lazy = all - ROUTINE_SHARED;
+    if (!script_is_batched(script))
+        return with_shared(text_format("%s", scripts[script]), 0, all);
+    scoped_text char *rules = with_shared(
+        text_format("local function offer()\n%send\nlocal function finish(ARGV)\n%send\n", lua_offer, lua_finish), 0,
+        lazy);
+    return with_shared(
+        text_format("local function load_rules()\n%sreturn offer, finish\nend\n%s%s", rules, lua_routine, lua_batch),
+        lazy, all);
 }

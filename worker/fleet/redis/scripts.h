@@ -1,7 +1,9 @@
 /* The Redis scripts in scripts/, which make every decision that two workers must agree on. A Lua file names what it
  * takes from a shared file in a line such as "-- From prelude.lua: key, now", and that file is put in front of it.
- * batch.lua comes last. */
+ * Offers and finishes have one script between them, which batch.lua describes. */
 #pragma once
+
+#include <stdbool.h>
 
 enum script {
     SCRIPT_HEARTBEAT,
@@ -23,5 +25,9 @@ enum script {
     SCRIPT_EVICT,
     SCRIPT_COUNT,
 };
+
+static inline bool script_is_batched(enum script script) {
+    return script == SCRIPT_OFFER || script == SCRIPT_FINISH;
+}
 
 char *script_source(enum script script); /* The caller frees it. */

@@ -243,6 +243,8 @@ void claim_finish(struct task *task, script_fn *done) {
     json_object_set_new(args, "epoch", json_integer(claim->epoch));
     if (task->concurrent)
         json_object_update_new(args, value_pack("{sssI}", "sandbox", claim->ref.id, "count", (json_int_t)claim->count));
+    else
+        json_object_set_new(args, "claimant", task_claimant(task));
     struct bytes blobs[] = {{claim->packed.data, claim->packed.len}, {claim->pointer.data, claim->pointer.len}};
     script_call(task->tenant, task->concurrent ? SCRIPT_CONCURRENT : SCRIPT_FINISH, args, blobs,
                 (size_t)(claim->packed.len > 0) + (claim->pointer.len > 0), done, task_retain(task));

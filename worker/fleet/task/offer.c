@@ -24,10 +24,8 @@ static void add_options(json_t *args, struct task *task) {
     const struct context *context = task->tenant->context;
     json_t *stated = task_job(task)->sandbox, *value;
     bool has_deadline = json_number_value(value_get(task_job(task)->body, "deadline_s")) > 0;
-    if (!json_object_size(stated) && !has_deadline) {
-        json_object_set_new(args, "options", json_string(context->default_options_text));
+    if (!json_object_size(stated) && !has_deadline) /* script_call() gives the default ones. */
         return;
-    }
     scoped_json json_t *options = policy_options(context->settings, stated);
     if (has_deadline && !value_get(stated, "idle_timeout_s")) /* So that idleness does not end it sooner. */
         json_object_set_new(options, "idle_timeout_s",
@@ -61,11 +59,8 @@ static void add_job(json_t *args, struct task *task) {
     const struct context *context = task->tenant->context;
     const struct job *job = task_job(task);
     bool has_slot = ticket_has_slot(task->ticket);
-    json_object_update_new(args,
-                           value_pack("{sosIsI}", "claimant",
-                                      json_sprintf("%s/%llu", context->worker_id, (unsigned long long)task->serial),
-                                      "unreachable_ms", (json_int_t)context->settings->unreachable_timeout_ms,
-                                      "patience_ms", (json_int_t)task_patience_ms(task)));
+    json_object_set_new(args, "claimant", task_claimant(task));
+    json_object_set_new(args, "patience_ms", json_integer(task_patience_ms(task)));
     set_flag(args, "continues", job->continues);
     set_flag(args, "restart", job->restart_if_lost || op_traits(job->op)->discards);
     set_flag(args, "empties", job->op == OP_RESET && !value_get_flag(job->body, "keep_files"));

@@ -170,6 +170,10 @@ json_t *task_caption(struct task *task) {
     return value_text(text.data, text.len);
 }
 
+json_t *task_claimant(const struct task *task) {
+    return json_sprintf("%s/%llu", task->tenant->context->worker_id, (unsigned long long)task->serial);
+}
+
 json_t *task_script_args(struct task *task) {
     const struct job *job = task_job(task);
     const struct record_place *place = &task->record->place;

@@ -126,6 +126,7 @@ json_t *task_caption(struct task *task);     /* What a reply says of its job, as
 /* From the record's own time, so that the wait in Kafka counts, unless the producer's clock is ahead. */
 int64_t task_age_ms(const struct task *task);
 const char *task_trace(const struct task *task); /* Its record's traceparent, for the log, or NULL. */
+json_t *task_claimant(const struct task *task);  /* Tells it from every other task of the fleet. */
 json_t *task_script_args(struct task *task);     /* The fields that tell a script which job and record it is. */
 void task_add_caps(const struct task *task, json_t *args); /* For caps.lua, if the operator has set any. */
 bool task_is_read_here(const struct task *task);           /* Whether this worker is the one to reply. */

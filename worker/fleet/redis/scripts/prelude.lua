@@ -4,6 +4,7 @@
 local FORMAT = 1 -- Of mail, and of a namespace until it has a session that needs LEVEL. See admission.lua.
 local LEVEL = 2
 local LOST_TTL_MS = 7 * 24 * 3600 * 1000
+local HISTORY_LENGTH = 50
 local DESTROY_CLAIM_MS = 10000
 
 local args = cmsgpack.unpack(ARGV[1])
@@ -11,16 +12,16 @@ local clock = redis.call('TIME')
 local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
 local to_destroy, retired = {}, {}
 
--- For each call of a batch but the first. See batch.lua.
-local function begin_call(packed)
-    args, to_destroy, retired = cmsgpack.unpack(packed), {}, {}
+-- For each call of a batch. See batch.lua.
+local function begin_call(own)
+    args, to_destroy, retired = own, {}, {}
 end
 
 -- On a cluster, the declared keys have a hash tag. common/net/redis/primary.h says why the others are not declared.
 local key_prefix = KEYS[1]:match('^{.*}:') or args.namespace .. ':' -- luacheck: read globals KEYS
 
 local function key(name, suffix)
-    return key_prefix .. name .. (suffix and ':' .. suffix or '')
+    return suffix and key_prefix .. name .. ':' .. suffix or key_prefix .. name
 end
 
 local function read(hash)

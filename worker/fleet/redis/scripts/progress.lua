@@ -1,8 +1,8 @@
 -- Keeps how far the partition args.log has been answered. kafka/progress.h explains the anchors. args.step is one of:
 --   open    the caller becomes the reader, under args.token. It gets the anchors, newest first
---   note    the broker has the replies to args.records, as [offset, time], and to all from args.from to args.floor.
---           args.anchor is the last record that the caller had read by then. With args.deferring, it keeps some
---           jobs outside memory
+--   note    the broker has the replies to args.records, a list of offsets and times in turn, and to all from args.from
+--           to args.floor. args.anchor is the last record that the caller had read by then. With args.deferring, it
+--           keeps some jobs outside memory
 --   rewind  the partition differs from what was read, somewhere after the offset args.keep
 -- With `restart_at`, the caller must read from there and not from the committed offset. The verdict `stale` means that
 -- args.token is no longer the reader's.
@@ -31,15 +31,18 @@ end
 -- The Nth anchor replaces the last one whose number had as many trailing zero bits. So few are kept, and their ages
 -- double from one to the next.
 local function add_anchor(anchor)
-    local newest = anchors()[1]
-    if anchor.offset <= (newest and newest.offset or -1) then
+    local newest = -1
+    for field, text in pairs(progress) do
+        newest = field:find('^anchor:') and math.max(newest, text:match('^%d+')) or newest
+    end
+    if anchor.offset <= newest then
         return
     end
     local number, zeros = redis.call('HINCRBY', progress_key, 'anchors', 1), 0
     while number % 2 == 0 do
         number, zeros = number / 2, zeros + 1
     end
-    redis.call('HSET', progress_key, 'anchor:' .. zeros, string.format('%.0f:%s', anchor.offset, anchor.fingerprint))
+    redis.call('HSET', progress_key, 'anchor:' .. zeros, string.format('%d:%s', anchor.offset, anchor.fingerprint))
 end
 
 local function add_range(from, to)
@@ -51,7 +54,7 @@ local function add_range(from, to)
         redis.call('ZREM', ranges, name)
         from, to = math.min(from, other_from), math.max(to, other_to)
     end
-    redis.call('ZADD', ranges, from, string.format('%.0f:%.0f', from, to))
+    redis.call('ZADD', ranges, from, string.format('%d:%d', from, to))
 end
 
 -- No note comes for the pin of a record that was deleted, or for an owner field whose pin release 0.1 has removed.
@@ -88,14 +91,18 @@ end
 
 function steps.note()
     local newest = tonumber(redis.call('HGET', key('answered-until'), args.log) or -1)
-    for _, record in ipairs(args.records) do
-        local offset, time = record[1], record[2]
-        newest = math.max(newest, time)
-        local name = pin_name(offset, time)
-        redis.call('HDEL', pins, name, pin_owner_field(name))
+    local records, fields = args.records, {}
+    for i = 1, #records, 2 do
+        local offset, time = records[i], records[i + 1]
+        newest = time > newest and time or newest
+        fields[i] = pin_name(offset, time)
+        fields[i + 1] = pin_owner_field(fields[i])
         if offset >= args.floor then
             add_range(offset, offset + 1)
         end
+    end
+    if fields[1] then
+        redis.call('HDEL', pins, unpack(fields))
     end
     redis.call('HSET', key('answered-until'), args.log, newest)
     -- The floor may have passed the markers of transactions, but no range passes the last anchor.

@@ -6,7 +6,7 @@
 local FIRST, REPEAT = 'F', 'R' -- A pin's first byte.
 
 local function pin_name(offset, time)
-    return string.format('%.0f:%.0f', offset, time)
+    return string.format('%d:%d', offset, time)
 end
 
 -- Beside each pin is the time when it was made and its job's id, since a replaced partition can have another record
@@ -24,7 +24,7 @@ end
 local function pin(log, name, id, kind, result)
     if not read_pin(log, name, id) then
         redis.call('HSET', key('pins', log), name, kind .. result, pin_owner_field(name),
-            string.format('%.0f:', now) .. id)
+            string.format('%d:', now) .. id)
     end
 end
 

@@ -1,12 +1,12 @@
 -- How a session and its current job end.
 --
--- From prelude.lua: allow_when_full, args, is_sessionless, key, LOST_TTL_MS, now, order_destruction, read
+-- From prelude.lua: allow_when_full, args, HISTORY_LENGTH, is_sessionless, key, LOST_TTL_MS, now, read
+-- From prelude.lua: order_destruction
 -- From state.lua: has_sandbox, state_of
 -- From records.lua: failure, FIRST, pin, pin_name, remember
 -- From snapshots.lua: can_snapshot, note_snapshot, with_snapshot
 
 local MAX_ATTEMPTS = 3
-local HISTORY_LENGTH = 50
 
 local CAUSES = {
     SessionUnknown = 'the job continues a session that does not exist',
