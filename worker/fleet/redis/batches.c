@@ -27,6 +27,7 @@ struct batches {
     const char *digests;
     evaluated_fn *done;
     struct batch *held;
+    size_t unanswered; /* Batches of offers and finishes that Redis has been sent. */
     int64_t singly_until_ms;
     uv_prepare_t sender;
 };
@@ -56,9 +57,18 @@ static void on_refused(struct batch *batch, const redisReply *reply) {
     fail(batch, &refusal);
 }
 
+static void on_turn_over(uv_prepare_t *sender);
+
+static void send_when_free(struct batches *all) {
+    if (all->held && !all->unanswered)
+        uv_prepare_start(&all->sender, on_turn_over);
+}
+
 static void on_reply(void *arg, const redisReply *lent, const struct error *err) {
     struct batch *batch = arg;
     struct batches *all = batch->all;
+    all->unanswered -= script_is_batched(batch->script);
+    send_when_free(all);
     if (err) {
         fail(batch, err);
     } else if (lent->type == REDIS_REPLY_ERROR) {
@@ -80,7 +90,7 @@ static void on_reply(void *arg, const redisReply *lent, const struct error *err)
 }
 
 static void send_batch(struct batch *batch) {
-    const struct batches *all = batch->all;
+    struct batches *all = batch->all;
     scoped_buffer struct buffer bytes = batch->bytes;
     struct redis_connection *connection = redis_primary_connection(all->primary);
     if (!connection) {
@@ -95,6 +105,7 @@ static void send_batch(struct batch *batch) {
     const char *at = bytes.data;
     for (size_t i = 0; i < batch->word_count; at += batch->lens[i++])
         words[count++] = (struct bytes){at, batch->lens[i]};
+    all->unanswered += script_is_batched(batch->script);
     redis_connection_send(connection, words, count, on_reply, batch);
 }
 
@@ -136,7 +147,7 @@ void batches_add(struct batches *all, const struct script_words *call, void *arg
         clock_steady_ms() < all->singly_until_ms)
         batches_send(all);
     else
-        uv_prepare_start(&all->sender, on_turn_over);
+        send_when_free(all);
 }
 
 static void on_closed(uv_handle_t *sender) {
