@@ -26,4 +26,5 @@ void host_format(char out[HOST_TEXT_SIZE], const struct host *host);
 
 /* Whether the patterns cover all that `wanted`, a host or another pattern, stands for. */
 bool hosts_cover(const struct text_list *patterns, const struct host *wanted);
-bool hosts_name(const struct text_list *patterns, const struct host *wanted); /* The same, by no wildcard. */
+/* The same, but wildcards do not count. */
+bool hosts_name(const struct text_list *patterns, const struct host *wanted);

@@ -128,7 +128,7 @@ static void take_frames(struct tunnel *tunnel) {
 static void read_record(struct tunnel *tunnel) {
     ssize_t count = gnutls_record_recv(tunnel->tls, buffer_reserve(&tunnel->plain, RECORD_BYTES), RECORD_BYTES);
     if (count > 0) {
-        tunnel->silent_ms = 0; /* Bytes that prove nothing do not keep it open. */
+        tunnel->silent_ms = 0; /* Only a record that decrypts keeps the tunnel open. */
         buffer_commit(&tunnel->plain, (size_t)count);
         take_frames(tunnel);
     } else if (count != GNUTLS_E_AGAIN) {

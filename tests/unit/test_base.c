@@ -1,3 +1,4 @@
+/* The helpers of common/base. */
 #include <errno.h>
 #include <openssl/evp.h>
 #include <stdio.h>

@@ -1,3 +1,4 @@
+/* Which waiting jobs are held in memory, and the order in which deferred ones return. */
 #include <stdio.h>
 #include <string.h>
 

@@ -1,3 +1,4 @@
+/* Encoding and decoding values as JSON and MessagePack. */
 #include <math.h>
 #include <string.h>
 

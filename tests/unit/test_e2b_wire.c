@@ -1,3 +1,4 @@
+/* The formats that the E2B backend reads and writes. */
 #include "tests/unit/check.h"
 
 #include <string.h>

@@ -1,3 +1,4 @@
+/* Python's packaging formats, as the resolver reads them. */
 #include <string.h>
 
 #include "common/base/memory.h"

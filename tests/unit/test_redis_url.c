@@ -1,3 +1,4 @@
+/* The forms of --redis, and the errors for bad ones. */
 #include <string.h>
 
 #include "common/base/buffer.h"

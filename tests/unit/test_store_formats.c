@@ -1,3 +1,4 @@
+/* The store's formats: uris, and what AWS reads and answers. */
 #include <stdbool.h>
 #include <string.h>
 #include <sys/mman.h>

@@ -1,3 +1,4 @@
+/* Making foreign text safe to print on a terminal. */
 #include <string.h>
 
 #include "common/base/memory.h"

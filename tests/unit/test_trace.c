@@ -1,3 +1,4 @@
+/* Which values of `traceparent` are valid. */
 #include <string.h>
 
 #include "common/base/memory.h"

@@ -14,7 +14,7 @@ struct batch {
     store_change_fn *change;
     struct buffer names;
     size_t next, running;
-    struct error err; /* Of no kind while all is well. */
+    struct error err; /* Its kind is 0 until something fails. */
     done_fn *done;
     void *arg;
 };

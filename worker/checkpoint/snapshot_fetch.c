@@ -22,7 +22,7 @@ struct snapshot_download {
     struct manifest *manifest;
     struct snapshot *files;
     size_t next_object, running;
-    struct error err; /* Of no kind while all is well. */
+    struct error err; /* Its kind is 0 until something fails. */
     struct snapshot_fetch *waiting;
     struct snapshot_download *prev, *next;
 };

@@ -14,7 +14,7 @@ struct snapshot_save {
     struct snapshot *files;
     struct stored_snapshot *stored;
     size_t next, uploads;
-    struct error err; /* Of no kind while all is well. */
+    struct error err; /* Its kind is 0 until something fails. */
     snapshot_saved_fn *done;
     void *arg;
 };

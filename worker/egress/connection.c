@@ -291,7 +291,7 @@ void connections_accept(struct connections *all, int64_t route) {
     static const struct channel_hooks hooks = {
         .data = on_client_data, .credit = on_client_credit, .ended = on_client_ended, .failed = on_client_failed};
     static const struct relay_hooks relay_hooks = {to_client, to_server, on_refused};
-    if (all->count == EGRESS_CHANNELS_MAX) { /* An honest guest does not ask. */
+    if (all->count == EGRESS_CHANNELS_MAX) { /* Only a faulty or hostile guest asks for more. */
         channel_close(channel_accept(all->link, route, &hooks, NULL));
         return;
     }

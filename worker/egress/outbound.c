@@ -79,6 +79,7 @@ struct duplex *outbound_dial(uv_loop_t *loop, const struct settings *settings, c
     target.url = url;
     target.addresses = checked.data;
     target.port = host->port;
-    target.ignores_no_proxy = !count && !upstream; /* Or libcurl would dial an address that nobody has checked. */
+    /* Otherwise libcurl would dial an address that nobody has checked. */
+    target.ignores_no_proxy = !count && !upstream;
     return duplex_dial_target(loop, &target, hooks, arg);
 }

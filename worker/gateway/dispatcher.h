@@ -65,5 +65,5 @@ bool dispatcher_lacks_workers(struct dispatcher *dispatcher,
 const struct dispatch_error *dispatcher_readiness(struct dispatcher *dispatcher);
 
 void dispatcher_stop(struct dispatcher *dispatcher); /* Fails every submission, and any later one. */
-void dispatcher_close(
-    struct dispatcher *dispatcher); /* Takes it, once the store's streams are closed. The loop must run to free it. */
+/* Takes it, once the store's streams are closed. The loop must run to free it. */
+void dispatcher_close(struct dispatcher *dispatcher);

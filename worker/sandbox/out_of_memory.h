@@ -1,5 +1,5 @@
 /* The one form of ERROR_GONE which says that Linux killed the guest at the sandbox's own memory limit. A backend sets
- * it, and the fleet then blames the code. To all who do not ask, the sandbox is simply gone. */
+ * it, and the fleet then blames the code. Callers that do not check for it see an ordinary ERROR_GONE. */
 #pragma once
 
 #include <stdbool.h>

@@ -1,9 +1,7 @@
 /* Admission by proof, on the worker's side. Where code is root or the guest is on a network or under gVisor, a peer's
  * user says nothing, so worker and guest prove that they hold the sandbox's keys, and encrypt all that follows
- * (common/wire/secure.h).
- *
- * A sandbox's id says whether it wants proof. So a worker knows it for any sandbox that it can list, and nothing on
- * the stream can talk it into going without. Loop thread only. */
+ * (common/wire/secure.h). * A sandbox's id says whether it wants proof. So a worker knows it for any sandbox that it
+ * can list, and nothing that the peer sends can make it skip the proof. Loop thread only. */
 #pragma once
 
 #include "worker/sandbox/backend.h"

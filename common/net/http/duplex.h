@@ -22,7 +22,7 @@ struct duplex_target {
     int port;            /* The URL's, if there are addresses. */
     const char *ca_file; /* If set, the only authority to trust. */
     const char *proxy;   /* To tunnel through, or NULL. */
-    bool ignores_no_proxy;                                 /* The variable. */
+    bool ignores_no_proxy;                                 /* Whether the variable no_proxy is ignored. */
     void (*prepare_tls)(void *ssl_context, void *tls_arg); /* May be NULL. Gets OpenSSL's SSL_CTX. */
     void *tls_arg;
 };

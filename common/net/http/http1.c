@@ -5,7 +5,7 @@
 
 #include "common/base/memory.h"
 
-#define CONNECTION_MAX_BYTES 256 /* Every header is looked for in it. */
+#define CONNECTION_MAX_BYTES 256 /* Each header's name is searched for in that value, so it must be short. */
 #define DIGITS "0123456789"
 #define SIZE_MAX_DIGITS 15 /* Fits int64_t in base 16 too. */
 

@@ -46,7 +46,7 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct {
     char *login;
     struct oidc_token token;
-    struct error failure; /* Of the last request, or of no kind. */
+    struct error failure; /* Of the last request. Its kind is 0 if that succeeded. */
     int64_t ask_at_ms;    /* By the wall clock, as librdkafka's refresh is. */
     bool asking;
     struct closing *closing;

@@ -236,7 +236,7 @@ static void on_reconsider(uv_timer_t *timer) {
     if (redis_sentinels_primary(primary->servers->sentinels, &best, &why) < 0)
         return;
     if (redis_address_equals(&best.address, &primary->address)) {
-        primary->epoch = best.epoch; /* It falls if the Sentinels are set up afresh. */
+        primary->epoch = best.epoch; /* The epoch falls if the Sentinels are set up again. */
     } else if (best.epoch >= primary->epoch) {
         error_set(&why, ERROR_TRANSIENT, "Sentinel has made %s:%s the primary", best.address.host, best.address.port);
         primary->redirected = true;

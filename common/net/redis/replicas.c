@@ -44,7 +44,7 @@ static void end_round(struct redis_replicas *replicas, const struct error *missi
     if (replicas->wanted > replicas->begun)
         uv_timer_start(&replicas->timer, on_timer, 0, CHECK_INTERVAL_MS);
     report(replicas, missing);
-    if (missing && !replicas->minimum) /* Those who wait for the next round go on too. */
+    if (missing && !replicas->minimum) /* Callers that wait for the next round are released too. */
         replicas->hooks->round_ended(replicas->arg, replicas->begun + 1, NULL);
     else
         replicas->hooks->round_ended(replicas->arg, replicas->begun, missing);

@@ -152,7 +152,8 @@ int redis_sentinels_primary(const struct redis_sentinels *all, struct redis_nomi
     for (const struct sentinel *sentinel = all->each; sentinel < all->end; sentinel++) {
         if (sentinel->has_answer && (!newest || sentinel->epoch > newest->epoch))
             newest = sentinel;
-        if (sentinel->fault.kind == ERROR_INVALID) /* It says more than one that is down. */
+        /* A refused login tells the operator more than a Sentinel that is down. */
+        if (sentinel->fault.kind == ERROR_INVALID)
             fault = &sentinel->fault;
         else
             all_refuse = false;

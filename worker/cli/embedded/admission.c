@@ -16,7 +16,7 @@
 
 static struct {
     bool restricted;
-    bool excludes_sandboxes; /* Bubblewrap's share our loopback if they have a network, and run as our user. */
+    bool excludes_sandboxes; /* Bubblewrap sandboxes share our loopback if they have a network, and run as our user. */
     _Atomic int64_t next_message_ms;
 } admission;
 

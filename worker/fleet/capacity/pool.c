@@ -10,7 +10,7 @@
 #include "worker/fleet/redis/stored.h"
 
 #define SHRINK_AFTER_MS 30000 /* Without a miss, what the pool has grown by is halved. */
-#define SETTLE_MS 1000        /* After which a new sandbox uses about as much memory as it is going to. */
+#define SETTLE_MS 1000        /* After this long, a new sandbox uses about as much memory as it is going to. */
 #define SUSPEND_MAX_MS 5000   /* A suspended session's sandbox should be gone by then. */
 
 struct pool *pool_open(struct tenant *tenant, struct scheduler *scheduler, struct reaper *reaper) {

@@ -31,7 +31,7 @@ struct borrower {
 struct sandbox_request {
     char *options;    /* As Redis stores them. */
     char *checkpoint; /* To restore, or NULL. */
-    bool snapshot;    /* That has a snapshot, which is to be tried first. */
+    bool snapshot;    /* The checkpoint has a snapshot, which is to be tried first. */
     json_t *stated;   /* The job's own `sandbox` map, or NULL. */
 };
 

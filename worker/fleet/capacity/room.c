@@ -2,7 +2,7 @@
 
 #include <assert.h>
 
-#define NEW_SANDBOX_MB 64 /* Most use less, and the headroom is for those that use more. */
+#define NEW_SANDBOX_MB 64 /* Most new sandboxes use less, and the headroom is for those that use more. */
 #define UNLIMITED INT32_MAX
 
 struct room {

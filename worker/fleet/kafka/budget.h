@@ -58,5 +58,5 @@ size_t budget_list_candidates(struct budget_partition *partition, struct budget_
                               size_t max_bytes);
 /* As budget_admit(), for each candidate in turn. The room may have gone meanwhile. */
 bool budget_take(const struct budget_candidate *candidate, const struct record *record, struct budget_charge *charge);
-bool budget_skip(
-    const struct budget_candidate *candidate); /* For a record that Kafka no longer has. False if not its turn. */
+/* For a record that Kafka no longer has. False if not its turn. */
+bool budget_skip(const struct budget_candidate *candidate);

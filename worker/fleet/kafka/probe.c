@@ -10,7 +10,7 @@
 #include "worker/offload/threads.h"
 
 #define TIMEOUT_MS 2000  /* Without a message. */
-#define COLLECT_MS 500   /* After which it makes do with the records that it has, since other orders wait. */
+#define COLLECT_MS 500   /* After this long a fetch returns the records that it has, since other orders wait. */
 #define MAX_SKIPPED 2048 /* Records that it reads past, where a new fetch at the next offset would cost more. */
 #define MAX_SKIPPED_BYTES MIB
 #define POLL_MS 20 /* How soon it notices that it has been closed. */

@@ -1,5 +1,5 @@
 /* Messages between workers, over Redis channels. Each is only a hint and may be lost, so whoever waits for one also
- * asks Redis again. task/arrival.c reads them. */
+ * asks Redis again. task/tasks.c and capacity/placement.c read them. */
 #pragma once
 
 #include "worker/fleet/tenant.h"

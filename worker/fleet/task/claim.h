@@ -6,7 +6,7 @@
 #include "worker/fleet/task/task.h"
 #include "worker/run/run.h"
 
-#define MAX_FAILED_SANDBOXES 3 /* That fail before the job reaches them. It is then refused. */
+#define MAX_FAILED_SANDBOXES 3 /* A job is refused once this many sandboxes have failed before it reached them. */
 
 struct claim {
     /* From the verdict. */

@@ -6,8 +6,9 @@
 #include "worker/fleet/task/result.h"
 
 #define MAX_UNANSWERED 3
-#define MAX_PROMPT_RETURNS 3 /* After those the reader waits for its timer, so that no job bounces for ever. */
-#define FIRST_POLL 4         /* As a count of failures, which makes the first wait the longest. */
+/* After this many the reader waits for its timer, so no job goes back and forth for ever. */
+#define MAX_PROMPT_RETURNS 3
+#define FIRST_POLL 4 /* As a count of failures, which makes the first wait the longest. */
 
 static bool is_runner(const struct task *task, const char *worker) {
     const char *runner = task->handover.runner;

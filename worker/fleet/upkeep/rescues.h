@@ -5,7 +5,7 @@
 
 #include "worker/fleet/tenant.h"
 
-#define RESCUES_MAX 8 /* That their owner should run at once. */
+#define RESCUES_MAX 8 /* The most saves that the caller should run at once. */
 
 /* err is NULL if the checkpoint is now in `saved`, and ERROR_GONE only if the sandbox has gone. */
 typedef void rescue_ended_fn(void *arg, const char *sandbox_id, const struct error *err);

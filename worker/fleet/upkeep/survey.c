@@ -10,7 +10,7 @@
 #include "worker/fleet/redis/stored.h"
 #include "worker/fleet/upkeep/journal.h"
 
-#define MAX_CHECKS 16 /* At once. Each may hold a whole journal in memory. */
+#define MAX_CHECKS 16 /* Guests that are checked at once. Each check may hold a whole journal in memory. */
 #define RETRY_MS 250
 
 struct site_survey {

@@ -78,7 +78,7 @@ bool e2b_token_matches(const char *token, enum e2b_token kind, const struct iden
 
 bool e2b_signature_matches(const struct e2b_signed *url, const struct identity *owner, const char *id) {
     if (url->user &&
-        strchr(url->user, ':')) /* Or the end of a signed path could pass for the operation and the user. */
+        strchr(url->user, ':')) /* Otherwise the end of a signed path could be read as the operation and the user. */
         return false;
     char token[E2B_TOKEN_SIZE];
     e2b_token_make(token, E2B_ACCESS_TOKEN, owner, id);

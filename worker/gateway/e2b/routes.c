@@ -219,7 +219,7 @@ bool e2b_authenticate(struct request *request) {
                       "without API keys, Host must be localhost, a name under it, or its address");
     } else if (is_from_other_origin(request)) {
         exchange_fail(exchange, 403, "Forbidden", "requests from that Origin are not allowed");
-    } else if (e2b_is_signed(request)) { /* Until its route has checked that, it counts as nobody's. */
+    } else if (e2b_is_signed(request)) { /* It has no identity until its route has checked the signature. */
         return take_user(request);
     } else if (!owner || !has_token(request, owner)) {
         exchange_fail(exchange, is_envd ? 401 : 403, "Unauthorized", "this needs the sandbox's %s",

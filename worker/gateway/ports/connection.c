@@ -12,7 +12,7 @@
 #include "common/wire/channel.h"
 #include "worker/gateway/scope.h"
 
-#define MAX_WORKERS 4 /* That one connection tries. */
+#define MAX_WORKERS 4 /* The most that one connection tries. */
 #define DIAL_MS 8000  /* For a worker to prove that it has the ticket. */
 
 struct port_connection {

@@ -6,7 +6,7 @@
 #include "common/base/memory.h"
 #include "worker/gateway/ports/grants.h"
 
-/* Each is a list of patterns, in any case. */
+/* Each of these lists holds patterns of header names, which match in any case. */
 /* The gateway states these itself, or they describe the way to the gateway. */
 static const char *const not_for_servers[] = {
     "Host", "Forwarded", "X-Forwarded-*", "X-Real-IP", "HTTP2-Settings", "E2b-Sandbox-*", "E2B-Traffic-Access-Token",
@@ -121,7 +121,8 @@ static bool resolve_location(struct buffer *out, const struct port_request *requ
  */
 static void add_location(struct buffer *out, const struct port_request *request, const char *location) {
     scoped_buffer struct buffer resolved = {0};
-    if (headers_find(out, "Location")) /* Each could grow to the size of the request's target. */
+    /* Only one is kept, since each could grow to the size of the request's target. */
+    if (headers_find(out, "Location"))
         return;
     if (resolve_location(&resolved, request, location))
         headers_add(out, "Location", resolved.data);

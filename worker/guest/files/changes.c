@@ -13,7 +13,7 @@
 #include "worker/guest/process/headroom.h"
 #include "worker/guest/process/starvation.h"
 
-#define MAX_FILES 250000 /* Remembered. Any more are judged by their change time alone. */
+#define MAX_FILES 250000 /* The most that are remembered. Any more are judged by their change time alone. */
 #define MAX_MAPPED 64
 #define DIGEST_BUDGET_BYTES ((int64_t)32 << 20) /* For one scan. */
 #define DIGEST_FILE_COST_BYTES ((int64_t)32 << 10)

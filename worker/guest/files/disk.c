@@ -19,7 +19,7 @@
 #define IDLE_SAMPLE_MIN_MS 25
 #define SAMPLE_MAX_MS 250
 #define URGENT_SLICE_US 2000
-#define ROUTINE_SLICE_US 100 /* Each turn of the loop waits for one. */
+#define ROUTINE_SLICE_US 100 /* Short, since each turn of the loop waits for one slice of a routine measurement. */
 #define ROUTINE_MIN_MS 1000
 #define ROUTINE_COST_DIVISOR 50 /* Measuring without cause may take this part of a processor, */
 #define JOB_COST_DIVISOR 10     /* and this part of a job's time at its end. */

@@ -13,7 +13,8 @@
 
 #define WATCHED (IN_CREATE | IN_MODIFY | IN_ATTRIB | IN_DELETE | IN_MOVE | IN_DELETE_SELF | IN_MOVE_SELF)
 #define READ_BYTES (16 * KIB)
-#define LINES_MAX_BYTES MIB /* From one read. A folder that is moved in can hold any number of files. */
+/* The most that one read gives, since a folder that is moved in can hold any number of files. */
+#define LINES_MAX_BYTES MIB
 #define FOLDER_OVERHEAD_BYTES 256
 
 struct folder_watch {

@@ -9,8 +9,9 @@
 
 #define CALL_MAX_BYTES (512 * KIB)
 #define CALL_MAX_DEPTH 92
-#define CALL_MAX_ITEMS (CODEC_MAX_ITEMS - 100) /* The frame adds a few, and the worker must be able to read it. */
-#define MAX_UNREAD_BYTES (64 * MIB)            /* Of answers that the kernel has yet to take. */
+/* The frame adds a few items of its own, and the worker must be able to decode it. */
+#define CALL_MAX_ITEMS (CODEC_MAX_ITEMS - 100)
+#define MAX_UNREAD_BYTES (64 * MIB) /* Of answers that the kernel has yet to take. */
 
 /* Takes answer. */
 static void answer_kernel(struct job *job, json_t *answer) {

@@ -34,7 +34,7 @@ static void refuse_crowded(struct job *job) {
                 CONCURRENT_MAX_JOBS);
 }
 
-/* What has befallen the sandbox since the last result. A concurrent job leaves that to the current one. */
+/* Reports what has happened to the sandbox since the last result. A concurrent job leaves that to the current one. */
 static void report_losses(struct job *job) {
     disk_end_job(&(struct failure){0}); /* In case its code never started. */
     json_object_set_new(job->result.frame, "interpreter_lost", json_boolean(job->kernels->lost));

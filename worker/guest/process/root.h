@@ -18,8 +18,8 @@ int root_become_init(struct error *err);
 bool root_confine_signals(void);
 /* Gives up for good all but those. Fails with errno. */
 int root_keep_capabilities(enum root_capabilities which);
-int root_make_read_only(
-    const char *path); /* With a mount. It succeeds if there is no such path, or fails with errno. */
+/* With a mount. It succeeds if there is no such path, or fails with errno. */
+int root_make_read_only(const char *path);
 /* A container engine starts the relay with the sandbox's own files. This undoes what would make that fail or hang: a
  * root folder that others cannot search, and an /etc/passwd or /etc/group that cannot be read. Call it as root. */
 void root_keep_relay_startable(void);

@@ -9,7 +9,7 @@
 #include "common/base/memory.h"
 #include "worker/guest/process/headroom.h"
 
-#define PIECE_OVERHEAD_BYTES 256 /* More than it takes, which keeps the list short. */
+#define PIECE_OVERHEAD_BYTES 256 /* More than a piece really costs, which keeps the list of pieces short. */
 #define TYPED_MAX_BYTES 4096
 
 struct input_piece {

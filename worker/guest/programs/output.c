@@ -8,7 +8,8 @@
 #include "common/base/utf8.h"
 
 #define READ_MAX_BYTES ((int64_t)64 << 10)
-#define BINARY_READ_MAX_BYTES (16 * KIB) /* Repair can triple them, and the result holds the exact bytes as well. */
+/* Repairing bytes that are not UTF-8 can triple their size, and the result holds the exact bytes as well. */
+#define BINARY_READ_MAX_BYTES (16 * KIB)
 #define EVIDENCE_BYTES 256
 
 static size_t block_index(int64_t offset) {

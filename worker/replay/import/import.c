@@ -58,8 +58,8 @@ bool import_grow_run(struct import *import, int64_t line, struct import_size *ru
     return false;
 }
 
-/* Its files do not count, since the player can pass them through the store. One that was cut must not be sent, though.
- */
+/* A job's files do not count, since the player can pass them through the store. But a job with a file that was cut must
+ * not be sent. */
 static bool is_too_large(json_t *job) {
     json_t *file;
     size_t index;

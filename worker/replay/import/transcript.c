@@ -19,7 +19,7 @@ void transcript_open(struct import *import, const json_t *name, const char *form
                                              .line = import->line};
 }
 
-/* The first that a log states holds. */
+/* If a log states a fact twice, the first counts. */
 static void note_fact(json_t *facts, const char *key, const json_t *value, const char *path) {
     scoped_json json_t *fact = value_get(facts, key) ? NULL : agent_follow_path(value, path);
     size_t len = slice_of_value(fact).len;

@@ -9,8 +9,8 @@ struct against {
     struct play_context *context;
     const json_t *steps;
     struct against_step *states; /* One for each step. */
-    size_t passes;               /* That have ended. An odd count means that the pass in hand is on the other image. */
-    char *failure;               /* Why a later pass did not get through. */
+    size_t passes; /* How many have ended. An odd count means that the current pass is on the other image. */
+    char *failure; /* Why a later pass did not get through. */
 };
 
 void against_open(struct against *against, struct play_context *context, const json_t *run);

@@ -30,7 +30,7 @@ struct mounting {
     int outcome;
 };
 
-/* A lack of resources passes. Anything else is how this machine is. */
+/* A lack of resources may be over soon. Any other failure means that this machine cannot do it. */
 static int refuse(struct error *err, const char *step) {
     bool transient = errno == ENOMEM || errno == EMFILE || errno == ENFILE || errno == EAGAIN || errno == ENOSPC;
     return error_set(err, transient ? ERROR_SYSTEM : ERROR_INVALID, "cannot %s: %s", step, strerror(errno));
@@ -40,7 +40,8 @@ static int exit_at_once(void *arg) {
     return 0;
 }
 
-/* A namespace is made with a process in it. That one exits at once, and serves until it is reaped. */
+/* A user namespace can only be made with a process in it. That process exits at once, and keeps the namespace until it
+ * is reaped. */
 static int open_user_namespace(struct error *err) {
     _Alignas(16) char stack[16 * KIB];
     pid_t pid = clone(exit_at_once, stack + sizeof stack, CLONE_NEWUSER | CLONE_VM | CLONE_VFORK | SIGCHLD, NULL);
@@ -56,7 +57,7 @@ static int open_user_namespace(struct error *err) {
     return fd;
 }
 
-/* The image's own may be a link, which is not followed. */
+/* The image's file of that name may be a link, which must not be followed. */
 static bool replace_file(int folder_fd, const char *name, const char *text) {
     unlinkat(folder_fd, name, 0);
     scoped_fd int fd = openat(folder_fd, name, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0644);

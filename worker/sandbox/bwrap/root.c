@@ -16,7 +16,7 @@
 
 #define IMAGE_ETC "/.etc" /* As deep as /etc, so that the relative links in it still hold. */
 
-/* A sandbox has its own of these. */
+/* The entries that are not taken from the image, because a sandbox has its own. */
 static const char *const own_etc[] = {".", "..", "passwd", "group", "hosts", "hostname", "resolv.conf", NULL};
 static const char *const own_mnt[] = {".", "..", "data", NULL};
 

@@ -50,7 +50,7 @@ static void conclude(struct check *check, bool empty) {
     finish(check, empty ? NULL : &(struct error){ERROR_STALE, "the image has files in /mnt"});
 }
 
-/* They may be gigabytes, so the answer is cut short. */
+/* The files in /mnt may be gigabytes, so the answer is cut short. */
 static void on_tar(void *arg, const char *bytes, size_t len) {
     struct check *check = arg;
     if (check->tar.len + len <= EMPTY_TAR_MAX_BYTES) {

@@ -13,7 +13,7 @@
 #define MARK_PREFIX "sandfleet.invalid/pulled/"
 #define HASH_DIGITS 32
 #define SHORT_ID_DIGITS 12
-#define GRACE_S 5 /* After its use, in which a container of an image may still be on its way. */
+#define GRACE_S 5 /* An image that was used this recently is kept, since a container of it may be on its way. */
 #define LIST_MAX_BYTES (32 * MIB)
 #define REMOVAL_TIMEOUT_MS 600000
 

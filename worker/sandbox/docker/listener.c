@@ -69,7 +69,8 @@ char *docker_listener_offer(struct backend_context *context, const char *id) {
         return NULL;
     scoped_text char *path = text_format("%s/%s", absolute, name);
     scoped_fd int listener_fd = open_socket(run_dir, id, true), fd = open_socket(run_dir, name, true);
-    if (listener_fd < 0 || fd < 0 || chmod(path, 0666) < 0) /* Its root may be another user. */
+    /* The container's root may be another user of this machine. */
+    if (listener_fd < 0 || fd < 0 || chmod(path, 0666) < 0)
         return NULL;
     struct offer *offer = memory_zeroed(sizeof *offer);
     if (uv_poll_init_socket(context->loop, &offer->poll, fd) < 0) {

@@ -15,7 +15,7 @@ int inbox_bind(const char *folder, struct error *err);
  * ERROR_FULL if the inbox is full or locked for now. `locked` says that the caller holds the lock. */
 int inbox_send(const char *folder, const json_t *message, bool locked, struct error *err);
 
-/* The rest but the last are for a thread. This one returns a descriptor for inbox_unlock(), or -1. */
+/* The next four calls block, so they are for a thread. This one returns a descriptor for inbox_unlock(), or -1. */
 int inbox_lock(const char *folder, int64_t timeout_ms, struct error *err);
 void inbox_unlock(int *lock_fd); /* Takes -1 too. */
 /* Borrows inbox_send()'s descriptor, and waits until the guest has answered and closed its end. An answer with an

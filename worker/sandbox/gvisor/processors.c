@@ -26,7 +26,7 @@ void processors_narrow(struct processors *processors, const struct quota *quota,
     processors->narrowed = sched_setaffinity(0, sizeof few, &few) == 0;
 }
 
-/* Whether any was still narrow. */
+/* Returns whether any thread still had only a few processors. */
 static bool widen_threads(const cpu_set_t *all, const char *folder, const char *list) {
     scoped_text char *threads = small_file_read(folder, list);
     bool found = false;
@@ -39,7 +39,7 @@ static bool widen_threads(const cpu_set_t *all, const char *folder, const char *
     return found;
 }
 
-/* A thread that is still narrow may start another meanwhile. */
+/* It takes several passes, since a thread that still has only a few processors may start another meanwhile. */
 void processors_widen(const struct processors *processors, const struct cgroup_parent *parent, const char *cgroups) {
     if (!processors->narrowed)
         return;

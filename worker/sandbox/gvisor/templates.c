@@ -74,7 +74,7 @@ static int start_first(const struct gvisor_templates *all, struct template *temp
         template->failed = true;
         return 0;
     }
-    plan.from_template = true; /* Or every copy would know its seeds. */
+    plan.from_template = true; /* The renewal then reseeds it, or every copy would have its random seeds. */
     scoped_json json_t *renewal = gvisor_snapshot_renewal(&plan);
     return inbox_ask(plan.folder, renewal, RENEW_TIMEOUT_MS, err);
 }

@@ -11,7 +11,7 @@
 #define SINGLE_TRY_TIMEOUT_MS 5000
 #define MAX_FAILURES 4
 #define BACKOFF_MAX_MS 2000
-#define THROTTLED_MAX_MS 20000 /* For which a call waits out answers of 429. */
+#define THROTTLED_MAX_MS 20000 /* How long a call is repeated while the server answers 429. */
 #define ANSWER_MAX_BYTES ((int64_t)32 << 20)
 
 struct kube_call {

@@ -13,7 +13,7 @@
 #include "worker/sandbox/proof.h"
 
 #define VALID_MS 3600000
-#define WAIT_MS 600       /* For which a guest tries. Each pod with no network starts that much later. */
+#define WAIT_MS 600       /* How long a guest tries to connect. Each pod with no network starts that much later. */
 #define PATIENCE_MS 10000 /* A policy may let the pod through only some time after it starts. */
 
 struct waiter {
@@ -37,7 +37,7 @@ struct network_check {
     struct error outcome;
 };
 
-/* Connecting is all that a guest does. */
+/* A guest only connects, so there is nothing to read. */
 static void on_connection(uv_poll_t *poll, int status, int events) {
     const struct network_check *check = poll->data;
     int fd = accept4(check->fd, NULL, NULL, SOCK_CLOEXEC);
@@ -75,7 +75,7 @@ static int start_listening(struct network_check *check, struct error *err) {
     return 0;
 }
 
-/* Whatever is wrong with this pod, no job's options are at fault. */
+/* Tells the waiters. Whatever is wrong with the check's pod, no job's options are at fault. */
 static void report(void *arg, const struct error *undeleted) {
     struct network_check *check = arg;
     struct error err = check->outcome;

@@ -9,7 +9,7 @@
 #include "worker/sandbox/evicted.h"
 #include "worker/sandbox/kubernetes/kubernetes.h"
 
-#define TERM_S 120 /* After which the server ends a watch. One that is silent for longer is dead. */
+#define TERM_S 120 /* The server ends a watch after this long. One that is silent for longer is dead. */
 #define STALL_MS ((TERM_S + 30) * 1000)
 #define EVENT_MAX_BYTES (4 * MIB)
 #define BACKOFF_MAX_MS 5000

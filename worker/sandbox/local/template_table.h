@@ -8,9 +8,8 @@
 #include "worker/sandbox/local/plan.h"
 
 #define TEMPLATES_MAX 8
-#define TEMPLATE_MAX_AGE_MS                                                                                            \
-    600000 /* So that a changed image is noticed, and a template that failed is tried again.                           \
-            */
+/* So that a changed image is noticed, and a template that failed is tried again. */
+#define TEMPLATE_MAX_AGE_MS 600000
 #define TEMPLATE_START_TIMEOUT_MS 30000
 
 /* All zeroes is an empty one, but for the lock. */

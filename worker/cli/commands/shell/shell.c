@@ -21,7 +21,7 @@
 #define LEAVE_WAIT_MS 5000
 #define WRITES_MAX 16
 #define WRITE_MAX_BYTES (16 * KIB)
-#define INPUT_MAX_BYTES MIB /* Past it, the keyboard is not read. */
+#define INPUT_MAX_BYTES MIB /* While this much waits to be sent, the keyboard is not read. */
 #define AT(field) offsetof(struct shell_flags, field)
 
 static struct shell_flags {

@@ -37,7 +37,7 @@ static bool is_stated(const json_t *value) {
            (!json_is_object(value) || json_object_size(value));
 }
 
-/* What would silently not hold if it were ignored. */
+/* Refuses the features that we lack. If they were ignored, the caller would rely on them without having them. */
 static int check_offered(const json_t *body, struct error *err) {
     static const char *const fields[] = {"volumeMounts", "mcp", "iam", "pausedRetentionSeconds"};
     static const char *const of_network[] = {"rules", "egressProxy", "maskRequestHost", "dnsServers", "httpsPorts"};

@@ -143,7 +143,7 @@ static void on_spawned(struct request *request, const struct client_reply *resul
     }
 }
 
-/* What a list of processes shows again. */
+/* The labels that a later list of processes shows. */
 static json_t *labels_of(const json_t *message) {
     const json_t *config = value_get(message, "process");
     scoped_buffer struct buffer env = {0};

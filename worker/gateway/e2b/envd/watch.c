@@ -13,7 +13,7 @@
 struct watcher {
     json_t *selected; /* The field that names it in a job. */
     int64_t offset;
-    json_t *events; /* That a poll has gathered. */
+    json_t *events; /* Those that a poll has gathered. */
     bool has_missed;
 };
 
@@ -193,13 +193,13 @@ static void answer_poll(struct request *request) {
         e2b_answer(request, value_pack("{sO}", "events", watcher->events));
 }
 
-/* The sandbox may already count the gathered events as had. If the failure lasts, the next poll reports it. */
+/* The sandbox may already count the gathered events as delivered. If the failure lasts, the next poll reports it. */
 static void answer_despite_failure(struct exchange *exchange, int status, const char *name, const char *message) {
     answer_poll(exchange_data(exchange));
 }
 
-/* A read from an offset is what tells the sandbox that all before it has been had. So a poll ends with a read whose
- * events it leaves out. */
+/* A read from an offset is what tells the sandbox that all before it has been delivered. So a poll ends with a read
+ * whose events it leaves out. */
 static void on_polled(struct request *request, const struct client_reply *result) {
     struct watcher *watcher = request->e2b->state;
     if (e2b_refuse_failure(request, result))

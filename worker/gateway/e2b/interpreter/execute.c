@@ -246,7 +246,7 @@ static void on_still_running(struct request *request, const struct client_reply 
 
 static void submit(struct request *request, double timeout_s);
 
-/* Only the workers know their cap. 0 unless that is why they refused. */
+/* Only the workers know their cap on timeouts. Returns it if that is why they refused the job, and otherwise 0. */
 static double stated_cap_s(const json_t *result) {
     static const char words[] = "limit of ";
     const char *message = value_get_text(value_get(result, "error"), "message");

@@ -124,7 +124,7 @@ static const struct wrapper mini_swe_agent[] = {
 
 static const struct wrapper none[] = {{0}};
 
-/* These only suggest a reading: the answer as it stands is compared first. */
+/* These are only guesses, so the answer is first compared as it stands. */
 static const struct wrapper others[] = {
     {AT_START, .pattern = "Exit code #\n", MEANS_EXIT_CODE},
     {AT_START, .pattern = "Exit code: #\n", MEANS_EXIT_CODE},

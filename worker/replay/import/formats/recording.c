@@ -146,7 +146,8 @@ static json_t *job_to_send(struct session_run *current, const json_t *recorded) 
     if (current->sandbox)
         json_object_set(job, "sandbox", current->sandbox);
     if (word_is_in(value_get_text(job, "op"), "spawn watch") && !value_get(job, "process"))
-        json_object_set(job, "process", value_get(recorded, "id")); /* Its default, and the replayed job has another. */
+        /* The name defaults to the job's id, and the replayed job has another id. */
+        json_object_set(job, "process", value_get(recorded, "id"));
     return job;
 }
 
