@@ -3,7 +3,9 @@
 
 #include <string.h>
 
+#include "common/base/backend_table.h"
 #include "common/base/memory.h"
+#include "worker/sandbox/backend.h"
 #include "worker/sandbox/docker/wire.h"
 
 #define UPGRADE "HTTP/1.1 101 UPGRADED\r\n\r\n"
@@ -85,10 +87,21 @@ static void only_an_engine_with_the_hosts_kernel_and_no_selinux_gets_the_mounts(
     }
 }
 
+static void a_path_as_the_image_is_refused_with_each_backend_that_takes_one(void **state) {
+    struct error err;
+    assert_int_equal(backend_refuse_image_path("python:3.12-slim", &err), 0);
+    assert_int_equal(backend_refuse_image_path("/srv/root", &err), -1);
+    assert_int_equal(err.kind, ERROR_INVALID);
+    scoped_text char *names = text_copy(BACKEND_NAMES_WITH_BARS);
+    for (char *rest = names, *name; (name = strsep(&rest, "|"));)
+        assert_int_equal(strstr(err.message, name) != NULL, backend_table_row(name)->images == IMAGE_DIRECTORY);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(an_address_is_read_as_docker_reads_it),
         cmocka_unit_test(only_an_engine_with_the_hosts_kernel_and_no_selinux_gets_the_mounts),
+        cmocka_unit_test(a_path_as_the_image_is_refused_with_each_backend_that_takes_one),
         cmocka_unit_test(a_dropped_limit_is_named),
         cmocka_unit_test(only_the_guests_bytes_pass),
     };

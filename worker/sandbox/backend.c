@@ -5,6 +5,7 @@
 
 #include "common/base/memory.h"
 #include "common/wire/digest.h"
+#include "common/wire/policy.h"
 
 struct backend_wait {
     uv_timer_t timer;
@@ -85,6 +86,12 @@ struct sandbox_ref backend_ref(const struct site *site, const char *id) {
     snprintf(ref.site, sizeof ref.site, "%s", site->name);
     snprintf(ref.address, sizeof ref.address, "%s", site->address);
     return ref;
+}
+
+int backend_refuse_image_path(const char *image, struct error *err) {
+    if (!policy_image_is_path(image))
+        return 0;
+    return error_set(err, ERROR_INVALID, "image %s: a path is an image only for --backend bwrap or gvisor", image);
 }
 
 bool backend_image_is_pattern(const char *allowed) {

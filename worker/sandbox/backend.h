@@ -131,5 +131,7 @@ int64_t backend_lifetime_ms(const struct settings *settings, const json_t *optio
 /* Sets site->name to the backend's name and a hash of the text, which may therefore be a secret. */
 void backend_name_site(struct site *site, const char *identity);
 struct sandbox_ref backend_ref(const struct site *site, const char *id); /* With an empty handle. */
-bool backend_image_is_pattern(const char *allowed);                      /* Of an entry of --allowed-images. */
-bool backend_id_is_valid(const char *id);                                /* Whether it can be a sandbox_ref.id. */
+/* For a backend whose images come from a registry. ERROR_INVALID names the backends that take a path. */
+int backend_refuse_image_path(const char *image, struct error *err);
+bool backend_image_is_pattern(const char *allowed); /* Of an entry of --allowed-images. */
+bool backend_id_is_valid(const char *id);           /* Whether it can be a sandbox_ref.id. */

@@ -9,7 +9,6 @@
 #include "common/base/clock.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
-#include "common/wire/policy.h"
 #include "worker/offload/files.h"
 #include "worker/sandbox/docker/image_cache.h"
 #include "worker/sandbox/docker/login.h"
@@ -231,9 +230,8 @@ static void inspect(struct search *search) {
 }
 
 void docker_find_image(struct docker_site *docker, const char *image, bool pull, docker_answered_fn *found, void *arg) {
-    if (policy_image_is_path(image)) {
-        struct error err;
-        error_set(&err, ERROR_INVALID, "image %s: a path is an image for --backend bwrap only", image);
+    struct error err;
+    if (backend_refuse_image_path(image, &err) < 0) {
         found(arg, &(struct docker_answer){0}, &err);
         return;
     }

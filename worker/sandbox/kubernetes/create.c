@@ -5,7 +5,6 @@
 #include "common/base/clock.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
-#include "common/wire/policy.h"
 #include "worker/sandbox/kubernetes/kubernetes.h"
 #include "worker/sandbox/kubernetes/network_check.h"
 
@@ -99,9 +98,8 @@ static void start_pod(void *arg, const struct error *err) {
 
 void kube_create(struct site *site, const struct sandbox_spec *spec, created_fn *created, void *arg) {
     const char *image = value_get_text(spec->options, "image");
-    if (policy_image_is_path(image)) {
-        struct error err;
-        error_set(&err, ERROR_INVALID, "image %s: a path is an image for --backend bwrap only", image);
+    struct error err;
+    if (backend_refuse_image_path(image, &err) < 0) {
         created(arg, NULL, &err);
         return;
     }
