@@ -2,8 +2,6 @@
 
 #include <string.h>
 
-#include "common/base/memory.h"
-
 json_t *result_failure(const char *status, const char *name, const char *message) {
     return value_pack("{sss{ssso}}", "status", status, "error", "name", name, "message",
                       value_text(message, strlen(message)));

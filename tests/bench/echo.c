@@ -1,7 +1,6 @@
 /* The benchmark's floor: copies each record of NS.jobs to NS.replies, with the project's Kafka settings.
  * Usage: bench_echo BROKERS NAMESPACE. It ends on SIGTERM, or with its parent. */
 #include <signal.h>
-#include <stdio.h>
 #include <sys/prctl.h>
 
 #include "common/base/buffer.h"

@@ -1,7 +1,6 @@
 /* Simulated time and chance. The linker puts these in place of the real clock and random numbers. */
 #include <stdarg.h>
 #include <stdio.h>
-#include <string.h>
 
 #include "tests/simulation/sim.h"
 

@@ -1,6 +1,5 @@
 /* Fixed schedules, each with a fleet and a load of its own, that show how well work is placed and shared. A
  * scenario is chosen by naming its trait. */
-#include <stdio.h>
 #include <string.h>
 
 #include "tests/simulation/sim.h"

@@ -1,6 +1,5 @@
 /* store.h and checkpoint.h. */
 #include <stdio.h>
-#include <string.h>
 
 #include "tests/simulation/sim.h"
 

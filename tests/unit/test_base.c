@@ -1,7 +1,6 @@
 /* The helpers of common/base. */
 #include <errno.h>
 #include <openssl/evp.h>
-#include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
 

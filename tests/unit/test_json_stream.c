@@ -1,5 +1,4 @@
 /* Cutting a file into JSON values, however it was saved. */
-#include <string.h>
 
 #include "common/base/buffer.h"
 #include "common/wire/json_stream.h"

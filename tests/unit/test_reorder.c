@@ -1,6 +1,4 @@
 /* Putting `submit`'s results back in the order of their jobs. */
-#include <stdio.h>
-#include <string.h>
 
 #include "common/base/memory.h"
 #include "tests/unit/check.h"

@@ -1,5 +1,4 @@
 /* Reading settings from flags and variables. */
-#include <stdio.h>
 #include <string.h>
 #include <sys/mman.h>
 

@@ -1,6 +1,5 @@
 /* Restores a checkpoint into a new guest: reads its manifest, and sends the guest its pieces in order. Each object
  * is verified before the guest sees it, and no kernel loads anything until all have been. */
-#include <string.h>
 #include <sys/param.h>
 
 #include "common/base/memory.h"

@@ -6,7 +6,6 @@
 
 #include "common/base/log.h"
 #include "common/base/memory.h"
-#include "common/base/value.h"
 #include "worker/cli/command.h"
 #include "worker/cli/embedded.h"
 

@@ -1,7 +1,5 @@
 #include "worker/egress/client_hello.h"
 
-#include <string.h>
-
 #include "common/base/buffer.h"
 
 #define RECORD_HANDSHAKE 22

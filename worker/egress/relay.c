@@ -3,7 +3,6 @@
 #include <stdarg.h>
 #include <stdio.h>
 
-#include "common/base/memory.h"
 #include "worker/egress/client_hello.h"
 
 #define REASON_SIZE 1024

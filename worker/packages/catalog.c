@@ -5,7 +5,6 @@
 #include <openssl/evp.h>
 #include <string.h>
 
-#include "common/base/base64.h"
 #include "common/base/log.h"
 #include "common/base/memory.h"
 #include "worker/offload/fetch.h"

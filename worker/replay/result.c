@@ -4,7 +4,7 @@
 
 #include "common/base/base64.h"
 #include "common/base/memory.h"
-#include "common/base/settings.h"
+#include "common/base/text_list.h"
 
 json_t *result_ref(const json_t *result, const char *field) {
     scoped_text char *name = text_format("%s_ref", field);

@@ -2,7 +2,6 @@
 
 #include <errno.h>
 #include <fcntl.h>
-#include <string.h>
 
 #include "common/base/environment.h"
 #include "common/base/memory.h"

@@ -1,5 +1,4 @@
 #include <assert.h>
-#include <string.h>
 #include <sys/param.h>
 
 #include "worker/run/internal.h"

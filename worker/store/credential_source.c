@@ -12,7 +12,6 @@
 #include "common/base/value.h"
 #include "common/net/http/http.h"
 #include "worker/offload/fetch.h"
-#include "worker/offload/ini.h"
 #include "worker/store/xml.h"
 
 #define TOKEN_MAX_BYTES (32 * KIB)

@@ -11,7 +11,6 @@
 #include "common/base/environment.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
-#include "worker/offload/ini.h"
 #include "worker/store/credentials.h"
 
 #define URL_MAX_LIFETIME_S (7 * 24 * 3600) /* SigV4's own limit. */

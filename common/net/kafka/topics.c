@@ -4,7 +4,6 @@
 #include <sys/param.h>
 
 #include "common/base/clock.h"
-#include "common/base/memory.h"
 
 #define FIRST_WAIT_MS 250
 #define LAST_WAIT_MS 2000

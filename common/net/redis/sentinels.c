@@ -1,7 +1,5 @@
 #include "common/net/redis/sentinels.h"
 
-#include <string.h>
-
 #include "common/base/memory.h"
 #include "common/net/redis/reply.h"
 

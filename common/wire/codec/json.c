@@ -1,7 +1,6 @@
 /* The JSON half of the codec. Jansson parses, and this file enforces the limits before it does. */
 #include <string.h>
 
-#include "common/base/memory.h"
 #include "common/wire/codec/formats.h"
 
 /* Jansson takes no limits, and spends some 200 bytes on each `{}`, so count before it builds anything. */

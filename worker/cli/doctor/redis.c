@@ -1,6 +1,5 @@
 /* The doctor's checks of Redis: that a worker can use it, and that it will not evict or forget what it is given,
  * also in a failover. They read INFO, because managed servers often refuse CONFIG. */
-#include <string.h>
 
 #include "common/base/memory.h"
 #include "common/net/redis/primary.h"

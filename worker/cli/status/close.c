@@ -2,7 +2,6 @@
  * ordinary `close` job in that user's name. */
 #include <string.h>
 
-#include "common/base/memory.h"
 #include "common/base/utf8.h"
 #include "common/view/view.h"
 #include "common/wire/codec.h"

@@ -1,7 +1,6 @@
 /* Plain `sandfleet status` asks Redis and Kafka about the fleet's workers, sessions and lag, and prints them as
  * tables or as JSON, once or repeatedly. */
 #include <inttypes.h>
-#include <string.h>
 
 #include "common/base/clock.h"
 #include "common/base/memory.h"

@@ -1,7 +1,6 @@
 #include "worker/fleet/upkeep/survey.h"
 
 #include <assert.h>
-#include <stdio.h>
 #include <string.h>
 #include <utlist.h>
 

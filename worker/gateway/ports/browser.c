@@ -4,8 +4,8 @@
 
 #include "common/base/clock.h"
 #include "common/base/text.h"
+#include "common/net/http/headers.h"
 #include "worker/gateway/ports/grants.h"
-#include "worker/gateway/ports/headers.h"
 #include "worker/gateway/request.h"
 
 #define ENTER_PATH "/.sandfleet/enter"

@@ -1,6 +1,5 @@
 /* The routes that run and cancel jobs. A job's result is the response, or the last event of a stream, or is left for
  * polling.c if the caller does not wait. */
-#include <string.h>
 
 #include "common/wire/op.h"
 #include "worker/gateway/request.h"

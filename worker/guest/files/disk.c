@@ -1,7 +1,6 @@
 #include "worker/guest/files/disk.h"
 
 #include <fcntl.h>
-#include <string.h>
 #include <sys/param.h>
 #include <sys/statfs.h>
 

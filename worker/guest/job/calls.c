@@ -1,7 +1,5 @@
 #include "worker/guest/job/calls.h"
 
-#include <string.h>
-
 #include "common/base/memory.h"
 #include "common/wire/codec.h"
 #include "common/wire/frame.h"

@@ -3,7 +3,6 @@
 #include <assert.h>
 
 #include "common/base/clock.h"
-#include "common/base/memory.h"
 #include "worker/guest/channels/egress.h"
 #include "worker/guest/files/disk.h"
 #include "worker/guest/job/calls.h"

@@ -1,6 +1,5 @@
 #include "worker/guest/kernels/template.h"
 
-#include "common/base/memory.h"
 #include "worker/guest/kernels/languages.h"
 #include "worker/guest/process/spawn.h"
 

@@ -1,6 +1,5 @@
 #include "worker/guest/process/gvisor.h"
 
-#include <errno.h>
 #include <fcntl.h>
 #include <signal.h>
 #include <stdio.h>

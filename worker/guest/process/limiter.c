@@ -5,7 +5,6 @@
 #include <sys/param.h>
 #include <sys/sysinfo.h>
 
-#include "common/base/memory.h"
 #include "worker/guest/io.h"
 #include "worker/guest/process/processes.h"
 

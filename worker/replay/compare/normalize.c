@@ -3,7 +3,6 @@
 #include <ctype.h>
 #include <string.h>
 
-#include "common/base/memory.h"
 #include "worker/replay/compare/rules.h"
 
 #define HEADER "Traceback (most recent call last)"

@@ -2,8 +2,8 @@
 
 #include <string.h>
 
+#include "common/base/memory.h"
 #include "worker/replay/compare/compare.h"
-#include "worker/replay/run.h"
 
 #define PASSES_MAX 6
 

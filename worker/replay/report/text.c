@@ -1,7 +1,6 @@
 /* The summary that replay prints on the terminal. */
 #include <inttypes.h>
 
-#include "common/base/memory.h"
 #include "worker/replay/report/causes.h"
 #include "worker/replay/report/report.h"
 

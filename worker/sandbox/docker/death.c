@@ -4,7 +4,6 @@
 
 #include "common/base/clock.h"
 #include "common/base/memory.h"
-#include "common/base/text.h"
 #include "common/base/value.h"
 #include "worker/sandbox/docker/wire.h"
 

@@ -1,7 +1,6 @@
 /* Lists and kills E2B sandboxes by their labels. The sweep uses that, and so does the search for a stray: a sandbox
  * that was made by a create request whose answer was an error or was lost. */
 #include <assert.h>
-#include <string.h>
 
 #include "common/base/log.h"
 #include "common/base/memory.h"

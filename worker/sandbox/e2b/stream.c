@@ -2,7 +2,6 @@
  *
  * envd drops what a process writes while nobody is attached, so a broken stream is never resumed. It ends, and the
  * guest repeats what is owed to the next one. Before it ends, it finds out whether the sandbox is gone. */
-#include <string.h>
 
 #include "common/base/memory.h"
 #include "worker/sandbox/e2b/e2b.h"

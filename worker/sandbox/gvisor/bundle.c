@@ -1,6 +1,5 @@
 #include "worker/sandbox/gvisor/bundle.h"
 
-#include <errno.h>
 #include <fcntl.h>
 #include <limits.h>
 #include <string.h>

@@ -3,7 +3,6 @@
 #include "common/base/memory.h"
 #include "worker/sandbox/gvisor/start.h"
 #include "worker/sandbox/local/site.h"
-#include "worker/sandbox/run_dir.h"
 
 static void check_writable(const struct findings *findings, const struct local_machine *machine, struct local_plan plan,
                            const struct settings *settings) {

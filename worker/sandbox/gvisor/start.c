@@ -1,6 +1,5 @@
 #include "worker/sandbox/gvisor/start.h"
 
-#include <errno.h>
 #include <string.h>
 
 #include "common/base/memory.h"

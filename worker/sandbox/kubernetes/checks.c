@@ -1,6 +1,5 @@
 /* The checks of `sandfleet doctor`: the API and the worker's rights there, and whether the namespace admits each kind
  * of pod. The trial sandbox that follows also checks the network. */
-#include <string.h>
 
 #include "common/base/memory.h"
 #include "common/wire/policy.h"

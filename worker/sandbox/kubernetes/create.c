@@ -1,6 +1,5 @@
 /* Makes a sandbox: starts its pod, tells the guest which image it has, and, unless the sandbox may have a network,
  * makes sure that it has none. No code can run before that, since no link has the pod's address yet. */
-#include <string.h>
 
 #include "common/base/clock.h"
 #include "common/base/log.h"

@@ -1,7 +1,6 @@
 /* The first exchange with a new pod's guest. It is tried for a while, since a container counts as running before its
  * guest listens, and a network may admit the worker a moment later still. */
 #include "common/base/backoff.h"
-#include "common/base/clock.h"
 #include "common/base/memory.h"
 #include "common/wire/frame.h"
 #include "worker/sandbox/kubernetes/kubernetes.h"

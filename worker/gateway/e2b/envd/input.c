@@ -1,6 +1,5 @@
 /* The calls that write to a command or a terminal: one message, or a stream of them. Writes go one job at a time, so
  * they keep their order, and the client waits while the program is not reading. */
-#include <string.h>
 #include <sys/param.h>
 
 #include "common/base/base64.h"

@@ -5,7 +5,6 @@
 #include <string.h>
 #include <zlib.h>
 
-#include "common/base/text.h"
 #include "common/net/http/headers.h"
 #include "worker/gateway/e2b/multipart.h"
 #include "worker/gateway/e2b/routes.h"
