@@ -393,7 +393,7 @@ struct client *client_open(uv_loop_t *loop, const struct settings *settings, con
                            struct error *err) {
     struct client *client = memory_zeroed(sizeof *client);
     *client = (struct client){.settings = settings, .options = complete_options(settings, *options)};
-    client->producer = producer_open(loop, settings, err);
+    client->producer = producer_open(loop, settings, SEND_AT_ONCE, err);
     client->inbox = client->producer ? inbox_open(loop, settings, &inbox_hooks, client, err) : NULL;
     if (!client->inbox) {
         if (client->producer)

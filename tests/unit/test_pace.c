@@ -63,7 +63,7 @@ static void send_records(struct producer *producer, size_t from, size_t to, size
 static void records_that_wait_keep_their_order_and_end_with_the_producer(void **state) {
     uv_loop_t *loop = uv_default_loop();
     struct settings settings = {.kafka_options = {(char *[]){"test.mock.num.brokers=1"}, 1}, .embedded = true};
-    struct producer *producer = producer_open(loop, &settings, &(struct error){0});
+    struct producer *producer = producer_open(loop, &settings, SEND_PACED, &(struct error){0});
     pace_under((struct load){.jobs_per_s = 2000, .took_us = 12000});
     send_records(producer, 0, 40, 10);
     send_records(producer, 40, 41, 500 * KIB); /* Too large to wait. */

@@ -56,7 +56,8 @@ struct producer {
     struct missing_topics missing;
     unsigned denied_topics; /* How many topics this Kafka client has been told do not exist. */
     char *held_topic;       /* The topic of the last send in `ended` that was denied for now, or NULL. */
-    bool batching, closed;
+    enum producer_timing timing;
+    bool closed;
 };
 
 /* A record that was already queued for a partition gets UNKNOWN_PARTITION when its topic is denied. */
@@ -134,7 +135,7 @@ static rd_kafka_t *make_client(struct producer *producer, struct error *err) {
     rd_kafka_conf_set_dr_msg_cb(conf, on_delivery);
     (void)rd_kafka_conf_set(conf, "delivery.report.only.error", "false", NULL, 0);
     producer->missing.grace_ms = kafka_get_number(conf, "topic.metadata.propagation.max.ms");
-    if (producer->batching)
+    if (producer->timing == SEND_LATE)
         (void)rd_kafka_conf_set(conf, "linger.ms", "200", NULL, 0);
     return kafka_open(RD_KAFKA_PRODUCER, conf, err);
 }
@@ -205,10 +206,10 @@ static bool serve(void *arg) {
     return false;
 }
 
-static struct producer *open_producer(uv_loop_t *loop, const struct settings *settings, bool batching,
-                                      struct error *err) {
+struct producer *producer_open(uv_loop_t *loop, const struct settings *settings, enum producer_timing timing,
+                               struct error *err) {
     struct producer *producer = memory_zeroed(sizeof *producer);
-    *producer = (struct producer){.loop = loop, .settings = settings, .batching = batching};
+    *producer = (struct producer){.loop = loop, .settings = settings, .timing = timing};
     rd_kafka_t *kafka = make_client(producer, err);
     if (!kafka) {
         free(producer);
@@ -218,14 +219,6 @@ static struct producer *open_producer(uv_loop_t *loop, const struct settings *se
     producer->pacer.data = producer;
     attach(producer, kafka);
     return producer;
-}
-
-struct producer *producer_open(uv_loop_t *loop, const struct settings *settings, struct error *err) {
-    return open_producer(loop, settings, false, err);
-}
-
-struct producer *producer_open_batching(uv_loop_t *loop, const struct settings *settings, struct error *err) {
-    return open_producer(loop, settings, true, err);
 }
 
 static rd_kafka_resp_err_t produce(struct producer *producer, const struct message *message, struct send *send) {
@@ -280,7 +273,7 @@ static struct send *copy_to_wait(const struct message *message, size_t bytes) {
 
 void producer_send(struct producer *producer, const struct message *message, done_fn *done, void *arg) {
     size_t bytes = message_envelope_bytes(message) + message->value_len;
-    int64_t pace = producer->batching ? 0 : pace_us();
+    int64_t pace = producer->timing == SEND_PACED ? pace_us() : 0;
     bool waits = pace && producer->waiting_bytes + bytes <= WAITING_MAX_BYTES && !producer->closed;
     struct send *send = waits ? copy_to_wait(message, bytes) : memory_zeroed(sizeof *send);
     send->done = done;
