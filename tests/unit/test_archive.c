@@ -153,7 +153,7 @@ static void a_difference_turns_the_image_into_a_copy(void **state) {
         make_image(from, round);
         make_image(to, round);
         await_tick();
-        image_open(from);
+        image_open(from, false);
         for (unsigned tries = 0, seed = round; tries < 12; tries++)
             edits += edit(from, &seed);
         scoped_buffer struct buffer difference = {0}, wanted = {0}, got = {0};

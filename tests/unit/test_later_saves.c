@@ -358,7 +358,7 @@ static void mount_overlay(void) {
                                             has_user_namespace ? "userxattr" : "redirect_dir=off");
     assert_int_equal(mount("overlay", world.mount, "overlay", 0, options), 0);
     await_tick();
-    image_open(world.mount);
+    image_open(world.mount, true);
     world.roots[0] = (struct archive_root){.name = "w", .path = world.mount, .kind = ROOT_IMAGE};
 }
 

@@ -34,6 +34,7 @@ static const struct option {
     {"--gvisor", SWITCH, FIELD(gvisor)},
     {"--kernel-fd", NUMBER, FIELD(kernel_fd)},
     {"--writable", SWITCH, FIELD(writable)},
+    {"--no-redirect-dir", SWITCH, FIELD(no_redirect_dir)},
     {"--home", TEXT, FIELD(home)},
     {"--alias", TEXT, FIELD(alias)},
     {"--image-id", TEXT, FIELD(image_id)},

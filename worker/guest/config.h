@@ -17,7 +17,7 @@ struct config {
     int64_t listen_fd, inbox_fd, oom_fd, kernel_fd; /* -1 if not given. */
     int64_t tcp_port, attach_uid, hello_ms, wait_ms;
     int64_t memory_mb, cpus, max_processes; /* 0 if not given. */
-    bool rlimits, bwrap, own_tmp, writable, announce_stop, gvisor;
+    bool rlimits, bwrap, own_tmp, writable, announce_stop, gvisor, no_redirect_dir;
     bool has_keys; /* Workers must then prove themselves. */
     struct secure_keys keys;
 };

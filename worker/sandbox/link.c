@@ -289,6 +289,8 @@ struct link *link_open(struct sandboxes *all, const struct sandbox_ref *ref, con
                    "ephemeral", settings->embedded, "journal", true);
     if (hello->observer) /* With an epoch that a guest which does not know the field refuses. */
         json_object_update_new(frame, value_pack("{sbsi}", "observer", true, "epoch", -1));
+    if (hello->restoring)
+        json_object_set_new(frame, "restoring", json_true());
     if (hello->preload)
         json_object_set_new(frame, "preload", text_list_value(&settings->preload));
     if ((link->service = context->link_service))

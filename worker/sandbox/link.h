@@ -11,6 +11,7 @@ struct link_hello {
     int64_t epoch;         /* 0 until a session claims the sandbox. The guest refuses one below the highest seen. */
     const json_t *options; /* The session's. */
     bool preload;          /* No job waits for it, so there is time to import --preload. */
+    bool restoring;        /* A checkpoint will be restored before any job. */
     /* It leaves the guest's owner alone, and serves link_recall(), concurrent jobs and channels. A guest of release
      * 0.1.0 says ERROR_STALE. */
     bool observer;

@@ -21,14 +21,25 @@ os.remove("/etc/issue.net")
 IN_COPY = f"assert open('/etc/issue').read() == 'changed' and len(open('/opt/project/9/199', 'rb').read())\n{CELL}"
 
 
-def forks(ours, count):
+def as_command(code):
+    """What `docker run` is given too."""
+    return {"op": "command", "argv": ["python3", "-c", code]}
+
+
+def as_cell(code):
+    """A copy then starts the kernel and loads the parent's variables too, which an image cannot hold."""
+    return {"code": code}
+
+
+def forks(ours, count, job_of):
     """Milliseconds from the fork to the last copy's first result. Each parent is new, and has never been saved."""
-    parent, copies = ours.open(1, CHANGES, job={"sandbox": {"writable": True}, "collect": []}), names(count)
+    parent, copies = names(1), names(count)
+    ours.run(parent, 1, None, job_of(f"{CHANGES}\n{CELL}") | {"sandbox": {"writable": True}, "collect": []})
     started = time.perf_counter()
-    ours.run(parent, 1, code=None, job={"op": "fork", "into": copies}, silent=True)
-    ours.run(copies, count, IN_COPY, in_flight=count, expect={"session_state": "restored"})
+    ours.run(parent, 1, None, {"op": "fork", "into": copies}, silent=True)
+    ours.run(copies, count, None, job_of(IN_COPY), in_flight=count, expect={"session_state": "restored"})
     elapsed = time.perf_counter() - started
-    ours.run(parent + copies, count + 1, code=None, job={"op": "close"}, silent=True, in_flight=4)
+    ours.run(parent + copies, count + 1, None, {"op": "close"}, silent=True, in_flight=4)
     return elapsed * 1000
 
 
@@ -65,12 +76,13 @@ def run(bench):
     ours = bench.driver(allow_writable=True)
     docker = contenders.Docker(bench, ours.fleet)
     turns = {
-        f"{count} forks of a writable session, to their first results": lambda: forks(ours, count),
+        f"{count} forks of a writable session, each to a command's result": lambda: forks(ours, count, as_command),
+        f"{count} forks with variables, each to a cell's result": lambda: forks(ours, count, as_cell),
         f"docker commit and {count} docker run": lambda: commit_and_run(docker, count),
     }
     if os.geteuid() == 0:  # Bubblewrap's writable sandboxes take a worker that runs as root.
         on_bwrap = bench.driver("bwrap", allow_writable=True)
-        turns[f"{count} forks on Bubblewrap"] = lambda: forks(on_bwrap, count)
+        turns[f"{count} forks on Bubblewrap, each to a command's result"] = lambda: forks(on_bwrap, count, as_command)
     samples = bench.interleave(turns, bench.size(5, 1, 1), warm_up=bench.size(True, False, False), settle_s=5)
-    forked, committed, *_ = bench.figures(samples, "ms")
+    forked, _, committed, *_ = bench.figures(samples, "ms")
     bench.target(f"{count} forks: speed against docker commit and docker run", committed / forked, "at least", 2)

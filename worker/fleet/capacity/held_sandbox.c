@@ -162,8 +162,12 @@ static void on_restored(void *arg, const struct transfer_outcome *outcome, const
     scheduler_run(scheduler);
 }
 
+static bool needs_restore(const struct held_sandbox *sandbox) {
+    return !sandbox->bound && !sandbox->lost && sandbox->request.checkpoint;
+}
+
 bool held_sandbox_start_restore(struct held_sandbox *sandbox) {
-    if (sandbox->bound || sandbox->lost || !sandbox->request.checkpoint)
+    if (!needs_restore(sandbox))
         return false;
     const struct tenant *tenant = sandbox->pool->tenant;
     scoped_json json_t *options = stored_value(sandbox->request.options);
@@ -243,8 +247,11 @@ static void on_broken(void *arg, const struct error *err) {
 void held_sandbox_start_link(struct held_sandbox *sandbox, int64_t epoch) {
     static const struct link_hooks hooks = {.ready = on_linked, .broken = on_broken};
     scoped_json json_t *options = stored_value(sandbox->request.options);
-    struct link_hello hello = {
-        .epoch = epoch, .secret = sandbox->pool->tenant->secret, .options = options, .preload = sandbox->pooled};
+    struct link_hello hello = {.epoch = epoch,
+                               .secret = sandbox->pool->tenant->secret,
+                               .options = options,
+                               .preload = sandbox->pooled,
+                               .restoring = needs_restore(sandbox)};
     sandbox->stage = STAGE_LINKING;
     sandbox->link = link_open(sandbox->pool->tenant->context->io.sandboxes, &sandbox->ref, &hello, &hooks, sandbox);
 }

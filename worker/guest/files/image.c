@@ -19,7 +19,7 @@
 enum role { ROLE_NONE, ROLE_MOUNTED, ROLE_APART };
 
 static struct {
-    bool is_open;
+    bool is_open, no_redirect_dir;
     json_t *roles;  /* By path: the mounts and the folders above them, and what is not the code's. */
     json_t *mounts; /* The paths of those that code can write to. */
     int64_t began_ns, clock_offset_ns;
@@ -82,7 +82,7 @@ static bool may_move_folders(const struct mntent *mount) {
         return strncmp(option, "redirect_dir=on", strlen("redirect_dir=on")) == 0;
     char text[8];
     scoped_fd int fd = open("/sys/module/overlay/parameters/redirect_dir", O_RDONLY | O_CLOEXEC);
-    return !hasmntopt(mount, "userxattr") && *io_read_text(fd, text, sizeof text) != 'N';
+    return !image.no_redirect_dir && !hasmntopt(mount, "userxattr") && *io_read_text(fd, text, sizeof text) != 'N';
 }
 
 /* When the overlay's upper layer was made, or 0 if that is not known or it can move the image's folders. gVisor's
@@ -151,7 +151,8 @@ static bool list_folder(void *arg, int parent_fd, const char *name, const char *
     return true;
 }
 
-void image_open(const char *top) {
+void image_open(const char *top, bool no_redirect_dir) {
+    image.no_redirect_dir = no_redirect_dir;
     image.is_open = true;
     image.clock_offset_ns = clock_offset_ns();
     image.began_ns = file_clock_ns();

@@ -21,8 +21,9 @@ enum difference {
     DIFFERENCE_NEW,     /* A folder that the image does not have there: all below it differs, whatever its times. */
 };
 
-/* Takes the files below `top` to be the image. Call it as root, before anything is written there. */
-void image_open(const char *top);
+/* Takes the files below `top` to be the image. Call it as root, before anything is written there. With
+ * `no_redirect_dir`, an overlay there is known to have that option off, which it may be unable to find out. */
+void image_open(const char *top, bool no_redirect_dir);
 void image_close(void);
 bool image_is_open(void);
 void image_check_clock(void); /* Call before each search, in case the machine's clock has been set back. */

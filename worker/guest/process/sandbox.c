@@ -121,7 +121,7 @@ static int open_writable(struct sandbox *sandbox, struct error *err) {
     /* With CAP_KILL and nothing else in its way, root could kill the relay. */
     sandbox->may_signal_others = !config->attach_uid || root_confine_signals();
     tzset(); /* Or the first gmtime_r() would open /etc/localtime, which code may have made a FIFO by then. */
-    image_open("/");
+    image_open("/", config->no_redirect_dir);
     fill_hosts();
     struct user user;
     if (find_user(sandbox, config->user ? config->user : "0", "the image's USER", &user, &sandbox->unusable) == 0)

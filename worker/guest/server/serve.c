@@ -125,6 +125,8 @@ static void take_options(struct server *server, const json_t *frame) {
     sandbox_take_options(&server->sandbox, frame);
     server->channels.proxy_fd = egress_open(&server->sandbox, frame);
     installs_open(&server->sandbox);
+    if (server->sandbox.writable && value_get_flag(frame, "restoring")) /* The restore would end it. */
+        return;
     struct error ignored; /* The first job that needs Python reports it. */
     kernel_start(kernels_find(&server->kernels, "python"), &server->sandbox, &ignored);
 }

@@ -146,6 +146,8 @@ static void add_guest(struct launch *launch, const struct local_plan *plan, cons
         plan->writable ? writable_guest_arguments(&(struct image_defaults){.id = id}) : value_pack("[s]", "--own-tmp");
     for (size_t i = 0; i < json_array_size(mode); i++)
         launch_add(launch, json_string_value(json_array_get(mode, i)), NULL);
+    if (plan->writable) /* The sandbox has no /sys, in which the guest would look that up. */
+        launch_add(launch, "--no-redirect-dir", NULL);
     add_descriptor(launch, "--listen-fd", listener);
     add_descriptor(launch, "--oom-fd", launch->cgroup->oom_fd);
     if (!parent->folders[CONTROLLER_MEMORY] || !parent->folders[CONTROLLER_PIDS])

@@ -15,12 +15,15 @@ import os
 import pickle
 import sys
 import time
-from collections.abc import Iterable, Iterator
 from io import BufferedReader, FileIO
 from types import FunctionType, ModuleType
-from typing import Any, BinaryIO
 
-from . import cell, job, process_state, reducers
+from . import cell, job, process_state
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Iterable, Iterator
+    from typing import Any, BinaryIO
 
 HEADER = b"sandfleet python 1\n"
 PROTOCOL = 5
@@ -138,6 +141,8 @@ def _is_variable(name: str) -> bool:
 
 def write_variables(file: Any, variables: Iterable[tuple[str, object]], used: set[str] | None = None) -> list[str]:
     """Returns the names written. Adds to `used` the global names in the code that it writes."""
+    from . import reducers  # A restore does without it.
+
     written = []
     file.write(PRELUDE)
     pickler = reducers.Pickler(file, PROTOCOL, used)

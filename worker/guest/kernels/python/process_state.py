@@ -8,7 +8,10 @@ from __future__ import annotations
 import contextlib
 import importlib
 import sys
-from typing import Any
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 DECIMAL = "decimal.getcontext()"
 

@@ -13,9 +13,12 @@ import os
 import pickle
 import sys
 import types
-from typing import Any
 
 from . import cell
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
 
 
 def module(name: str, submodules: list[str]) -> types.ModuleType:

@@ -16,10 +16,13 @@ import marshal
 import pickle
 import sys
 import types
-from collections.abc import Callable
-from typing import Any
 
 from . import cell, job, rebuild
+
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from collections.abc import Callable
+    from typing import Any
 
 HEAP_TYPE = 1 << 9
 BUILT_IN_TYPES = {id(kind): name for name, kind in vars(types).items() if isinstance(kind, type)}

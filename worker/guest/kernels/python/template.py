@@ -173,6 +173,7 @@ def _prepare(control: _socket.socket) -> dict[str, Any]:
     setup["environment"] = _c_texts([f"PATH={setup['path']}"])
     if setup["for_sessions"]:  # Or its first save would cost each fork 4 MB and 20 ms.
         __import__(f"{__package__}.checkpoint")
+        __import__(f"{__package__}.reducers")
     script.note_modules()
     immortal.mark_all()
     missing = _preload(setup["preload"])
