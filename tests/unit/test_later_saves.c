@@ -38,7 +38,17 @@ static struct world {
     struct dice dice;
     pid_t mapper; /* A process that has a file mapped, or 0. */
     int orders, answers;
+    bool lacks_watches;
 } world;
+
+/* NOLINTBEGIN(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp): the linker's names */
+int __real_inotify_add_watch(int fd, const char *path, uint32_t mask);
+int __wrap_inotify_add_watch(int fd, const char *path, uint32_t mask);
+
+int __wrap_inotify_add_watch(int fd, const char *path, uint32_t mask) {
+    return world.lacks_watches ? (errno = ENOSPC, -1) : __real_inotify_add_watch(fd, path, mask);
+}
+/* NOLINTEND(bugprone-reserved-identifier,cert-dcl37-c,cert-dcl51-cpp) */
 
 static size_t roll(size_t sides) {
     return dice_below(&world.dice, sides);
@@ -439,6 +449,65 @@ static void settle(void) {
     }
 }
 
+static void no_change_is_missed_once_the_watches_run_out(void **state) {
+    open_world(IN_MEMORY, first_seed);
+    settle();
+    world.lacks_watches = true;
+    grow("mount/root/new", 0);
+    settle();
+    map_briefly("mount/root/new/a0");
+    map_briefly("mount/root/large");
+    save_and_check();
+    close_world();
+}
+
+static void save_after(void (*change)(const char *path), const char *path) {
+    settle();
+    change(path);
+    await_tick();
+    save_and_check();
+}
+
+static void overwrite(const char *path) {
+    write_at(path, 0, 8);
+}
+
+static void map_and_keep(const char *path) {
+    start_mapper(path, O_RDWR, true);
+}
+
+static void map_after_overflow(const char *path) {
+    overflow_events();
+    map_briefly(path);
+}
+
+static void write_through_removed_link(const char *path) {
+    assert_int_equal(link(path, "mount/beside/brief"), 0);
+    overwrite("mount/beside/brief");
+    assert_int_equal(rename("mount/beside/brief", "mount/beside/moved") | unlink("mount/beside/moved"), 0);
+}
+
+static void write_and_remove(const char *path) {
+    overwrite(path);
+    assert_int_equal(unlink(path), 0);
+}
+
+/* Among random edits, one that needs a walk would often hide these. */
+static void each_change_that_events_do_not_name_is_found(void **state) {
+    for (enum place place = IN_MEMORY; place <= IMAGE_ON_OVERLAY; place++) {
+        open_world(place, first_seed);
+        grow("mount/root/new", 1);
+        save_after(overwrite, "mount/root/d2/d2/a0"); /* On the overlay, that folder has no watch. */
+        save_after(map_and_keep, "mount/root/d2/d2/a3");
+        stop_mapper();
+        save_after(map_after_overflow, "mount/root/new/d0/a0");
+        save_after(write_through_removed_link, "mount/root/new/d1/a0");
+        assert_int_equal(link("mount/root/new/d2/a0", "mount/beside/second"), 0);
+        save_after(write_and_remove, "mount/beside/second");
+        close_world();
+    }
+}
+
 static void a_save_looks_only_at_what_has_changed(void **state) {
     for (enum place place = IN_MEMORY; place <= IMAGE_ON_OVERLAY; place++) {
         open_world(place, 1);
@@ -489,6 +558,8 @@ int main(int argc, char **argv) {
         cmocka_unit_test(no_change_in_memory_is_missed),
         cmocka_unit_test(no_change_to_an_image_is_missed),
         cmocka_unit_test(no_change_is_missed_where_not_all_can_be_watched),
+        cmocka_unit_test(no_change_is_missed_once_the_watches_run_out),
+        cmocka_unit_test(each_change_that_events_do_not_name_is_found),
         cmocka_unit_test(a_save_looks_only_at_what_has_changed),
     };
     return cmocka_run_group_tests(tests, enter_namespace, NULL);

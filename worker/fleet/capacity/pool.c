@@ -12,6 +12,7 @@
 #define SHRINK_AFTER_MS 30000 /* Without a miss, what the pool has grown by is halved. */
 #define SETTLE_MS 1000        /* After this long, a new sandbox uses about as much memory as it is going to. */
 #define SUSPEND_MAX_MS 5000   /* A suspended session's sandbox should be gone by then. */
+#define RESTORE_PAUSE_MS 1000 /* Of the refill, after a spare has been taken for a restore. */
 
 struct pool *pool_open(struct tenant *tenant, struct scheduler *scheduler, struct reaper *reaper) {
     struct pool *pool = memory_zeroed(sizeof *pool);
@@ -61,6 +62,14 @@ struct sandbox_kind pool_kind_of(const struct pool *pool, const struct sandbox_r
                                  .fits_spares = fits_spares(pool, request)};
 }
 
+/* The copies of a fork come together, and replacing their spares at once would take the processors from their restores.
+ * Between two pauses there is always a tick, so a stream of restores cannot keep the pool empty. */
+static void pause_refill(struct pool *pool) {
+    int64_t now_ms = clock_steady_ms();
+    if (now_ms >= pool->refill_at_ms + (int64_t)2 * FLEET_TICK_MS)
+        pool->refill_at_ms = now_ms + RESTORE_PAUSE_MS;
+}
+
 bool pool_provide(struct borrower *borrower, const struct sandbox_request *request) {
     struct pool *pool = borrower->pool;
     const struct settings *settings = pool->tenant->context->settings;
@@ -68,6 +77,8 @@ bool pool_provide(struct borrower *borrower, const struct sandbox_request *reque
     held_sandbox_lend_spare(spare ? spare : held_sandbox_open(pool, NULL, request->options), borrower, request);
     if (spare) {
         pool->tenant->counters.pool_hits++;
+        if (request->checkpoint)
+            pause_refill(pool);
         return !held_sandbox_start_restore(spare);
     }
     if (settings->pool_size && fits_spares(pool, request)) {

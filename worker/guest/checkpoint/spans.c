@@ -106,13 +106,13 @@ static void add_span(struct spans *spans, struct position end) {
         position_free(&end);
         return;
     }
-    const struct span *before = span_count(made) ? span_at(made, span_count(made) - 1) : NULL;
-    struct span span = {.end = end, .first = before ? before->first + before->count : 0};
+    struct span span = {.end = end, .first = made->ended_pieces};
     for (; span.first + span.count < piece_count(made); span.count++) {
         span.is_stale |= piece_at(made, span.first + span.count)->is_recent;
         span.has_links |= piece_at(made, span.first + span.count)->has_links;
     }
     buffer_append(&made->spans, &span, sizeof span);
+    made->ended_pieces += span.count;
     made->is_whole = !*end.path;
 }
 

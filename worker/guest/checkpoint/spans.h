@@ -27,6 +27,7 @@ struct saved_piece {
 
 struct span_list {
     struct buffer spans, pieces;
+    size_t ended_pieces; /* How many of the pieces are in a span. */
     bool is_whole;
 };
 
