@@ -94,8 +94,12 @@ def run_and_compare(client, session, cells, folders):
     return copy
 
 
-@pytest.mark.parametrize(("backend", "writable"), [("bwrap", False), ("docker", True), ("runsc", True)])
+@pytest.mark.parametrize(
+    ("backend", "writable"), [("bwrap", False), ("bwrap", True), ("docker", True), ("runsc", True)]
+)
 def test_a_restored_session_has_every_change(new_fleet, backend, writable):
+    if backend == "bwrap" and writable and os.geteuid():
+        pytest.skip("writable sandboxes on Bubblewrap take a worker that runs as root")
     seed = int(os.environ.get("SFTEST_SAVES_SEED", "1"))
     fleet = new_fleet(backend, image=images.minimal(), allow_writable=True)
     fleet.start_worker()

@@ -92,7 +92,7 @@ static enum name_state next_state(struct tracker *tracker, enum name_state state
     if (!(event->mask & (IN_DELETE | IN_MOVED_FROM)))
         return state;
     if (state != NAME_CHANGED) { /* One that seems removed already was exchanged with another. */
-        *must_walk |= event->mask & IN_DELETE || tracker->move_cookie || !event->cookie;
+        *must_walk |= !event->cookie || tracker->move_cookie; /* A deletion has no cookie. */
         tracker->move_cookie = event->cookie;
     }
     return NAME_REMOVED;
