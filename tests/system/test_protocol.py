@@ -83,14 +83,6 @@ def stored_examples(name):
     return json.loads((ROOT / f"schemas/examples/{name}.json").read_text())
 
 
-def fits(job):
-    try:
-        schemas.validate("job", job)
-    except AssertionError:
-        return False
-    return True
-
-
 def edges(schema):
     """Values at each of the schema's bounds, and just beyond."""
     for key, step in ("minimum", -1), ("maximum", 1):
@@ -166,7 +158,7 @@ def test_a_worker_takes_exactly_the_jobs_that_the_schema_does(new_fleet):
         topic = "control" if job.get("op") in CONTROL_OPS or job.get("concurrent") is True else "jobs"
         client.send_raw(encode(job, ["json", "msgpack"][job["id"] % 2]), key, topic=topic, flush=False)
     client.flush()
-    verdicts = [(fits(job), client.result(job["id"])["error"], job) for job in jobs]
+    verdicts = [(schemas.fits("job", job), client.result(job["id"])["error"], job) for job in jobs]
     assert len(jobs) / 5 < sum(valid for valid, _, _ in verdicts) < len(jobs) / 2
     unstated = ("data: must be base64", "data: must be binary", "signal: must be a signal's")  # Not in the schema.
     unstated += ("sandbox.run_as: needs sandbox.writable",)  # That may be the fleet's default.
