@@ -22,6 +22,8 @@ from .servers.redis import Redis
 
 PARTITIONS = 4
 BACKENDS = os.environ.get("SFTEST_BACKENDS", "docker,bwrap").split(",")
+# For a test of what the guest or the worker does alike on each backend.
+any_backend = pytest.mark.parametrize("backend", BACKENDS if "SFTEST_BACKENDS" in os.environ else ["bwrap"])
 GVISOR = ["gvisor", "runsc"]
 ON_MACHINE = ("bwrap", "gvisor")  # Their images are root directories, and their sandboxes are in run directories.
 

@@ -17,6 +17,8 @@ from harness.servers.package_index import HABITS_WHEELS, real_wheels
 
 SHARED = Path(os.environ.get("SFTEST_SHARED") or ROOT.parent / "shared")
 CHOSEN_AND_GVISOR = list(dict.fromkeys(BACKENDS + GVISOR))
+# How code behaves on gVisor does not depend on whether Docker or the worker started it.
+REPEATS = {"runsc"} - {*BACKENDS}
 # A file's cases are sent at once, and some have short deadlines. On gVisor, load slows every system call.
 ON_GVISOR = {"concurrency": 2, "timeout": "5m"}
 
@@ -41,9 +43,16 @@ def check(fleet, checker, cases, tmp_path):
     assert done.returncode == 0, done.stdout + done.stderr
 
 
-@pytest.mark.parametrize("backend", ["docker", "bwrap", *GVISOR, "e2b", *ON_NODE])
+@pytest.mark.parametrize(
+    ("cases", "backend"),
+    [
+        (cases, backend)
+        for cases in ("core", "features", "writable")
+        for backend in ("docker", "bwrap", *GVISOR, "e2b", *ON_NODE)
+        if cases != "core" or backend not in REPEATS
+    ],
+)
 @pytest.mark.timeout(900)
-@pytest.mark.parametrize("cases", ["core", "features", "writable"])
 def test_cases(request, new_fleet, backend, cases, tmp_path):
     if backend in GVISOR:
         fleet = new_fleet(backend, allow_writable=True, **ON_GVISOR)
@@ -53,7 +62,7 @@ def test_cases(request, new_fleet, backend, cases, tmp_path):
     check(fleet, "check-cases", cases, tmp_path)
 
 
-@pytest.mark.parametrize("backend", CHOSEN_AND_GVISOR)
+@pytest.mark.parametrize("backend", [backend for backend in CHOSEN_AND_GVISOR if backend not in REPEATS])
 @pytest.mark.timeout(900)
 def test_habits(new_fleet, backend, tmp_path):
     shared("cases/habits.toml")

@@ -9,7 +9,7 @@ import pytest
 
 from bench import publish
 from bench.driver import Driver
-from harness.machine import ROOT
+from harness.machine import ROOT, locked, run
 from harness.program import BINARY
 
 SECTIONS = ["cell", "coding", "gateway", "scaling", "endurance", "idle", "embedded"]
@@ -40,7 +40,9 @@ def test_a_run_fills_the_page_and_the_chart(results, tmp_path):
 
 
 @pytest.mark.parametrize("backend", ["bwrap"])
-def test_the_load_generator_stops_at_a_wrong_answer(results, fleet, session, capfd):
+def test_the_load_generator_stops_at_a_wrong_answer(fleet, session, capfd):
+    with locked("bench-driver"):
+        run("cmake", "--build", BINARY.parent, "--target", "bench_driver")
     driver = Driver(fleet)
     try:
         assert len(driver.run([session.name], 3).ms) == 3

@@ -5,6 +5,7 @@ import os
 import pytest
 
 from harness.client import unique
+from harness.fleet import any_backend
 from harness.gate import Gate
 
 AS_USER = {"writable": True, "run_as": "user", "workdir": "/home/user"}
@@ -50,6 +51,7 @@ def test_stat_describes_files_folders_and_links(session):
     assert cause(session.job(op="stat_file", path="/etc/passwd")) == ("rejected", "InvalidJob")
 
 
+@any_backend
 def test_a_listing_goes_to_a_depth(session):
     sh(session, "mkdir -p a/b/c; touch a/b/c/f a/g; ln -s a link")
 
@@ -64,6 +66,7 @@ def test_a_listing_goes_to_a_depth(session):
     assert cause(session.job(op="list_files", path="a/g", depth=1)) == ("rejected", "InvalidPath")
 
 
+@any_backend
 def test_folders_are_made_and_files_moved(session):
     made = session.ok(op="make_folder", path="a/b", mode="700")["value"]
     assert some(made, "path", "type", "mode", "created") == ("a/b", "directory", 0o700, True)
@@ -88,6 +91,7 @@ def test_folders_are_made_and_files_moved(session):
     assert sh(session, "find . -name new") == ""
 
 
+@any_backend
 def test_they_run_beside_a_cell_and_take_effect_once(session):
     session.ok(op="write_files", files=[{"path": "a", "text": "1"}])
     gate = Gate(session)

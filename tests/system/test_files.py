@@ -5,6 +5,8 @@ import hashlib
 
 import pytest
 
+from harness.fleet import any_backend
+
 
 @pytest.fixture
 def shell(session):
@@ -41,6 +43,7 @@ def test_artifacts_are_the_files_that_the_job_made_or_changed(session, shell):
         assert paths(session.ok(f"view[0] = {byte}")["artifacts"]) == ["input"]
 
 
+@any_backend
 def test_files_are_written_read_listed_and_deleted(session, shell):
     files = [{"path": "d/é b.txt", "text": "0123456789"}, {"path": "d/e/bin", "data": "AP8=", "mode": "700"}]
     assert session.ok(op="write_files", files=files)["artifacts"] == []
@@ -71,6 +74,7 @@ def job_for(op, path):
     return {"op": op, "path": path}
 
 
+@any_backend
 def test_each_op_names_its_failure_and_changes_nothing(session, shell):
     shell("mkdir d locked; touch f secret locked/x; chmod 0 secret; chmod 500 locked; mkfifo pipe; ln -s loop loop")
     before = session.ok(op="list_files", recursive=True)["value"]
@@ -139,6 +143,7 @@ def test_a_workspace_that_was_locked_is_watched_again(shell):
     assert paths(shell("echo >b")["artifacts"]) == ["b"]
 
 
+@any_backend
 def test_collect_chooses_artifacts_before_they_are_counted(shell):
     result = shell("mkdir -p out/a; touch {1..300}.o out/r.csv out/a/s.csv", collect=["**/*.csv"])
     assert (paths(result["artifacts"]), result.get("artifacts_omitted")) == (["out/a/s.csv", "out/r.csv"], None)
@@ -146,6 +151,7 @@ def test_collect_chooses_artifacts_before_they_are_counted(shell):
     assert paths(shell("touch c.o")["artifacts"]) == ["c.o"]
 
 
+@any_backend
 def test_an_artifact_keeps_its_execute_bit(session, new_session, shell):
     plain, program = shell("echo 'echo ran' | tee plain >program; chmod +x program")["artifacts"]
     assert (plain.get("executable"), program["executable"]) == (None, True)
@@ -159,6 +165,7 @@ def test_an_artifact_keeps_its_execute_bit(session, new_session, shell):
     assert result["stdout"] == "ran\n755\n644\n600\n"
 
 
+@any_backend
 def test_a_hundred_thousand_files_get_a_bounded_reply(session, shell):
     result = shell("mkdir many; cd many; seq 100000 | xargs touch; cd ..")
     assert len(result["artifacts"]) + result["artifacts_omitted"] == 100_000

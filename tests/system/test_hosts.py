@@ -7,7 +7,7 @@ import urllib.parse
 import pytest
 
 from harness.egress import SECRET, Network
-from harness.fleet import Fleet
+from harness.fleet import Fleet, any_backend
 from harness.machine import program, run, wait_until
 from harness.servers.egress import BLOCK, DECOY_IP, SITE_IP
 from harness.servers.package_index import make_wheel
@@ -136,6 +136,7 @@ def test_nothing_else_is_reached(network, session, client, backend, writable):
 
 
 @as_both_users
+@any_backend
 def test_a_name_is_resolved_once_and_only_a_permitted_address_is_dialled(network, session, writable):
     port, answers = network.site.port, iter([[SITE_IP], [DECOY_IP]])
     network.resolver.names |= {"moving.test": lambda: next(answers), "both.test": [DECOY_IP, SITE_IP]}
@@ -153,6 +154,7 @@ def test_a_name_is_resolved_once_and_only_a_permitted_address_is_dialled(network
 
 
 @as_both_users
+@any_backend
 def test_the_tls_server_name_must_be_the_tunnels(network, session, writable):
     network.open(session, writable=writable)
     session.ok(f"""

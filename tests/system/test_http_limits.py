@@ -264,7 +264,15 @@ def test_a_drain_finishes_what_it_can_and_names_the_rest(served):
 
 
 def split_by_op(job):
-    """The job's schema as one whole choice for each op. With all of its conditions, schemathesis gives up."""
+    """The job's schema as one whole choice for each op. With all of its conditions, schemathesis gives up.
+
+    The fields that any op takes are tried with two ops, and only the default op is given those that it refuses.
+    test_protocol.py tries each field with each op.
+    """
+    ruled = {
+        name for rule in job["allOf"] for case in ("then", "else") for name in rule.get(case, {}).get("properties", {})
+    }
+    general = job["properties"].keys() - ruled - {"id", "session", "op"}
 
     def for_op(rule, op):
         if set(rule.get("if", {}).get("properties", {})) != {"op"}:
@@ -273,10 +281,15 @@ def split_by_op(job):
 
     def choice(op):
         properties, required = job["properties"] | {"op": {"const": op}}, {*job.get("required", []), *["op"] * bool(op)}
+        unwanted = set() if op in (None, "open") else set(general)
         for rule in (for_op(it, op) for it in job["allOf"]):
             required.update(rule.get("required", []))
             for name, limit in rule.get("properties", {}).items():
-                properties[name] = limit if limit == {"type": "null"} else {"allOf": [properties[name], limit]}
+                refused = limit == {"type": "null"}
+                properties[name] = limit if refused else {"allOf": [properties[name], limit]}
+                if refused and op:
+                    unwanted.add(name)
+        properties = {name: schema for name, schema in properties.items() if name not in unwanted}
         return {"type": "object", "additionalProperties": False, "properties": properties, "required": sorted(required)}
 
     return {"anyOf": [choice(op) for op in job["properties"]["op"]["enum"]]}

@@ -2,6 +2,7 @@
 
 import pytest
 
+from harness.fleet import any_backend
 from harness.gate import Gate
 
 CELLS = {
@@ -49,6 +50,7 @@ def test_each_has_its_own_variables_and_folder_and_a_checkpoint_keeps_them(sessi
         session.ok(op="suspend")
 
 
+@any_backend
 def test_restart_stop_and_reset(session):
     start(session, "a")
     session.ok("x = 1")
@@ -70,6 +72,7 @@ def test_restart_stop_and_reset(session):
     assert names(session) == []
 
 
+@any_backend
 def test_one_that_dies_starts_again_even_without_its_folder(session):
     session.ok(op="make_folder", path="sub")
     start(session, "a", cwd="sub")

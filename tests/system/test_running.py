@@ -5,6 +5,7 @@ from urllib.parse import unquote, urlparse
 
 import pytest
 
+from harness.fleet import any_backend
 from harness.probes import cancel_once_it_prints
 
 SLEEPS = "cat /proc/[0-9]*/cmdline 2>/dev/null | tr '\\0' ' ' | grep -o 'slee[p] 1[0-9]*' | sort"
@@ -76,6 +77,7 @@ def test_output_is_exact_up_to_its_limits(new_session):
     assert session.ok("echo next", language="bash")["stdout"] == "next\n"
 
 
+@any_backend
 def test_stdin_and_env_last_for_one_job(session):
     assert session.ok("input()", stdin="one\nunread\n")["value"] == "one"
     assert session.run("input()")["error"]["name"] == "EOFError"
@@ -85,6 +87,7 @@ def test_stdin_and_env_last_for_one_job(session):
     assert session.ok("'A' in os.environ")["value"] is False
 
 
+@any_backend
 def test_without_stdin_ripgrep_searches_the_folder(session):
     assert session.ok("echo found >f; rg found", language="bash")["stdout"] == "f:found\n"
     assert session.job(op="command", argv=["rg", "found"])["stdout"] == "f:found\n"
@@ -94,6 +97,7 @@ def test_without_stdin_ripgrep_searches_the_folder(session):
     assert session.ok(code)["stdout"] == session.ok(code, script=True)["stdout"] == "f:found\n"
 
 
+@any_backend
 def test_a_command_runs_with_no_shell(session):
     def command(*argv, **fields):
         return session.job(op="command", argv=argv, **fields)
@@ -129,6 +133,7 @@ def test_reset_ends_processes_and_empties_what_it_should(session):
     assert session.ok("6 * 7")["value"] == 42
 
 
+@any_backend
 def test_a_stream_is_live_batched_and_in_whole_characters(client, session):
     code = """
 import os, time

@@ -5,6 +5,7 @@ import json
 import pytest
 
 from harness import images
+from harness.fleet import any_backend
 from harness.gate import Gate
 
 
@@ -45,6 +46,7 @@ def test_each_kind_of_change(session):
     assert watch.last["value"]["running"] is False
 
 
+@any_backend
 def test_a_recursive_watch_follows_new_and_moved_folders(session):
     sh(session, "mkdir -p top/old outside/inner; echo 1 >outside/inner/f; ln -s ../outside top/link")
     watch = Watch(session, path="top", recursive=True)
@@ -56,6 +58,7 @@ def test_a_recursive_watch_follows_new_and_moved_folders(session):
     assert watch.until("remove in/inner/f") == ["remove in/inner/f"]
 
 
+@any_backend
 def test_it_starts_beside_a_cell_and_has_details(session):
     gate = Gate(session, after="open('f', 'w').write('abc')")
     watch = Watch(session, concurrent=True, details=True)
@@ -83,6 +86,7 @@ def test_a_flood_costs_the_oldest_events_and_never_half_a_line(new_session):
     watch.until("create last")
 
 
+@any_backend
 def test_refusals(session):
     sh(session, "touch f; ln -s /etc out")
     for path, expected in ("absent", "FileNotFound"), ("f", "InvalidPath"), ("out", "InvalidPath"):
