@@ -28,7 +28,7 @@ struct client_options {
      * as long while a broker is down or workers are known to be alive, since Kafka may be moving its partitions. */
     int64_t wait_ms;
     size_t max_jobs, max_bytes; /* Of calls that have not ended: 1024 and 32 MiB. Less on the embedded stack. */
-    bool unlimited;             /* Those two do not apply, because the caller keeps within limits of its own. */
+    bool unlimited;             /* max_jobs and max_bytes do not apply, because the caller has limits of its own. */
     bool forgetful;             /* Never sets `continues`: for one of several clients that share their sessions. */
     /* Says, once for each spell, what the calls have been waiting for. May be NULL. */
     void (*waiting)(void *arg, const char *reason);

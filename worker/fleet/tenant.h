@@ -19,7 +19,7 @@ struct fleet_io {
     const struct settings *settings;
     struct redis *redis;
     struct producer *producer;
-    struct producer *audit;      /* A batching one, or NULL to use the other. */
+    struct producer *audit;      /* A producer that batches audit records, or NULL to send them with the replies. */
     struct sandboxes *sandboxes; /* Prepared. */
     struct runner *runner;
     struct checkpoints *checkpoints;

@@ -1,4 +1,4 @@
-/* How a sandbox is asked for, and how it is found again. Both sandboxes.h and backend.h speak in these terms. */
+/* How a sandbox is asked for, and how it is found again. Both sandboxes.h and backend.h use these types. */
 #pragma once
 
 #include "common/base/value.h"

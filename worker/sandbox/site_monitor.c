@@ -14,10 +14,10 @@
 /* Waits are counted in ticks, which come later on a busy machine and not at all while the worker is frozen. So the
  * worker's own delays are never blamed on the site. */
 #define TICK_MS 250
-#define SILENCE_MS 5000          /* For which a site may leave a probe, and all else, unanswered. */
-#define SILENT_SITE_WAIT_MS 1000 /* For which a new creation waits on a site that is silent already. */
+#define SILENCE_MS 5000          /* How long a site may leave a probe, and everything else, unanswered. */
+#define SILENT_SITE_WAIT_MS 1000 /* How long a new creation waits for a site that is already silent. */
 #define IMAGE_LIST_INTERVAL_MS 30000
-#define MAX_IMAGES 2048 /* That a site reports, and whose use is remembered. */
+#define MAX_IMAGES 2048 /* The most that a site reports, and the most whose use is remembered. */
 
 struct creation {
     struct site_monitor *monitor;

@@ -5,7 +5,7 @@
 #include "common/base/clock.h"
 #include "worker/fleet/redis/call.h"
 
-#define MAX_OFFERS 32      /* Each may bring a whole result back. */
+#define MAX_OFFERS 32      /* The most that are under way at once, since each may bring a whole result back. */
 #define FIRST_TURN_MS 1000 /* With NEED_EXCLUSIVE. Turns double, for a job that needs long to hand over its output. */
 #define MAX_TURN_DOUBLINGS 10
 #define REPLIES_MAX_BYTES (8 * (int64_t)MIB)

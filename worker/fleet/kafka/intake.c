@@ -12,7 +12,7 @@
 #include "common/net/kafka/topics.h"
 
 #define EVENTS_PER_TURN 256
-#define REBALANCE_MAX_MS 8000 /* One waits up to the session timeout for a member that has died. */
+#define REBALANCE_MAX_MS 8000 /* A rebalance waits up to the session timeout for a member that has died. */
 #define COUNT_INTERVAL_MS 2000
 #define HAS_QUEUE_BACKOFF 0x02020000 /* The first librdkafka with fetch.queue.backoff.ms. */
 
@@ -236,7 +236,7 @@ static bool serve(void *arg) {
     return true;
 }
 
-/* Those that the promises rest on, so they win over -X. */
+/* Sets the options on which the fleet's guarantees depend, so these win over -X. */
 static int configure(rd_kafka_conf_t *conf, struct intake *intake, struct error *err) {
     scoped_text char *group = text_format("%s.workers", intake->namespace);
     rd_kafka_conf_set(conf, "group.id", group, NULL, 0);

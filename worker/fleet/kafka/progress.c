@@ -12,7 +12,7 @@
 
 #define NOTES_PER_CALL 2000
 #define PROBE_RETRY_MS 250
-#define MAX_SPANS 64 /* That wait to be checked. Past that, the next span grows instead. */
+#define MAX_SPANS 64 /* The most that wait to be checked. Beyond that, the next span grows instead. */
 /* A consumer whose offset happens to be the end of a new topic gets no record, and so no other reason to check. */
 #define IDLE_CHECK_MS 5000
 

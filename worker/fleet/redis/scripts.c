@@ -42,7 +42,7 @@ static const char *const scripts[SCRIPT_COUNT] = {
     [SCRIPT_CONCURRENT] = lua_concurrent, [SCRIPT_FORWARD] = lua_forward,   [SCRIPT_EVICT] = lua_evict,
 };
 
-/* Each takes only from those after it. routine.lua takes only from the last ROUTINE_SHARED. */
+/* The shared files. A file may use only those that come after it here. */
 static const struct {
     const char *mention, *source;
 } shared[] = {

@@ -12,7 +12,7 @@ struct local_plan {
     bool has_own_environment; /* It has `workdir`, `env` or `hosts`, which an interpreter that has started lacks. */
     struct quota quota;
     json_t *options;           /* All of them, as a copy that no other thread has. */
-    struct snapshot *snapshot; /* To go on from, or NULL. */
-    bool from_template;        /* That has run no job. */
+    struct snapshot *snapshot; /* The snapshot to restore, or NULL. */
+    bool from_template;        /* The snapshot is a template, which has run no job. */
     bool ephemeral;            /* It need not outlive the worker. */
 };
