@@ -183,7 +183,7 @@ def test_tls_is_verified(served, certificates):
 
 def test_it_installs_from_a_checkout_a_wheel_and_a_git_url(served, tmp_path):
     checkout, pip = tmp_path / "checkout", [sys.executable, "-m", "pip", "-q", "--disable-pip-version-check"]
-    shutil.copytree(ROOT / "common/python", checkout / "common/python")
+    shutil.copytree(ROOT / "common/python", checkout / "common/python", ignore=shutil.ignore_patterns("__pycache__"))
     for argv in ["init"], ["add", "."], ["-c", "user.name=t", "-c", "user.email=t@example.test", "commit", "-m", "t"]:
         run("git", "-C", checkout, *argv)
     offline = ["--no-build-isolation", "--no-index"]

@@ -18,7 +18,7 @@ def tree(tmp_path_factory):
     copy = tmp_path_factory.mktemp("rules")
     shutil.copy(ROOT / "CMakeLists.txt", copy)
     for folder in ("common", "worker", "schemas", "tests", "deploy", "docs"):
-        shutil.copytree(ROOT / folder, copy / folder)
+        shutil.copytree(ROOT / folder, copy / folder, ignore=shutil.ignore_patterns("__pycache__"))
     configure = ["cmake", "-G", "Ninja", "-B", "build", "-DCMAKE_BUILD_TYPE=None", "-DCMAKE_C_FLAGS=-w"]
     # With paths relative to the copy, every copy finds the objects of the others in the cache.
     configure.append(f"-DCMAKE_C_COMPILER_LAUNCHER=env;CCACHE_BASEDIR={copy};ccache")
