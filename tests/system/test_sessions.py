@@ -148,6 +148,23 @@ def test_the_wait_for_a_sandbox_is_bounded_and_close_makes_room(new_fleet, backe
     assert client.call(job)["session_state"] == "new"
 
 
+def test_a_job_that_needs_no_slot_is_answered_while_a_long_one_has_the_last(new_fleet, backend):
+    """Its turn comes just as a slot has come free, so it first waits for the next."""
+    fleet = new_fleet(backend, concurrency=1, partitions=1)
+    fleet.start_worker()
+    client = fleet.client()
+    quick, slow = client.session(), client.session()
+    slow.ok("import time")
+    quick.ok("import time")
+
+    quick.send("time.sleep(0.3)")
+    long_job = slow.send("time.sleep(170)", timeout_s=175)
+    refused = quick.send("1", sandbox={"memory_mb": 777})
+    assert outcome(client.result(refused)) == ("rejected", "OptionConflict")
+    client.send({"op": "cancel", "target": long_job})
+    assert client.result(long_job)["status"] == "cancelled"
+
+
 def test_a_batch_leaves_slots_for_another_namespace(new_fleet, backend):
     fleet = new_fleet(backend, concurrency=4)
     names = [fleet.namespace, f"{fleet.namespace}-live"]
