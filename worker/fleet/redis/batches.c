@@ -6,6 +6,7 @@
 #include "common/base/buffer.h"
 #include "common/base/clock.h"
 #include "common/base/memory.h"
+#include "common/net/kafka/pace.h"
 #include "common/net/redis/reply.h"
 
 #define MAX_CALLS 32
@@ -29,14 +30,18 @@ struct batches {
     struct batch *held;
     size_t unanswered; /* Batches of offers and finishes that Redis has been sent. */
     int64_t singly_until_ms;
+    int64_t sent_at_ms; /* When the last of those went. */
     uv_prepare_t sender;
+    uv_timer_t pacer;
+    unsigned open_handles;
 };
 
 struct batches *batches_open(uv_loop_t *loop, struct redis_primary *primary, const char *digests, evaluated_fn *done) {
     struct batches *all = memory_zeroed(sizeof *all);
-    *all = (struct batches){.primary = primary, .digests = digests, .done = done};
+    *all = (struct batches){.primary = primary, .digests = digests, .done = done, .open_handles = 2};
     uv_prepare_init(loop, &all->sender);
-    all->sender.data = all;
+    uv_timer_init(loop, &all->pacer);
+    all->sender.data = all->pacer.data = all;
     return all;
 }
 
@@ -59,8 +64,17 @@ static void on_refused(struct batch *batch, const redisReply *reply) {
 
 static void on_turn_over(uv_prepare_t *sender);
 
+static void on_paced(uv_timer_t *pacer) {
+    batches_send(pacer->data);
+}
+
 static void send_when_free(struct batches *all) {
-    if (all->held && !all->unanswered)
+    if (!all->held || all->unanswered)
+        return;
+    int64_t left_ms = all->sent_at_ms + pace_us() / 1000 - clock_steady_ms();
+    if (left_ms > 0)
+        uv_timer_start(&all->pacer, on_paced, (uint64_t)left_ms, 0);
+    else
         uv_prepare_start(&all->sender, on_turn_over);
 }
 
@@ -105,12 +119,16 @@ static void send_batch(struct batch *batch) {
     const char *at = bytes.data;
     for (size_t i = 0; i < batch->word_count; at += batch->lens[i++])
         words[count++] = (struct bytes){at, batch->lens[i]};
-    all->unanswered += script_is_batched(batch->script);
+    if (script_is_batched(batch->script)) {
+        all->unanswered++;
+        all->sent_at_ms = clock_steady_ms();
+    }
     redis_connection_send(connection, words, count, on_reply, batch);
 }
 
 void batches_send(struct batches *all) {
     uv_prepare_stop(&all->sender);
+    uv_timer_stop(&all->pacer);
     struct batch *batch = all->held;
     all->held = NULL;
     if (batch)
@@ -150,11 +168,14 @@ void batches_add(struct batches *all, const struct script_words *call, void *arg
         send_when_free(all);
 }
 
-static void on_closed(uv_handle_t *sender) {
-    free(sender->data);
+static void on_closed(uv_handle_t *handle) {
+    struct batches *all = handle->data;
+    if (!--all->open_handles)
+        free(all);
 }
 
 void batches_close(struct batches *all) {
     assert(!all->held);
+    uv_close((uv_handle_t *)&all->pacer, on_closed);
     uv_close((uv_handle_t *)&all->sender, on_closed);
 }
