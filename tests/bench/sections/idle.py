@@ -39,7 +39,7 @@ def drain(worker):
             return time.monotonic() - began, peak_mb
         except subprocess.TimeoutExpired:
             if not has_memory():
-                worker.kill()
+                raise RuntimeError(f"the drain was stopped at {MEMORY_SHARE:.0%} of the machine's memory") from None
 
 
 def count_saved(fleet, sessions):
@@ -53,7 +53,7 @@ def run(bench):
     wanted, idle_s = bench.size((5000, 30), (300, 3), (3, 0.1))
     ours = bench.driver("bwrap", max_sandboxes=wanted + 100, idle_timeout="30m", drain_timeout="5m")
     fleet, worker = ours.fleet, ours.fleet.processes[0]
-    bench.stack.callback(worker.kill)  # After an interrupt, it must not spend time on a drain.
+    bench.stack.callback(worker.kill)  # After an error or an interrupt, it must not spend time on a drain.
     empty_mb = system.memory_mb()[0]
     sessions = open_sessions(ours, wanted)
     count = len(sessions)
@@ -70,6 +70,7 @@ def run(bench):
     idle_mb = system.memory_mb()[0]
     seconds, peak_mb = drain(worker)
     bench.target("Of those, saved by a drain", count_saved(fleet, sessions), "at least", count, "sessions")
+    check(worker.popen.returncode, 0)
     bench.target(f"Drain of {count:,} sessions", seconds, "under", DRAIN_BASE_S + DRAIN_EACH_S * count, "s")
     bench.figure("The machine's memory that the drain adds for each", (peak_mb - idle_mb) / count, "MB")
 
@@ -79,5 +80,4 @@ def run(bench):
     for index in range(count - 1, -1, -max(count // SAMPLE, 1)):
         code = f"assert x == {index + 1}\n{CELL}"
         restores += ours.run([sessions[index]], 1, code, expect={"session_state": "restored"}).ms
-    check(worker.popen.returncode, 0)
     bench.figure("First cell of a saved session, on another worker", restores, "ms")
