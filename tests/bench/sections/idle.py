@@ -7,21 +7,21 @@ from .. import system
 from ..contenders import check
 from ..driver import CELL, names
 
-MEMORY_SHARE = 0.7  # Of the machine's, at which it stops.
+OPENING_SHARE, DRAIN_SHARE = 0.7, 0.8  # Of the machine's memory, at which each stops. A save adds a tenth to a session.
 BATCH, BATCH_MB = 100, 400  # Sessions that are opened between two looks at that, and the most that they can take.
 SAMPLE = 50
 DRAIN_BASE_S, DRAIN_EACH_S = 5, 0.004  # The rule of docs/operating/capacity.md.
 
 
-def has_memory(more_mb=0):
+def has_memory(share, more_mb=0):
     used_mb, total_mb = system.memory_mb()
-    return used_mb + more_mb < MEMORY_SHARE * total_mb
+    return used_mb + more_mb < share * total_mb
 
 
 def open_sessions(ours, count):
     """Session number N, counted from 1, holds x = N."""
     sessions = []
-    while len(sessions) < count and has_memory(BATCH_MB):
+    while len(sessions) < count and has_memory(OPENING_SHARE, BATCH_MB):
         batch = names(min(BATCH, count - len(sessions)))
         ours.run(batch, len(batch), "x = {n}\nprint(x + 1)", in_flight=min(len(batch), 4))
         sessions += batch
@@ -38,8 +38,8 @@ def drain(worker):
             worker.wait(timeout=0.1)
             return time.monotonic() - began, peak_mb
         except subprocess.TimeoutExpired:
-            if not has_memory():
-                raise RuntimeError(f"the drain was stopped at {MEMORY_SHARE:.0%} of the machine's memory") from None
+            if not has_memory(DRAIN_SHARE):
+                raise RuntimeError(f"the drain was stopped at {DRAIN_SHARE:.0%} of the machine's memory") from None
 
 
 def count_saved(fleet, sessions):
