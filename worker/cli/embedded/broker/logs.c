@@ -1,7 +1,6 @@
 #include "worker/cli/embedded/broker/logs.h"
 
 #include <pthread.h>
-#include <stddef.h>
 #include <string.h>
 #include <uthash.h>
 #include <utlist.h>
@@ -10,6 +9,7 @@
 #include "worker/cli/embedded/broker/fields.h"
 
 #define TOPIC_MAX_BYTES 249
+#define KEY_MAX_BYTES (4 + TOPIC_MAX_BYTES) /* The partition's number, and then its topic. */
 
 /* Where the fields of a batch's header are. Its checksum covers only what follows the checksum. */
 enum {
@@ -39,13 +39,8 @@ struct position {
     struct position *next;
 };
 
-struct log_key {
-    int32_t partition;
-    char topic[TOPIC_MAX_BYTES];
-};
-
 struct log {
-    struct log_key key;
+    char key[KEY_MAX_BYTES];
     struct batch *batches;
     int64_t end;
     struct position *positions;
@@ -91,15 +86,16 @@ void logs_close(struct logs *logs) {
 struct log *logs_find(struct logs *logs, const char *topic, size_t topic_len, int32_t partition) {
     if (!topic_len || topic_len > TOPIC_MAX_BYTES || partition < 0)
         return NULL;
-    struct log_key key = {.partition = partition};
-    memcpy(key.topic, topic, topic_len);
-    size_t key_len = offsetof(struct log_key, topic) + topic_len;
+    char key[KEY_MAX_BYTES] = "";
+    field_store(key, 4, partition);
+    memcpy(key + 4, topic, topic_len);
+    size_t key_len = 4 + topic_len;
     struct log *log;
     pthread_mutex_lock(&logs->lock);
-    HASH_FIND(hh, logs->all, &key, key_len, log);
+    HASH_FIND(hh, logs->all, key, key_len, log);
     if (!log && HASH_COUNT(logs->all) < LOGS_MAX_PARTITIONS) {
         log = memory_zeroed(sizeof *log);
-        log->key = key;
+        memcpy(log->key, key, key_len);
         HASH_ADD(hh, logs->all, key, key_len, log);
     }
     pthread_mutex_unlock(&logs->lock);

@@ -32,7 +32,7 @@ void logs_close(struct logs *logs);
 /* Makes an empty one if there is none. NULL if the name is too long or there are too many. */
 struct log *logs_find(struct logs *logs, const char *topic, size_t topic_len, int32_t partition);
 /* Copies one record batch of Kafka's format 2, and returns its first offset, or -1 if it is not such a batch. */
-int64_t logs_append(struct logs *logs, struct log *log, const char *batch, size_t len);
+int64_t logs_append(struct logs *logs, struct log *log, const char *bytes, size_t len);
 /* Waits until one of the reads has something to report, or for wait_ms. Then appends the batches of each to `out`, in
  * order. It exceeds a read's max_bytes, or the total's, only to give the first batch. `reader` is any address. */
 void logs_read(struct logs *logs, const void *reader, struct log_read *reads, size_t count, size_t max_bytes,

@@ -13,5 +13,5 @@ enum request_outcome { REQUEST_ANSWERED, REQUEST_WANTS_NO_ANSWER, REQUEST_OF_ANO
 
 /* Appends the answer to `out`. Neither it nor the request has the length that precedes it on the wire. `reader` stands
  * for the connection. A fetch blocks until there are records, for at most max_wait_ms. */
-enum request_outcome request_answer(struct logs *logs, const void *reader, const char *request, size_t len,
+enum request_outcome request_answer(struct logs *logs, const void *reader, const char *bytes, size_t len,
                                     int64_t max_wait_ms, struct buffer *out);
