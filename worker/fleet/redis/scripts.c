@@ -42,7 +42,7 @@ static const char *const scripts[SCRIPT_COUNT] = {
     [SCRIPT_CONCURRENT] = lua_concurrent, [SCRIPT_FORWARD] = lua_forward,   [SCRIPT_EVICT] = lua_evict,
 };
 
-/* The shared files. A file may use only those that come after it here. */
+/* The shared files. Each may use only those that come after it here, and routine.lua only the last ROUTINE_SHARED. */
 static const struct {
     const char *mention, *source;
 } shared[] = {
