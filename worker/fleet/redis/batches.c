@@ -6,12 +6,12 @@
 #include "common/base/buffer.h"
 #include "common/base/clock.h"
 #include "common/base/memory.h"
-#include "common/net/kafka/pace.h"
 #include "common/net/redis/reply.h"
 
 #define MAX_CALLS 32
 #define MAX_WORDS (1 + MAX_CALLS * (SCRIPT_MAX_WORDS - 1))
 #define MAX_BYTES MIB
+#define MAX_WAIT_MS 1      /* For the answer to the last batch, since Redis may be far away and not busy. */
 #define SINGLY_FOR_MS 5000 /* After Redis has refused a batch, so that each call gets its own answer. */
 
 struct batch {
@@ -30,9 +30,8 @@ struct batches {
     struct batch *held;
     size_t unanswered; /* Batches of offers and finishes that Redis has been sent. */
     int64_t singly_until_ms;
-    int64_t sent_at_ms; /* When the last of those went. */
     uv_prepare_t sender;
-    uv_timer_t pacer;
+    uv_timer_t timer;
     unsigned open_handles;
 };
 
@@ -40,8 +39,8 @@ struct batches *batches_open(uv_loop_t *loop, struct redis_primary *primary, con
     struct batches *all = memory_zeroed(sizeof *all);
     *all = (struct batches){.primary = primary, .digests = digests, .done = done, .open_handles = 2};
     uv_prepare_init(loop, &all->sender);
-    uv_timer_init(loop, &all->pacer);
-    all->sender.data = all->pacer.data = all;
+    uv_timer_init(loop, &all->timer);
+    all->sender.data = all->timer.data = all;
     return all;
 }
 
@@ -64,18 +63,15 @@ static void on_refused(struct batch *batch, const redisReply *reply) {
 
 static void on_turn_over(uv_prepare_t *sender);
 
-static void on_paced(uv_timer_t *pacer) {
-    batches_send(pacer->data);
+static void on_waited(uv_timer_t *timer) {
+    batches_send(timer->data);
 }
 
 static void send_when_free(struct batches *all) {
-    if (!all->held || all->unanswered)
-        return;
-    int64_t left_ms = all->sent_at_ms + pace_us() / 1000 - clock_steady_ms();
-    if (left_ms > 0)
-        uv_timer_start(&all->pacer, on_paced, (uint64_t)left_ms, 0);
-    else
+    if (all->held && !all->unanswered)
         uv_prepare_start(&all->sender, on_turn_over);
+    else if (all->held && !uv_is_active((uv_handle_t *)&all->timer))
+        uv_timer_start(&all->timer, on_waited, MAX_WAIT_MS, 0);
 }
 
 static void on_reply(void *arg, const redisReply *lent, const struct error *err) {
@@ -119,16 +115,13 @@ static void send_batch(struct batch *batch) {
     const char *at = bytes.data;
     for (size_t i = 0; i < batch->word_count; at += batch->lens[i++])
         words[count++] = (struct bytes){at, batch->lens[i]};
-    if (script_is_batched(batch->script)) {
-        all->unanswered++;
-        all->sent_at_ms = clock_steady_ms();
-    }
+    all->unanswered += script_is_batched(batch->script);
     redis_connection_send(connection, words, count, on_reply, batch);
 }
 
 void batches_send(struct batches *all) {
     uv_prepare_stop(&all->sender);
-    uv_timer_stop(&all->pacer);
+    uv_timer_stop(&all->timer);
     struct batch *batch = all->held;
     all->held = NULL;
     if (batch)
@@ -176,6 +169,6 @@ static void on_closed(uv_handle_t *handle) {
 
 void batches_close(struct batches *all) {
     assert(!all->held);
-    uv_close((uv_handle_t *)&all->pacer, on_closed);
+    uv_close((uv_handle_t *)&all->timer, on_closed);
     uv_close((uv_handle_t *)&all->sender, on_closed);
 }

@@ -1,7 +1,8 @@
 /* Sends a namespace's script calls to Redis, in order. Offers and finishes that follow one another go as one call,
  * because waking Redis and setting a script up cost more than one job does. scripts/batch.lua takes them apart. A batch
- * goes at the end of the loop's turn, once the one before it has been answered. So batches grow as Redis gets busier.
- * Under load they also keep to the pace of common/net/kafka/pace.h. connection.c is the only user. */
+ * goes at the end of the loop's turn, but first waits a moment for the answer to the one before it. So batches grow as
+ * Redis gets busier. A longer wait would limit the rate, since each call holds a slot. connection.c is the only user.
+ */
 #pragma once
 
 #include "common/net/redis/primary.h"

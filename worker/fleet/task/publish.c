@@ -61,9 +61,8 @@ void publish_result(struct task *task, void (*delivered)(void *task)) {
              job->session, "status", value_get(result, "status"), "repeated", task->repeated, TRACE_HEADER,
              task_trace(task));
     reaper_note_result(task->tasks->services.reaper, task->id, MIN(task->record->place.time_ms, task->received_at_ms));
-    /* Its offer and its finish may each have waited for the pace, and those waits must not keep the pace up. */
     if (!task->tenant->context->settings->embedded)
-        pace_note_result(result, task_age_ms(task) * 1000 - 2 * pace_us());
+        pace_note_result(result, task_age_ms(task) * 1000);
     counters_add_result(&task->tenant->counters, result, task->repeated);
 }
 
