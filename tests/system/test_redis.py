@@ -335,3 +335,15 @@ def test_a_plain_session_s_cells_are_routine(new_fleet, private, kind):
         commands = list(iter(lambda: monitor.next_command()["command"], "ECHO end"))
     read = {command.rpartition(":")[2] for command in commands if command.startswith("HGETALL")}
     assert read & {plain.name, labelled.name, durable.name} == {durable.name}
+
+
+def test_a_timestamp_in_nanoseconds_leaves_no_pin(new_fleet):
+    """Lua rounds such a number, and every script must name the record's pin alike."""
+    fleet = new_fleet("bwrap")
+    fleet.create_topic("jobs", config={"message.timestamp.after.max.ms": str(2**63 - 1)})
+    fleet.start_worker()
+    client = fleet.client()
+    session = counter(client)
+    job = client.send({"session": session.name, "code": "n + 1"}, time_ms=1_700_000_000_123_456_789)
+    assert client.result(job)["value"] == 1
+    wait_until(lambda: not [key for key in fleet.redis_keys() if ":pins:" in key], "the replies to be noted")

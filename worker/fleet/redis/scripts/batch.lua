@@ -16,6 +16,7 @@ local replies, at = {}, 2
 while ARGV[at] do
     local map_at, is_finish, blobs, log, offset, time, id, name, hash, caption, claimant, user, epoch, patience_ms,
     options, expires_at_ms, is_routine = cmsgpack.unpack_limit(ARGV[at], PLACED)
+    is_routine = is_routine and #time < 16 -- Lua rounds a longer number, and pin_name() has it so.
     local result, pointer = blobs > 0 and ARGV[at + 1] or nil, blobs > 1 and ARGV[at + 2] or nil
     if at == 2 and ARGV[at + 1 + blobs] then
         -- This writes nothing, but a full Redis refuses it. Otherwise one call's writes would let all the later calls'

@@ -6,7 +6,7 @@
 local FIRST, REPEAT = 'F', 'R' -- A pin's first byte.
 
 local function pin_name(offset, time)
-    return string.format('%d:%d', offset, time)
+    return string.format('%d:%.0f', offset, time)
 end
 
 -- Beside each pin is the time when it was made and its job's id, since a replaced partition can have another record
