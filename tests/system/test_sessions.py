@@ -149,15 +149,14 @@ def test_the_wait_for_a_sandbox_is_bounded_and_close_makes_room(new_fleet, backe
 
 
 def test_a_job_that_needs_no_slot_is_answered_while_a_long_one_has_the_last(new_fleet, backend):
-    """Its turn comes just as a slot has come free, so it first waits for the next."""
+    """Its turn comes while slots have been coming free fast, so it first waits for the next."""
     fleet = new_fleet(backend, concurrency=1, partitions=1)
     fleet.start_worker()
     client = fleet.client()
     quick, slow = client.session(), client.session()
     slow.ok("import time")
-    quick.ok("import time")
-
-    quick.send("time.sleep(0.3)")
+    for _ in range(60):
+        quick.ok("1")
     long_job = slow.send("time.sleep(170)", timeout_s=175)
     refused = quick.send("1", sandbox={"memory_mb": 777})
     assert outcome(client.result(refused)) == ("rejected", "OptionConflict")

@@ -9,6 +9,7 @@
 #define FIRST_TURN_MS 1000 /* With NEED_EXCLUSIVE. Turns double, for a job that needs long to hand over its output. */
 #define MAX_TURN_DOUBLINGS 10
 #define REPLIES_MAX_BYTES (8 * (int64_t)MIB)
+#define NEAR_SLOTS 8         /* Fewer in a tick may all have gone to long jobs. */
 #define SUSPEND_AFTER_MS 100 /* Long enough to hear of another worker's vacancy. */
 #define RETURN_AFTER_MS 1000 /* A placed job that waits so long goes back, if another worker could start it. */
 
@@ -97,7 +98,7 @@ int64_t scheduler_waiting(const struct scheduler *scheduler, const struct tenant
 bool scheduler_slot_is_near(const struct scheduler *scheduler, const struct tenant *tenant) {
     const struct share *share = &scheduler->shares[tenant->index];
     int64_t waiting = share->waiting[NEED_SLOT].length + scheduler_waiting(scheduler, tenant, NEED_SANDBOX);
-    return share->freed_before > waiting || share->freed > waiting;
+    return share->freed_before >= waiting + NEAR_SLOTS || share->freed >= waiting + NEAR_SLOTS;
 }
 
 static struct ticket *first_in(const struct fair_queue *queue) {

@@ -159,7 +159,7 @@ static enum task_event take_slot_and_offer(struct task *task) {
         return offer(task);
     if (room_free_slots(scheduler_room(scheduler), task->tenant)) {
         ticket_take_slot(task->ticket);
-    } else if (!task->has_offered && !task->offer_due_ms && !task->refusal &&
+    } else if (!task->has_offered && !task->offer_due_ms && !task->refusal && task_job(task)->op != OP_CLOSE &&
                scheduler_slot_is_near(scheduler, task->tenant)) {
         task->offer_due_ms = clock_steady_ms() + FLEET_TICK_MS;
         return EVENT_WANTS_SLOT;
