@@ -336,9 +336,9 @@ def test_a_flood_is_answered_whole_and_only_the_newest_results_stay(start_dev, m
         assert json.loads(reader.poll(90).value())["id"] == "first"
         producer = confluent_kafka.Producer(options)
         jobs = [{"id": f"big-{n}", "session": "s", "code": f"# {'x' * 200_000}"} for n in range(80)]
-        jobs += [{"id": f"small-{n}", "session": "s", "op": "unknown"} for n in range(10_000)]
+        jobs += [{"id": f"small-{n}", "op": "unknown"} for n in range(10_000)]
         for job in jobs:
-            producer.produce(f"{machine.namespace}.jobs", json.dumps(job), "s")
+            producer.produce(f"{machine.namespace}.jobs", json.dumps(job), job.get("session"))
         assert producer.flush(90) == 0
         assert {json.loads(reader.poll(90).value())["id"] for _ in jobs} == {job["id"] for job in jobs}
         assert all(place.error is None for place in reader.commit(asynchronous=False))

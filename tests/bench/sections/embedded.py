@@ -18,7 +18,7 @@ from ..driver import Driver
 from ..report import NOISE
 from .gateway import Connection
 
-SESSIONS = 10
+SESSIONS = 25
 
 
 class Stack:
@@ -54,11 +54,13 @@ class Stack:
 
 
 def run(bench):
-    tenth, rounds = bench.size((10_000, 20), (1_000, 5), (20, 1))
+    tenth, rounds = bench.size((10_000, 20), (1_000, 5), (50, 1))
     old = Stack(bench)
-    old.run(9 * tenth)
+    for _ in range(9 * rounds):
+        old.run(tenth // rounds)
     young = Stack(bench)
-    young.run(tenth)
+    for _ in range(rounds):
+        young.run(tenth // rounds)
     turns = {
         "CPU time for each job of the second tenth": lambda: young.run(tenth // rounds),
         "CPU time for each job of the last tenth": lambda: old.run(tenth // rounds),

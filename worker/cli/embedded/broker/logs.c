@@ -1,5 +1,6 @@
 #include "worker/cli/embedded/broker/logs.h"
 
+#include <malloc.h>
 #include <pthread.h>
 #include <string.h>
 #include <uthash.h>
@@ -53,6 +54,7 @@ struct logs {
     struct log *all;
     struct batch *oldest, *newest;
     size_t bytes;
+    bool has_grown; /* Well past its history, for a slow reader. */
 };
 
 struct logs *logs_open(void) {
@@ -132,8 +134,12 @@ int64_t logs_append(struct logs *logs, struct log *log, const char *bytes, size_
     *(logs->oldest ? &logs->newest->newer : &logs->oldest) = batch;
     logs->newest = batch;
     logs->bytes += sizeof *batch + len;
+    bool has_shrunk = logs->has_grown && logs->bytes <= LOGS_HISTORY_BYTES;
+    logs->has_grown = !has_shrunk && (logs->has_grown || logs->bytes > 2 * LOGS_HISTORY_BYTES);
     pthread_mutex_unlock(&logs->lock);
     pthread_cond_broadcast(&logs->appended);
+    if (has_shrunk) /* The C library keeps freed memory that lies below newer batches. */
+        malloc_trim(0);
     return first;
 }
 
