@@ -10,6 +10,7 @@ import json
 import os
 import re
 import secrets
+import select
 import signal
 import ssl
 import subprocess
@@ -269,9 +270,14 @@ class MockApi(contextlib.AbstractContextManager):
         os.kill(self._guests[name], number)
 
     def kill(self, name):
-        """Kills all of the pod's processes at once, and leaves its status as it is."""
-        with self.changed, contextlib.suppress(KeyError, ProcessLookupError):
-            os.kill(self._guests.pop(name), signal.SIGKILL)
+        """Kills all of the pod's processes at once, and leaves its status as it is. Returns once they have ended."""
+        with (
+            self.changed,
+            contextlib.suppress(KeyError, ProcessLookupError),
+            open(os.pidfd_open(self._guests.pop(name))) as guest,
+        ):
+            signal.pidfd_send_signal(guest.fileno(), signal.SIGKILL)
+            assert select.select([guest], [], [], 60)[0], "the guest did not end"
 
     def mark_evicted(self, name, grace_s):
         """Only in the API. The guest gets no signal, and is not killed."""
