@@ -4,6 +4,7 @@
 #include <inttypes.h>
 #include <pthread.h>
 #include <string.h>
+#include <sys/param.h>
 
 #include "common/base/buffer.h"
 #include "common/base/memory.h"
@@ -40,8 +41,6 @@ static const struct preset presets[] = {
     {PRODUCERS, "topic.metadata.propagation.max.ms", "15000"}, /* Also the grace period of missing_topics.h. */
     {PRODUCERS, "linger.ms", "0"},
     {PRODUCERS, "enable.idempotence", "true"},
-    /* A broker serves a connection's requests one at a time, so records lose little by waiting here to share one. */
-    {PRODUCERS, "max.in.flight.requests.per.connection", "2"},
     {PRODUCERS, "partitioner", "murmur2_random"},
     {PRODUCERS, "sticky.partitioning.linger.ms", "0"}, /* Or a burst of keyless jobs would all go to one worker. */
     {PRODUCERS, "message.timeout.ms", "0"},
@@ -187,7 +186,8 @@ rd_kafka_conf_t *kafka_configure(const struct settings *settings, rd_kafka_type_
 static rd_kafka_resp_err_t on_response(rd_kafka_t *kafka, int fd, const char *broker, int32_t broker_id,
                                        int16_t api_key, int16_t api_version, int32_t correlation, size_t size,
                                        int64_t round_trip_us, rd_kafka_resp_err_t code, void *arg) {
-    int64_t pause_us = api_key == API_KEY_FETCH && !code && size < LARGE_FETCH_BYTES ? pace_us() - round_trip_us : 0;
+    int64_t pause_us =
+        api_key == API_KEY_FETCH && !code && size < LARGE_FETCH_BYTES ? pace_us() - MAX(round_trip_us, 0) : 0;
     if (pause_us > 0)
         usleep((useconds_t)pause_us);
     return RD_KAFKA_RESP_ERR_NO_ERROR;
@@ -205,6 +205,12 @@ void kafka_pace_fetches(rd_kafka_conf_t *conf) {
 void kafka_prefer(rd_kafka_conf_t *conf, const struct settings *settings, const char *name, const char *value) {
     if (!user_sets(settings, name))
         (void)rd_kafka_conf_set(conf, name, value, NULL, 0);
+}
+
+/* A broker serves a connection's requests one at a time, so records lose little by waiting here to share one. */
+void kafka_prefer_few_requests(rd_kafka_conf_t *conf, const struct settings *settings) {
+    if (!user_sets(settings, "max.in.flight")) /* Its other name. */
+        kafka_prefer(conf, settings, "max.in.flight.requests.per.connection", "2");
 }
 
 /* librdkafka's reason names both options of a clash, but the user may have set only one of them. */

@@ -17,7 +17,7 @@ static struct {
 } period;
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 
-/* The shortest wait counts, so that one caller's long queue does not slow another's quick cells. */
+/* The shortest wait counts, so that a long queue sets no pace while quick cells keep coming beside it. */
 static void turn_period(void) {
     int64_t now_us = clock_steady_us(), length_us = now_us - period.began_us;
     if (length_us < PERIOD_US)

@@ -135,6 +135,8 @@ static rd_kafka_t *make_client(struct producer *producer, struct error *err) {
     rd_kafka_conf_set_dr_msg_cb(conf, on_delivery);
     (void)rd_kafka_conf_set(conf, "delivery.report.only.error", "false", NULL, 0);
     producer->missing.grace_ms = kafka_get_number(conf, "topic.metadata.propagation.max.ms");
+    if (producer->timing == SEND_PACED)
+        kafka_prefer_few_requests(conf, producer->settings);
     if (producer->timing == SEND_LATE)
         (void)rd_kafka_conf_set(conf, "linger.ms", "200", NULL, 0);
     return kafka_open(RD_KAFKA_PRODUCER, conf, err);
