@@ -24,11 +24,18 @@ enum {
     HEADER_BYTES = 61
 };
 
+/* Batches of any logs, the oldest first. */
+struct queue {
+    struct batch *batches;
+    size_t bytes;
+};
+
 struct batch {
     struct log *log;
     int64_t first, end;        /* Offsets. */
     struct batch *prev, *next; /* In its log. */
-    struct batch *newer;       /* In any log. */
+    struct queue *queue;
+    struct batch *older, *newer; /* In that. */
     size_t len;
     char bytes[];
 };
@@ -52,9 +59,9 @@ struct logs {
     pthread_mutex_t lock;
     pthread_cond_t appended;
     struct log *all;
-    struct batch *oldest, *newest;
-    size_t bytes;
-    bool has_grown; /* Well past its history, for a slow reader. */
+    /* A batch that leaves the history is held for as long as it is awaited, and so are the later ones of its log. */
+    struct queue history, held;
+    bool has_held_much, has_lost;
 };
 
 struct logs *logs_open(void) {
@@ -63,21 +70,31 @@ struct logs *logs_open(void) {
     return logs;
 }
 
-static void drop_oldest(struct logs *logs) {
-    struct batch *batch = logs->oldest;
-    logs->oldest = batch->newer;
-    logs->bytes -= sizeof *batch + batch->len;
-    DL_DELETE(batch->log->batches, batch);
+static void enqueue(struct queue *queue, struct batch *batch) {
+    batch->queue = queue;
+    queue->bytes += sizeof *batch + batch->len;
+    DL_APPEND2(queue->batches, batch, older, newer);
+}
+
+static void dequeue(struct batch *batch) {
+    batch->queue->bytes -= sizeof *batch + batch->len;
+    DL_DELETE2(batch->queue->batches, batch, older, newer);
+}
+
+static void drop_first(struct log *log) {
+    struct batch *batch = log->batches;
+    dequeue(batch);
+    DL_DELETE(log->batches, batch);
     free(batch);
 }
 
 void logs_close(struct logs *logs) {
-    while (logs->oldest)
-        drop_oldest(logs);
     struct log *log = logs->all;
     HASH_CLEAR(hh, logs->all);
     for (struct log *next; log; log = next) {
         next = log->hh.next;
+        while (log->batches)
+            drop_first(log);
         for (struct position *position; (position = log->positions); free(position))
             log->positions = position->next;
         free(log);
@@ -115,6 +132,34 @@ static bool is_awaited(const struct batch *batch) {
     return false;
 }
 
+static void release_held(struct logs *logs, struct log *log) {
+    while (log->batches && log->batches->queue == &logs->held && !is_awaited(log->batches))
+        drop_first(log);
+}
+
+/* A log's last batch is never lost, because it is the gap before it that tells a reader of the loss. */
+static void make_room(struct logs *logs, size_t len) {
+    for (struct batch *batch; (batch = logs->history.batches) && logs->history.bytes + len > LOGS_HISTORY_BYTES;) {
+        dequeue(batch);
+        enqueue(&logs->held, batch);
+        release_held(logs, batch->log);
+    }
+    for (struct batch *batch = logs->held.batches, *newer; batch && logs->held.bytes > LOGS_MAX_BYTES; batch = newer) {
+        newer = batch->newer;
+        logs->has_lost |= batch->next != NULL;
+        if (batch->next)
+            drop_first(batch->log);
+    }
+}
+
+bool logs_have_lost_records(struct logs *logs) {
+    pthread_mutex_lock(&logs->lock);
+    bool has_lost = logs->has_lost;
+    logs->has_lost = false;
+    pthread_mutex_unlock(&logs->lock);
+    return has_lost;
+}
+
 int64_t logs_append(struct logs *logs, struct log *log, const char *bytes, size_t len) {
     if (len < HEADER_BYTES || bytes[AT_FORMAT] != 2 ||
         field_load(bytes + AT_LENGTH, 4) != (int64_t)len - AT_LEADER_EPOCH ||
@@ -125,17 +170,14 @@ int64_t logs_append(struct logs *logs, struct log *log, const char *bytes, size_
     memcpy(batch->bytes, bytes, len);
     field_store(batch->bytes + AT_LEADER_EPOCH, 4, -1); /* Or a client would check its offsets with librdkafka's log. */
     pthread_mutex_lock(&logs->lock);
-    while (logs->oldest && logs->bytes + len > (is_awaited(logs->oldest) ? LOGS_MAX_BYTES : LOGS_HISTORY_BYTES))
-        drop_oldest(logs);
+    make_room(logs, len);
     int64_t first = batch->first = log->end;
     log->end = batch->end = first + field_load(bytes + AT_LAST_OFFSET_DELTA, 4) + 1;
     field_store(batch->bytes + AT_FIRST_OFFSET, 8, first);
     DL_APPEND(log->batches, batch);
-    *(logs->oldest ? &logs->newest->newer : &logs->oldest) = batch;
-    logs->newest = batch;
-    logs->bytes += sizeof *batch + len;
-    bool has_shrunk = logs->has_grown && logs->bytes <= LOGS_HISTORY_BYTES;
-    logs->has_grown = !has_shrunk && (logs->has_grown || logs->bytes > 2 * LOGS_HISTORY_BYTES);
+    enqueue(&logs->history, batch);
+    bool has_shrunk = logs->has_held_much && logs->held.bytes < LOGS_HISTORY_BYTES / 4;
+    logs->has_held_much = !has_shrunk && (logs->has_held_much || logs->held.bytes > LOGS_HISTORY_BYTES);
     pthread_mutex_unlock(&logs->lock);
     pthread_cond_broadcast(&logs->appended);
     if (has_shrunk) /* The C library keeps freed memory that lies below newer batches. */
@@ -143,7 +185,7 @@ int64_t logs_append(struct logs *logs, struct log *log, const char *bytes, size_
     return first;
 }
 
-static void note_position(struct log *log, const void *reader, int64_t offset) {
+static void note_position(struct logs *logs, struct log *log, const void *reader, int64_t offset) {
     struct position *position;
     LL_SEARCH_SCALAR(log->positions, position, reader, reader);
     if (!position) {
@@ -152,11 +194,12 @@ static void note_position(struct log *log, const void *reader, int64_t offset) {
         LL_PREPEND(log->positions, position);
     }
     position->offset = offset;
+    release_held(logs, log);
 }
 
 void logs_set_position(struct logs *logs, const void *reader, struct log *log, int64_t offset) {
     pthread_mutex_lock(&logs->lock);
-    note_position(log, reader, offset);
+    note_position(logs, log, reader, offset);
     pthread_mutex_unlock(&logs->lock);
 }
 
@@ -184,7 +227,7 @@ void logs_read(struct logs *logs, const void *reader, struct log_read *reads, si
     pthread_mutex_lock(&logs->lock);
     for (size_t i = 0; i < count; i++)
         if (reads[i].log)
-            note_position(reads[i].log, reader, reads[i].offset);
+            note_position(logs, reads[i].log, reader, reads[i].offset);
     while (wait_ms > 0 && !has_news(reads, count) &&
            pthread_cond_clockwait(&logs->appended, &logs->lock, CLOCK_MONOTONIC, &until) == 0)
         continue;
@@ -213,6 +256,7 @@ void logs_forget_reader(struct logs *logs, const void *reader) {
         if (position)
             LL_DELETE(log->positions, position);
         free(position);
+        release_held(logs, log);
     }
     pthread_mutex_unlock(&logs->lock);
 }

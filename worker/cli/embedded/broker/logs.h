@@ -1,9 +1,11 @@
 /* The records of the embedded stack's broker: a log of batches for each partition, in memory. Any thread.
  *
  * All the logs together keep the newest LOGS_HISTORY_BYTES. Beyond that the oldest batch is dropped, unless a connected
- * reader of its partition has yet to fetch it. Such batches are kept until the logs hold LOGS_MAX_BYTES. */
+ * reader of its partition has yet to fetch it. Up to LOGS_MAX_BYTES of such batches are kept besides, and always
+ * the last one of a partition. */
 #pragma once
 
+#include <stdbool.h>
 #include <stdint.h>
 
 #include "common/base/buffer.h"
@@ -33,6 +35,7 @@ void logs_close(struct logs *logs);
 struct log *logs_find(struct logs *logs, const char *topic, size_t topic_len, int32_t partition);
 /* Copies one record batch of Kafka's format 2, and returns its first offset, or -1 if it is not such a batch. */
 int64_t logs_append(struct logs *logs, struct log *log, const char *bytes, size_t len);
+bool logs_have_lost_records(struct logs *logs); /* That a reader awaited, since the last call. */
 /* Waits until one of the reads has something to report, or for wait_ms. Then appends the batches of each to `out`, in
  * order. It exceeds a read's max_bytes, or the total's, only to give the first batch. `reader` is any address. */
 void logs_read(struct logs *logs, const void *reader, struct log_read *reads, size_t count, size_t max_bytes,

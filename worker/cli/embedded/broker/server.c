@@ -9,6 +9,7 @@
 #include <string.h>
 #include <sys/socket.h>
 
+#include "common/base/clock.h"
 #include "worker/cli/command.h"
 #include "worker/cli/embedded/broker/fields.h"
 #include "worker/cli/embedded/broker/requests.h"
@@ -18,6 +19,7 @@
 #define IDLE_BUFFER_BYTES (256 * KIB)
 #define FETCH_MAX_WAIT_MS 5000
 #define ACCEPT_PAUSE_US 100000
+#define LOSS_MESSAGE_INTERVAL_MS 10000
 #define LENGTH_BYTES 4
 #define HOST "127.0.0.1"
 
@@ -122,6 +124,15 @@ static bool serve_request(struct connection *connection) {
     return false;
 }
 
+static void report_losses(void) {
+    static _Atomic int64_t next_message_ms;
+    if (clock_steady_ms() < next_message_ms || !logs_have_lost_records(server.logs))
+        return;
+    next_message_ms = clock_steady_ms() + LOSS_MESSAGE_INTERVAL_MS;
+    command_say("the embedded stack's broker has dropped jobs or replies, because over %zu MiB were waiting to be read",
+                LOGS_MAX_BYTES / MIB);
+}
+
 static void free_buffers(struct connection *connection) {
     buffer_free(&connection->request);
     buffer_free(&connection->answer);
@@ -139,9 +150,11 @@ static void connection_close(struct connection *connection) {
 static void *serve_connection(void *arg) {
     struct connection *connection = arg;
     send_at_once(connection->fd);
-    while (serve_request(connection))
+    while (serve_request(connection)) {
+        report_losses();
         if (connection->request.capacity + connection->answer.capacity > IDLE_BUFFER_BYTES)
             free_buffers(connection);
+    }
     connection_close(connection);
     return NULL;
 }
