@@ -12,7 +12,6 @@
 #include "common/base/random.h"
 #include "common/client/internal.h"
 #include "common/net/kafka/log.h"
-#include "common/net/kafka/pace.h"
 
 #define CALL_HEADER "sandfleet-call"
 #define JOB_HEADER "sandfleet-job"
@@ -336,8 +335,6 @@ static void on_record(void *arg, const rd_kafka_message_t *record) {
     if (!client->options.forgetful && call->envelope.session && !call->envelope.control &&
         value_get(body, "session_state"))
         known_sessions_seen(&client->sessions, call->envelope.session, call->number);
-    if (!client->settings->embedded)
-        pace_note_result(body, clock_steady_us() - call->submitted_at_us);
     call_end(call, &reply, NULL);
 }
 
@@ -393,7 +390,7 @@ struct client *client_open(uv_loop_t *loop, const struct settings *settings, con
                            struct error *err) {
     struct client *client = memory_zeroed(sizeof *client);
     *client = (struct client){.settings = settings, .options = complete_options(settings, *options)};
-    client->producer = producer_open(loop, settings, SEND_AT_ONCE, err);
+    client->producer = producer_open(loop, settings, err);
     client->inbox = client->producer ? inbox_open(loop, settings, &inbox_hooks, client, err) : NULL;
     if (!client->inbox) {
         if (client->producer)
@@ -440,7 +437,6 @@ struct client_call *client_submit(struct client *client, const void *job, size_t
                                  .number = ++client->last_number,
                                  .envelope = envelope,
                                  .bytes = envelope.value.len,
-                                 .submitted_at_us = clock_steady_us(),
                                  .on_reply = on_reply,
                                  .arg = arg,
                                  .queued = true};

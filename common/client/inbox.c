@@ -136,7 +136,6 @@ struct inbox *inbox_open(uv_loop_t *loop, const struct settings *settings, const
     (void)rd_kafka_conf_set(conf, "auto.offset.reset", settings->embedded ? "earliest" : "error", NULL, 0);
     if (settings->embedded) /* Fetching must not pause, and the jobs in flight bound what there is to fetch. */
         (void)rd_kafka_conf_set(conf, "queued.max.messages.kbytes", "262144", NULL, 0);
-    kafka_pace_fetches(conf);
     rd_kafka_t *kafka = kafka_open(RD_KAFKA_CONSUMER, conf, err);
     if (!kafka)
         return NULL;

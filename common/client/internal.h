@@ -18,7 +18,6 @@ struct client_call {
     uint64_t number;
     struct envelope envelope;
     size_t bytes;
-    int64_t submitted_at_us;
     char trace[TRACE_SIZE];
     client_reply_fn *on_reply;
     void (*accepted)(void *arg);

@@ -1,9 +1,7 @@
-# These do no I/O, so the simulation has them too.
-sandfleet_library(net_core SOURCES kafka/message.c kafka/pace.c LINKS base Threads::Threads)
 sandfleet_library(net SOURCES http/duplex.c http/easy.c http/headers.c http/http.c http/http1.c http/multi.c http/oidc.c
                               kafka/kafka.c kafka/log.c kafka/missing_topics.c kafka/offsets.c kafka/oidc.c
                               kafka/producer.c kafka/topics.c
-                  LINKS net_core PkgConfig::curl PkgConfig::rdkafka PkgConfig::uv)
+                  LINKS base PkgConfig::curl PkgConfig::rdkafka PkgConfig::uv Threads::Threads)
 
 # Libraries of their own, so that libsandfleet links neither.
 pkg_check_modules(ssl REQUIRED IMPORTED_TARGET libssl)

@@ -13,8 +13,6 @@ static rd_kafka_t *open_client(const struct settings *settings, rd_kafka_type_t 
     if (group) {
         rd_kafka_conf_set(conf, "group.id", group, NULL, 0);
         rd_kafka_conf_set(conf, "enable.auto.commit", "false", NULL, 0);
-    } else {
-        kafka_prefer_few_requests(conf, settings); /* As for a worker's replies. */
     }
     return must(kafka_open(type, conf, &err));
 }

@@ -5,7 +5,7 @@ set(io_sources worker.c kafka/intake.c kafka/probe.c metrics/exposition.c metric
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} *.c)
 list(REMOVE_ITEM core_sources ${io_sources})
 add_library(fleet_core OBJECT ${core_sources})
-target_link_libraries(fleet_core PUBLIC net_core wire PkgConfig::hiredis)
+target_link_libraries(fleet_core PUBLIC wire PkgConfig::hiredis)
 
 file(GLOB scripts CONFIGURE_DEPENDS redis/scripts/*.lua)
 foreach(script ${scripts} ${PROJECT_SOURCE_DIR}/common/view/state.lua)

@@ -316,8 +316,8 @@ static int open_io(struct worker *worker, uv_loop_t *loop, struct error *err) {
         !(io->sandboxes = sandboxes_open(loop, settings, err)) || !(io->store = store_open(loop, settings, err)) ||
         !(worker->egress = egress_open(loop, settings, io->sandboxes, err)) ||
         !(io->runner = runner_open(loop, settings, io->store, err)) ||
-        !(io->producer = producer_open(loop, settings, SEND_PACED, err)) ||
-        (!settings->embedded && !(io->audit = producer_open(loop, settings, SEND_LATE, err))))
+        !(io->producer = producer_open(loop, settings, err)) ||
+        (!settings->embedded && !(io->audit = producer_open_batching(loop, settings, err))))
         return -1;
     store_start_watch(io->store);
     io->checkpoints = checkpoints_open(loop, settings, io->store);

@@ -4,20 +4,16 @@
 #include <inttypes.h>
 #include <pthread.h>
 #include <string.h>
-#include <sys/param.h>
 
 #include "common/base/buffer.h"
 #include "common/base/memory.h"
 #include "common/base/text.h"
 #include "common/net/kafka/log.h"
 #include "common/net/kafka/oidc.h"
-#include "common/net/kafka/pace.h"
 
 /* A queue signals only when it stops being empty, and a group member must poll even when nothing comes. */
 #define WATCH_INTERVAL_MS 500
 #define CLOSE_MAX_S 5
-#define API_KEY_FETCH 1
-#define LARGE_FETCH_BYTES (64 * KIB) /* It has gathered enough, and more may be waiting. */
 
 enum audience { BOTH, PRODUCERS, CONSUMERS };
 
@@ -181,36 +177,9 @@ rd_kafka_conf_t *kafka_configure(const struct settings *settings, rd_kafka_type_
     return conf;
 }
 
-/* librdkafka fetches again as soon as it has an answer, and no option changes that while it runs. So the thread of that
- * one connection pauses here. An interceptor must not hold it up for long, and PACE_MAX_US is far below any timeout. */
-static rd_kafka_resp_err_t on_response(rd_kafka_t *kafka, int fd, const char *broker, int32_t broker_id,
-                                       int16_t api_key, int16_t api_version, int32_t correlation, size_t size,
-                                       int64_t round_trip_us, rd_kafka_resp_err_t code, void *arg) {
-    int64_t pause_us =
-        api_key == API_KEY_FETCH && !code && size < LARGE_FETCH_BYTES ? pace_us() - MAX(round_trip_us, 0) : 0;
-    if (pause_us > 0)
-        usleep((useconds_t)pause_us);
-    return RD_KAFKA_RESP_ERR_NO_ERROR;
-}
-
-static rd_kafka_resp_err_t watch_responses(rd_kafka_t *kafka, const rd_kafka_conf_t *conf, void *arg, char *reason,
-                                           size_t size) {
-    return rd_kafka_interceptor_add_on_response_received(kafka, "pace", on_response, NULL);
-}
-
-void kafka_pace_fetches(rd_kafka_conf_t *conf) {
-    rd_kafka_conf_interceptor_add_on_new(conf, "pace", watch_responses, NULL);
-}
-
 void kafka_prefer(rd_kafka_conf_t *conf, const struct settings *settings, const char *name, const char *value) {
     if (!user_sets(settings, name))
         (void)rd_kafka_conf_set(conf, name, value, NULL, 0);
-}
-
-/* A broker serves a connection's requests one at a time, so records lose little by waiting here to share one. */
-void kafka_prefer_few_requests(rd_kafka_conf_t *conf, const struct settings *settings) {
-    if (!user_sets(settings, "max.in.flight")) /* Its other name. */
-        kafka_prefer(conf, settings, "max.in.flight.requests.per.connection", "2");
 }
 
 /* librdkafka's reason names both options of a clash, but the user may have set only one of them. */

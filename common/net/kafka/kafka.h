@@ -14,11 +14,8 @@
 rd_kafka_conf_t *kafka_configure(const struct settings *settings, rd_kafka_type_t type, struct error *err);
 /* Whether kafka_configure() would take this name=value, whatever it would make of the others beside it. */
 int kafka_check_option(const char *option, struct error *err);
-void kafka_pace_fetches(rd_kafka_conf_t *conf); /* The consumer then keeps to the pace of pace.h. */
 /* One more default for conf, which -X also wins over. */
 void kafka_prefer(rd_kafka_conf_t *conf, const struct settings *settings, const char *name, const char *value);
-/* For a producer that is near its brokers. A distant one would pay in round trips for each burst. */
-void kafka_prefer_few_requests(rd_kafka_conf_t *conf, const struct settings *settings);
 int64_t kafka_get_number(const rd_kafka_conf_t *conf, const char *name); /* Reads a numeric option that exists. */
 /* rd_kafka_new(), but it takes conf even when it fails, with ERROR_INVALID. */
 rd_kafka_t *kafka_open(rd_kafka_type_t type, rd_kafka_conf_t *conf, struct error *err);

@@ -9,19 +9,16 @@
 #include "common/base/memory.h"
 #include "common/net/kafka/kafka.h"
 #include "common/net/kafka/missing_topics.h"
-#include "common/net/kafka/pace.h"
 #include "common/net/kafka/topics.h"
 
 /* librdkafka remembers every missing topic and asks after it each second, so start afresh after this many. */
 #define MISSING_TOPIC_LIMIT 256
-#define WAITING_MAX_BYTES (256 * KIB)
 
 struct send {
     done_fn *done;
     void *arg;
     size_t bytes;
-    struct error *failure;  /* NULL if it was delivered. */
-    struct message message; /* While it waits, a copy whose parts follow this struct. */
+    struct error *failure; /* NULL if it was delivered. */
     struct send *prev, *next;
 };
 
@@ -39,25 +36,21 @@ struct ensure {
     struct ensure *prev, *next;
 };
 
-/* A send is first in `waiting`, if there is a pace to keep. Delivery reports only move a send from `in_flight` to
- * `ended`. Callers hear of it outside librdkafka's callback, where they are free to send or to close. */
+/* Delivery reports only move a send from `in_flight` to `ended`. Callers hear of it outside librdkafka's callback,
+ * where they are free to send or to close. */
 struct producer {
     uv_loop_t *loop;
     const struct settings *settings;
     rd_kafka_t *kafka;
     rd_kafka_queue_t *queue;
     struct kafka_watch *watch;
-    struct send *waiting, *in_flight, *ended;
-    uv_timer_t pacer; /* Sends those that wait. */
-    int64_t sent_at_us;
-    size_t waiting_bytes;
+    struct send *in_flight, *ended;
     struct ensure *ensures;
     size_t pending_bytes;
     struct missing_topics missing;
     unsigned denied_topics; /* How many topics this Kafka client has been told do not exist. */
     char *held_topic;       /* The topic of the last send in `ended` that was denied for now, or NULL. */
-    enum producer_timing timing;
-    bool closed;
+    bool batching, serving, closed;
 };
 
 /* A record that was already queued for a partition gets UNKNOWN_PARTITION when its topic is denied. */
@@ -135,23 +128,12 @@ static rd_kafka_t *make_client(struct producer *producer, struct error *err) {
     rd_kafka_conf_set_dr_msg_cb(conf, on_delivery);
     (void)rd_kafka_conf_set(conf, "delivery.report.only.error", "false", NULL, 0);
     producer->missing.grace_ms = kafka_get_number(conf, "topic.metadata.propagation.max.ms");
-    if (producer->timing == SEND_PACED)
-        kafka_prefer_few_requests(conf, producer->settings);
-    if (producer->timing == SEND_LATE)
+    if (producer->batching)
         (void)rd_kafka_conf_set(conf, "linger.ms", "200", NULL, 0);
     return kafka_open(RD_KAFKA_PRODUCER, conf, err);
 }
 
-static struct send *take_waiting(struct producer *producer) {
-    struct send *waiting = producer->waiting;
-    producer->waiting = NULL;
-    producer->waiting_bytes = 0;
-    uv_timer_stop(&producer->pacer);
-    return waiting;
-}
-
 static bool serve(void *arg);
-static void send_waiting(uv_timer_t *pacer);
 
 static void attach(struct producer *producer, rd_kafka_t *kafka) {
     producer->kafka = kafka;
@@ -165,8 +147,6 @@ static void detach(struct producer *producer) {
     rd_kafka_poll(producer->kafka, 0);
     rd_kafka_queue_destroy(producer->queue);
     kafka_close(producer->kafka);
-    struct send *unsent = take_waiting(producer); /* They must not overtake those that will be sent again. */
-    DL_CONCAT(producer->in_flight, unsent);
     while (producer->in_flight)
         send_end(producer, producer->in_flight, "Kafka", RD_KAFKA_RESP_ERR__PURGE_QUEUE);
 }
@@ -175,7 +155,7 @@ static void detach(struct producer *producer) {
 static void renew_if_needed(struct producer *producer) {
     char reason[256];
     bool fatal = rd_kafka_fatal_error(producer->kafka, reason, sizeof reason) != RD_KAFKA_RESP_ERR_NO_ERROR;
-    if (!fatal && (producer->waiting || producer->in_flight || producer->denied_topics < MISSING_TOPIC_LIMIT))
+    if (!fatal && (producer->in_flight || producer->denied_topics < MISSING_TOPIC_LIMIT))
         return;
     struct error err;
     rd_kafka_t *fresh = make_client(producer, &err);
@@ -187,9 +167,8 @@ static void renew_if_needed(struct producer *producer) {
     attach(producer, fresh);
 }
 
-static void producer_free(uv_handle_t *pacer) {
-    struct producer *producer = pacer->data;
-    assert(!producer->waiting && !producer->in_flight && !producer->ended && !producer->held_topic);
+static void producer_free(struct producer *producer) {
+    assert(!producer->in_flight && !producer->ended && !producer->held_topic);
     missing_topics_free(&producer->missing);
     free(producer);
 }
@@ -198,29 +177,37 @@ static bool serve(void *arg) {
     struct producer *producer = arg;
     rd_kafka_poll(producer->kafka, 0);
     renew_if_needed(producer);
-    if (producer->held_topic) /* Later, one of them could overtake the denied record. */
-        send_waiting(&producer->pacer);
     /* Only those ended so far: a caller that resends what is refused at once must not hold the loop. */
     size_t count;
     struct send *send;
     DL_COUNT(producer->ended, send, count);
+    producer->serving = true;
     report_ended(producer, count);
+    producer->serving = false;
+    if (producer->closed)
+        producer_free(producer);
     return false;
 }
 
-struct producer *producer_open(uv_loop_t *loop, const struct settings *settings, enum producer_timing timing,
-                               struct error *err) {
+static struct producer *open_producer(uv_loop_t *loop, const struct settings *settings, bool batching,
+                                      struct error *err) {
     struct producer *producer = memory_zeroed(sizeof *producer);
-    *producer = (struct producer){.loop = loop, .settings = settings, .timing = timing};
+    *producer = (struct producer){.loop = loop, .settings = settings, .batching = batching};
     rd_kafka_t *kafka = make_client(producer, err);
     if (!kafka) {
         free(producer);
         return NULL;
     }
-    uv_timer_init(loop, &producer->pacer);
-    producer->pacer.data = producer;
     attach(producer, kafka);
     return producer;
+}
+
+struct producer *producer_open(uv_loop_t *loop, const struct settings *settings, struct error *err) {
+    return open_producer(loop, settings, false, err);
+}
+
+struct producer *producer_open_batching(uv_loop_t *loop, const struct settings *settings, struct error *err) {
+    return open_producer(loop, settings, true, err);
 }
 
 static rd_kafka_resp_err_t produce(struct producer *producer, const struct message *message, struct send *send) {
@@ -248,51 +235,18 @@ static rd_kafka_resp_err_t produce(struct producer *producer, const struct messa
     return code;
 }
 
-static void send_now(struct producer *producer, const struct message *message, struct send *send) {
+void producer_send(struct producer *producer, const struct message *message, done_fn *done, void *arg) {
+    struct send *send = memory_zeroed(sizeof *send);
+    *send = (struct send){.done = done, .arg = arg, .bytes = message->key_len + message->value_len};
+    for (size_t i = 0; i < message->header_count; i++)
+        send->bytes += strlen(message->headers[i].name) + message->headers[i].len;
+    producer->pending_bytes += send->bytes;
     DL_APPEND(producer->in_flight, send);
     rd_kafka_resp_err_t code = producer->closed ? RD_KAFKA_RESP_ERR__DESTROY : produce(producer, message, send);
     if (code)
         send_end(producer, send, message->topic, code);
     if (code && !producer->closed)
         kafka_watch_wake(producer->watch);
-}
-
-static void send_waiting(uv_timer_t *pacer) {
-    struct producer *producer = pacer->data;
-    struct send *waiting = take_waiting(producer), *send, *next;
-    producer->sent_at_us = clock_steady_us();
-    DL_FOREACH_SAFE (waiting, send, next)
-        send_now(producer, &send->message, send);
-}
-
-static struct send *copy_to_wait(const struct message *message, size_t bytes) {
-    size_t topic_size = strlen(message->topic) + 1;
-    struct send *send = must(malloc(sizeof *send + bytes + topic_size));
-    *send = (struct send){.message = message_copy(message, send + 1)};
-    send->message.topic = memcpy((char *)(send + 1) + bytes, message->topic, topic_size);
-    return send;
-}
-
-void producer_send(struct producer *producer, const struct message *message, done_fn *done, void *arg) {
-    size_t bytes = message_envelope_bytes(message) + message->value_len;
-    int64_t pace = producer->timing == SEND_PACED ? pace_us() : 0;
-    bool waits = pace && producer->waiting_bytes + bytes <= WAITING_MAX_BYTES && !producer->closed;
-    struct send *send = waits ? copy_to_wait(message, bytes) : memory_zeroed(sizeof *send);
-    send->done = done;
-    send->arg = arg;
-    send->bytes = bytes;
-    producer->pending_bytes += bytes;
-    if (!waits) {
-        send_waiting(&producer->pacer);
-        send_now(producer, message, send);
-        return;
-    }
-    if (!producer->waiting) {
-        int64_t left_us = producer->sent_at_us + pace - clock_steady_us();
-        uv_timer_start(&producer->pacer, send_waiting, left_us > 0 ? (uint64_t)left_us / 1000 : 0, 0);
-    }
-    producer->waiting_bytes += bytes;
-    DL_APPEND(producer->waiting, send);
 }
 
 size_t producer_pending_bytes(const struct producer *producer) {
@@ -348,5 +302,6 @@ void producer_close(struct producer *producer) {
         ensure->done(ensure->arg, &closed);
     }
     report_ended(producer, SIZE_MAX);
-    uv_close((uv_handle_t *)&producer->pacer, producer_free);
+    if (!producer->serving)
+        producer_free(producer);
 }

@@ -7,20 +7,27 @@
 
 #include "common/base/error.h"
 #include "common/base/settings.h"
-#include "common/net/kafka/message.h"
+
+struct header {
+    const char *name;
+    const void *value; /* NULL for a null one. */
+    size_t len;
+};
+
+struct message {
+    const char *topic;
+    const void *key, *value; /* The key may be NULL. */
+    size_t key_len, value_len;
+    const struct header *headers;
+    size_t header_count;
+};
 
 struct producer;
 
-/* How long a record may be held, so that many share a request. */
-enum producer_timing {
-    SEND_AT_ONCE,
-    SEND_PACED, /* As pace.h says. */
-    SEND_LATE,  /* For up to 200 ms, since nobody waits for it. */
-};
-
 /* Borrows both. Connects in the background. */
-struct producer *producer_open(uv_loop_t *loop, const struct settings *settings, enum producer_timing timing,
-                               struct error *err);
+struct producer *producer_open(uv_loop_t *loop, const struct settings *settings, struct error *err);
+/* The same, for records that nobody waits for: it holds each for up to 200 ms, so that many share a request. */
+struct producer *producer_open_batching(uv_loop_t *loop, const struct settings *settings, struct error *err);
 /* Copies the message, and keeps trying while the brokers are down; the caller bounds what is in flight. done may be
  * NULL. ERROR_INVALID means refused for good (no such topic, too large, not authorised); any other may be resent.
  * An unknown topic is ERROR_TRANSIENT until resends have shown that it stays so: see missing_topics.h. */

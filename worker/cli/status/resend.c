@@ -41,7 +41,7 @@ static void free_handle(uv_handle_t *handle) {
 static int deliver(struct resending *resending, struct message message) {
     const struct status_request *request = resending->request;
     uv_update_time(request->loop);
-    struct producer *producer = producer_open(request->loop, request->settings, SEND_AT_ONCE, resending->err);
+    struct producer *producer = producer_open(request->loop, request->settings, resending->err);
     if (!producer)
         return -1;
     struct answer answer = {0};

@@ -247,7 +247,6 @@ static int configure(rd_kafka_conf_t *conf, struct intake *intake, struct error 
     rd_kafka_conf_set(conf, "auto.commit.interval.ms", "500", NULL, 0);
     rd_kafka_conf_set_rebalance_cb(conf, on_rebalance);
     rd_kafka_conf_set_opaque(conf, intake);
-    kafka_pace_fetches(conf);
     intake->queue_limit = (struct queued){kafka_get_number(conf, "queued.min.messages"),
                                           kafka_get_number(conf, "queued.max.messages.kbytes") * 1000};
     char strategy[128] = "";

@@ -8,8 +8,16 @@
 #include "common/base/memory.h"
 #include "common/wire/digest.h"
 
+size_t record_envelope_bytes(const struct record *record) {
+    const struct message *message = &record->message;
+    size_t size = message->key_len;
+    for (size_t i = 0; i < message->header_count; i++)
+        size += sizeof(struct header) + strlen(message->headers[i].name) + 1 + message->headers[i].len;
+    return size;
+}
+
 size_t record_cost_bytes(const struct record *record) {
-    return TASK_OVERHEAD_BYTES + message_envelope_bytes(&record->message) + record->message.value_len;
+    return TASK_OVERHEAD_BYTES + record_envelope_bytes(record) + record->message.value_len;
 }
 
 void record_fingerprint(char out[FINGERPRINT_SIZE], const struct record *record) {
@@ -35,11 +43,28 @@ json_t *record_log_name(bool control, int32_t partition) {
     return must(json_sprintf("%s:%d", record_topic_suffix(&(struct record_place){.control = control}), partition));
 }
 
+static const void *put(char **at, const void *bytes, size_t len) {
+    if (!bytes)
+        return NULL;
+    const void *copy = memcpy(*at, bytes, len);
+    *at += len;
+    return copy;
+}
+
 struct record *record_copy(const struct record *record) {
-    const struct message *message = &record->message;
-    struct record *copy = must(malloc(sizeof *copy + message_envelope_bytes(message) + message->value_len));
+    const struct message *from = &record->message;
+    struct record *copy = must(malloc(sizeof *copy + record_envelope_bytes(record) + from->value_len));
     *copy = *record;
-    copy->message = message_copy(message, copy + 1);
+    struct header *headers = (struct header *)(copy + 1);
+    char *at = (char *)(headers + from->header_count);
+    for (size_t i = 0; i < from->header_count; i++) {
+        headers[i] = from->headers[i];
+        headers[i].name = put(&at, headers[i].name, strlen(headers[i].name) + 1);
+        headers[i].value = put(&at, headers[i].value, headers[i].len);
+    }
+    copy->message.headers = headers;
+    copy->message.key = put(&at, from->key, from->key_len);
+    copy->message.value = put(&at, from->value, from->value_len);
     return copy;
 }
 

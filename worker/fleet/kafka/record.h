@@ -26,8 +26,9 @@ struct anchor {
     char fingerprint[FINGERPRINT_SIZE];
 };
 
-size_t record_cost_bytes(const struct record *record);   /* What it takes to hold it, with its task. */
-struct record *record_copy(const struct record *record); /* One block, for free(). */
+size_t record_envelope_bytes(const struct record *record); /* Of the key and the headers. */
+size_t record_cost_bytes(const struct record *record);     /* What it takes to hold it, with its task. */
+struct record *record_copy(const struct record *record);   /* One block, for free(). */
 /* Of its timestamp, key, headers and value. Redis stores these, so the form must not change. */
 void record_fingerprint(char out[FINGERPRINT_SIZE], const struct record *record);
 

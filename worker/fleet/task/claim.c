@@ -96,6 +96,14 @@ bool claim_link(struct task *task) {
     return pool_attach(&task->borrower, &claim->ref, claim->options, claim->epoch);
 }
 
+/* From the record's own time, so that the wait in Kafka counts, unless the producer's clock is ahead. */
+static int64_t time_queued_ms(const struct task *task) {
+    int64_t sent_ms = task->record->place.time_ms;
+    int64_t waited_ms =
+        clock_wall_ms() - (sent_ms > 0 && sent_ms < task->received_at_ms ? sent_ms : task->received_at_ms);
+    return waited_ms > 0 ? waited_ms : 0;
+}
+
 void claim_run(struct task *task, const struct run_hooks *hooks) {
     struct claim *claim = task->claim;
     assert(!claim->run && ticket_has_slot(task->ticket) != task->concurrent);
@@ -114,7 +122,7 @@ void claim_run(struct task *task, const struct run_hooks *hooks) {
                               .history = claim->history,
                               .disk_mb = value_get_int(claim->options, "disk_mb", 0)};
     if (strcmp(task->sent_to, claim->ref.id) != 0) {
-        task->queued_ms = task_age_ms(task);
+        task->queued_ms = time_queued_ms(task);
         task->failing_since_ms = 0;
     }
     memcpy(task->sent_to, claim->ref.id, sizeof task->sent_to);

@@ -4,7 +4,6 @@
 
 #include "common/base/clock.h"
 #include "common/base/log.h"
-#include "common/net/kafka/pace.h"
 #include "common/wire/digest.h"
 #include "common/wire/reply.h"
 #include "worker/fleet/kafka/replies.h"
@@ -47,13 +46,6 @@ static struct reply_order order_of(struct task *task, void (*delivered)(void *ta
                                 .arg = task};
 }
 
-/* The wait in Kafka counts for no more than the wait here, because the producer's clock may be behind. */
-static void note_pace(const struct task *task, const json_t *result) {
-    int64_t here_ms = clock_wall_ms() - task->received_at_ms;
-    int64_t waited_here_ms = here_ms - (int64_t)(json_number_value(value_get(result, "execution_time")) * 1000);
-    pace_note_result(result, MIN(task_age_ms(task), here_ms + waited_here_ms) * 1000);
-}
-
 void publish_result(struct task *task, void (*delivered)(void *task)) {
     const struct job *job = task_job(task);
     scoped_json json_t *result = task->result;
@@ -68,8 +60,6 @@ void publish_result(struct task *task, void (*delivered)(void *task)) {
              job->session, "status", value_get(result, "status"), "repeated", task->repeated, TRACE_HEADER,
              task_trace(task));
     reaper_note_result(task->tasks->services.reaper, task->id, MIN(task->record->place.time_ms, task->received_at_ms));
-    if (!task->tenant->context->settings->embedded)
-        note_pace(task, result);
     counters_add_result(&task->tenant->counters, result, task->repeated);
 }
 

@@ -49,12 +49,6 @@ int64_t task_patience_ms(struct task *task) {
     return task_timeout_ms(task) + task->tenant->context->settings->guest_grace_ms;
 }
 
-int64_t task_age_ms(const struct task *task) {
-    int64_t sent_ms = task->record->place.time_ms;
-    int64_t age_ms = clock_wall_ms() - (sent_ms > 0 && sent_ms < task->received_at_ms ? sent_ms : task->received_at_ms);
-    return age_ms > 0 ? age_ms : 0;
-}
-
 const char *task_trace(const struct task *task) {
     return *task->trace ? task->trace : NULL;
 }
@@ -70,7 +64,7 @@ static void validate(struct task *task) {
     struct error err;
     enum job_reading reading = read_job(task, &err);
     const struct job *job = task->job;
-    if (reading == JOB_VALID && message_envelope_bytes(&task->record->message) > ENVELOPE_MAX_BYTES) {
+    if (reading == JOB_VALID && record_envelope_bytes(task->record) > ENVELOPE_MAX_BYTES) {
         error_set(&err, ERROR_INVALID, "the record's key and headers are over the limit of 64 KiB");
         reading = JOB_REJECTED;
     }

@@ -121,10 +121,8 @@ const struct job *task_job(struct task *task);
 void task_forget_job(struct task *task);          /* Unless it has a claim, whose run borrows the job. */
 void task_make_paths_relative(struct task *task); /* For a session that works in WORKSPACE, until it is forgotten. */
 int64_t task_timeout_ms(struct task *task);
-int64_t task_patience_ms(struct task *task); /* How long its guest goes on with it, and then waits for a worker. */
-json_t *task_caption(struct task *task);     /* What a reply says of its job, as JSON, for a caller who polls. */
-/* From the record's own time, so that the wait in Kafka counts, unless the producer's clock is ahead. */
-int64_t task_age_ms(const struct task *task);
+int64_t task_patience_ms(struct task *task);     /* How long its guest goes on with it, and then waits for a worker. */
+json_t *task_caption(struct task *task);         /* What a reply says of its job, as JSON, for a caller who polls. */
 const char *task_trace(const struct task *task); /* Its record's traceparent, for the log, or NULL. */
 json_t *task_claimant(const struct task *task);  /* Tells it from every other task of the fleet. */
 json_t *task_script_args(struct task *task);     /* The fields that tell a script which job and record it is. */
