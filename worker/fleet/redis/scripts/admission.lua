@@ -34,8 +34,9 @@ local function find_old_worker()
     end
 end
 
--- A worker of release 0.1 would misunderstand a session with such options, or with what the job leaves in it. So there
--- must be none, and from then on the namespace has a format in which none can join. Returns a refusal, or nil.
+-- A worker of release 0.1 would misunderstand a session with these options, or the state that this job leaves. So the
+-- job is refused while such a worker is a member. Otherwise the namespace's format is raised, which keeps such workers
+-- from joining. Returns a refusal, or nil.
 local function exclude_old_workers(options)
     if (args.outlasts_job or options.writable or options.workdir or options.env or options.hosts)
         and tonumber(redis.call('HGET', key('fleet'), 'format')) < LEVEL then

@@ -40,7 +40,8 @@ local function count_free(cap)
     return free, passing or free > 0
 end
 
--- The last permit is for the worker that was refused first, or the one whose job has just ended would always win.
+-- Whether the session may have a permit. The last free permit goes to the worker that was refused first. Otherwise the
+-- worker whose job has just ended would always win it.
 local function ask_for(cap)
     local reserved_until = redis.call('HGET', permits(cap), args.session)
     if reserved_until and holds_permit(cap, args.session, reserved_until) then

@@ -63,7 +63,8 @@ local function finish()
     if is_same_sandbox then
         note_activity(name, session)
     end
-    if is_same_sandbox and ARGV[2] and session.count + 1 == args.count then -- Or a later job has told what is live.
+    -- If the count has moved on, a later job has already reported the running programs.
+    if is_same_sandbox and ARGV[2] and session.count + 1 == args.count then
         note_live(name, session, args.live)
         note_change(name, session, args.live ~= session.live and now or 0)
     end
@@ -109,7 +110,8 @@ local function hand_over()
     return refuse(failure('unavailable', 'SandboxUnreachable', CAUSES.SandboxUnreachable))
 end
 
--- A process does not outlast its sandbox, but its `spawn` may be on its way.
+-- Answers a job whose session has no sandbox, and so no programs. The job may wait, since the `spawn` that it refers to
+-- may still be on its way.
 local function answer_without_sandbox()
     local state = state_of(session)
     local is_gone = args.continues and (state == 'absent' or (state == 'lost' and not session.resetting))

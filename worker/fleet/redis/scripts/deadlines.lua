@@ -1,5 +1,5 @@
--- Closes or suspends the sessions whose deadlines have passed. It is a part of reap.lua. Until it has dealt with a
--- session, that starts no job. A session's score in `deadlines` is when it should next be looked at.
+-- Closes or suspends the sessions whose deadlines have passed. It is a part of reap.lua. An overdue session starts
+-- no job until then. A session's score in `deadlines` is when it should next be looked at.
 -- It also saves and suspends the idle sessions of suspend_after_snapshot(), which may start a job meanwhile.
 --   args.saving  the sessions that the caller is saving
 --   args.saved   checkpoints that it has written, as in upkeep/rescues.h
@@ -34,7 +34,8 @@ local function due_since(session)
     return tonumber(is_overdue(session) and session.deadline or idle_since)
 end
 
--- The time counts from the first look, since the whole fleet may have been down when it fell due.
+-- Whether to keep trying to save the session. The time limit counts from the first call here, not from the deadline,
+-- since the whole fleet may have been down then.
 local function can_be_saved(name, session)
     if not has_sandbox(session) or tonumber(session.deadline_saves or 0) >= MAX_ATTEMPTS then
         return false
@@ -43,7 +44,8 @@ local function can_be_saved(name, session)
     return now - (session.deadline_seen or now) < (workers_on(session.site)[1] and SAVING_MAX_MS or args.unreachable_ms)
 end
 
--- `passed` lists {session, action} for the overdue ones that it is done with, and `reaped` names the idle ones.
+-- Closes or suspends a session that is due. Adds {session, action} to `passed` if its deadline has passed, and
+-- otherwise adds the idle session's name to `reaped`.
 local function end_session(name, session, passed, reaped)
     if not is_overdue(session) then
         set_deadline(name, session, session.deadline)
@@ -104,7 +106,7 @@ local function pass_deadlines(reaped)
             look_again(name, args.lease_ms)
             table.insert(to_save, order_save(name, session))
         else
-            look_again(name, 0) -- Behind the others, for a worker that can save it.
+            look_again(name, 0) -- Requeue the session behind the others, for a worker that can save it.
             unreached[#unreached + 1] = not workers_on(session.site)[1] and session.ref or nil
         end
     end

@@ -1,4 +1,5 @@
--- Saves sessions from a drain. A save is no job and needs no claim: it counts only if no job has started since.
+-- Chooses the sessions that a draining worker must save, and records their checkpoints. A save is not a job and needs
+-- no claim: it is accepted only if no job has started since it began.
 --   args.saved        checkpoints that the caller has written, as in upkeep/rescues.h
 --   args.limit        how many more sessions it can take. It gets each once, and only if nobody else could adopt it
 --   args.names        the sessions to look at, or else all on its sites. The answer's `rest` has those that it did
@@ -96,7 +97,8 @@ local sessions, names, lone_sites = {}, args.names or {}, {}
 for _, site in ipairs(args.sites) do
     local peers = workers_on(site)
     if contains(peers, args.worker) then
-        -- Its heartbeat has yet to say that it drains. Until then it would count on itself, or two on each other.
+        -- No heartbeat has marked the caller as draining yet. Until one does, the caller would count on itself to adopt
+        -- its sessions, or two draining workers would count on each other.
         return reply({ verdict = 'save', waiting = true })
     end
     if surveying and not is_site_checked(site) then -- Redis may not know all that there is to save.

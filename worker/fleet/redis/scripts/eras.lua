@@ -63,7 +63,8 @@ local function current_era(served)
     return era, now
 end
 
--- The verdict that refuses a caller who is dead or surveys another era than args.era, and then as current_era().
+-- Returns 'fenced' for a dead caller, 'stale' if args.era is not the current era, or else nil. Unless the caller is
+-- dead, the results of current_era() follow.
 local function check_surveyor()
     if not is_alive(args.worker) then
         return 'fenced'
@@ -72,7 +73,7 @@ local function check_surveyor()
     return era ~= args.era and 'stale' or nil, era, surveying
 end
 
--- No sandbox that a lost write concerned is thought to outlast this.
+-- Whether the era began less than LOST_TTL_MS ago. A sandbox affected by a lost write is assumed not to live longer.
 local function is_recent(era)
     return now < era + LOST_TTL_MS
 end
@@ -101,7 +102,8 @@ local function is_checked(era, site, sandbox)
     return is_left_to_old_workers(site)
 end
 
--- Whether the session may go on before the survey has ended. If its sandbox is gone, it may have had another since.
+-- Whether the session's guest has answered the survey, so that the session may go on before the survey ends. A session
+-- whose sandbox is gone must wait, since a lost write may have given it another sandbox.
 local function has_answered(session)
     return session.sandbox and redis.call('HGET', key('survey'), 'sandbox:' .. session.sandbox) == ANSWERED
 end
@@ -118,7 +120,7 @@ end
 -- Each worker must have listed its sites itself, since it may have used the old primary for longer than the others.
 -- One that is cut off from its engine cannot, and has started nothing either.
 local function is_survey_complete(era)
-    if now - era < args.lease_ms / 2 then -- Time for a worker whose joining was lost to join again.
+    if now - era < args.lease_ms / 2 then -- Lets a worker rejoin if Redis lost its membership.
         return false
     end
     for _, packed in ipairs(redis.call('HVALS', key('members'))) do

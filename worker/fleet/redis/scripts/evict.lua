@@ -27,7 +27,8 @@ local function move(name, session)
     table.insert(moved, { session = name, saved = session.checkpoint ~= nil })
 end
 
--- A checkpoint that is not taken is left to expire. This call may be a repeat, and a later one may build on it by now.
+-- A checkpoint that is not accepted is left to expire rather than deleted. This call may be a repeat, and a later
+-- checkpoint may build on that checkpoint by now.
 for _, save in ipairs(args.saved) do
     local session = read(key(save.session))
     if is_movable(session, save.sandbox) and tonumber(session.count) == save.count then

@@ -72,7 +72,8 @@ if args.uses_id and not conflict then
     remember(args.id, args.hash, kept)
     add_to_history(name, args.history, kept)
     if session.found then
-        redis.call('HDEL', key(name), 'found', 'unrestored') -- Only now has a caller been told.
+        -- This result is the first to report these fields to a caller.
+        redis.call('HDEL', key(name), 'found', 'unrestored')
     end
 else
     redis.call('DEL', key('job', args.id))
@@ -93,7 +94,7 @@ else
     end
 end
 
--- The caller's record is not the claim's if it repeats the id.
+-- If the job's id was sent twice, the caller's record may differ from the record that claimed the job.
 local claimed, own = pin_name(session.offset, session.time), pin_name(args.record.offset, args.record.time)
 local repeated = session.log ~= args.record.log or claimed ~= own
 pin(session.log, claimed, args.id, FIRST, result)

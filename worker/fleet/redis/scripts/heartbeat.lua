@@ -6,8 +6,8 @@
 local function remove_worker(worker)
     redis.call('ZREM', key('leases'), worker)
     redis.call('HDEL', key('members'), worker)
-    redis.call('DEL', key('spares', worker)) -- The sweep takes them.
-    if redis.call('EXISTS', key('retired', worker)) == 1 then -- Any worker may delete these.
+    redis.call('DEL', key('spares', worker)) -- The sweep will destroy the worker's spares.
+    if redis.call('EXISTS', key('retired', worker)) == 1 then -- Let any worker delete its retired checkpoints.
         redis.call('ZUNIONSTORE', key('retired'), 2, key('retired'), key('retired', worker), 'AGGREGATE', 'MAX')
         redis.call('PEXPIRE', key('retired'), LOST_TTL_MS)
         redis.call('DEL', key('retired', worker))

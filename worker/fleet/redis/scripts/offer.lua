@@ -33,8 +33,9 @@ local function member(worker)
     return packed and cmsgpack.unpack(packed) or nil
 end
 
--- The session is not idle while a live worker holds one of its jobs. That ends when the partition is next opened for
--- reading, since the job's record may be gone by then, and with the era, since the job's result may have been lost.
+-- Replies with `answer`, and records that the caller holds a waiting job, so that reap.lua does not end the session as
+-- idle. The hold lapses when the partition is next opened, since the job's record may be gone by then. It also lapses
+-- with the era, since the job's result may have been lost.
 local function keep_alive(answer)
     if has_sandbox(session) and not is_current then
         local token = redis.call('HGET', key('progress', args.record.log), 'token') or ''
@@ -60,7 +61,7 @@ local function refuse(result)
 end
 
 local function next_epoch()
-    return math.max((session.epoch or 0) + 1, now) -- Above any that a rolled-back Redis has forgotten.
+    return math.max((session.epoch or 0) + 1, now) -- The clock keeps it above any epoch that Redis has lost.
 end
 
 -- Whether a second run of the job would have no effect that anybody could see.
@@ -204,15 +205,15 @@ local function adopt()
     return grant()
 end
 
--- No live worker reaches the sandbox. It may well exist still, so the session is given up only if it must be.
--- `unchecked`: nor has any since Redis may have lost writes, so the job may have run.
+-- No live worker reaches the sandbox. It may well exist still, so the session is given up only if it must be. With
+-- `unchecked`, no worker has reached it since Redis may have lost writes, so the job may already have run.
 local function wait_until_reached(unchecked)
     allow_when_full()
     local watched = session.stranded_seen and now - session.stranded_seen < args.unreachable_ms + args.lease_ms
     local since = watched and session.stranded_at or now
     redis.call('HSET', key(name), 'stranded_at', since, 'stranded_seen', now)
     local saved, patience = session.checkpoint and not is_current, args.unreachable_ms
-    if saved and not unchecked then -- Only as long as it takes to dial an engine that has an address.
+    if saved and not unchecked then -- A checkpoint exists, so wait only long enough to dial the engine.
         patience = cjson.decode(session.ref).address == '' and 0 or math.min(args.lease_ms, patience)
     end
     if now - since < patience or (unchecked and surveying) then
@@ -255,7 +256,8 @@ local function place()
     return wait_until_reached()
 end
 
--- What can be said of a job that has not started without waiting for its turn.
+-- Ends an unstarted job that is refused, cancelled or expired, which need not wait for its turn. Returns nil for any
+-- other job.
 local function dismiss()
     if args.refusal then
         return refuse(args.refusal)
@@ -267,9 +269,10 @@ local function dismiss()
     return expired and refuse(expired)
 end
 
--- Whether the session's current job will never end: Redis has forgotten its end, or its record is gone. In the first
--- case the reader knows which replies it has delivered, unless the partition has ever been replaced. Otherwise only
--- time tells, since the reader's floor may be that of a partition whose replacement nobody has noticed yet.
+-- Whether the session's current job will never end, because Redis has lost its finish or its record is gone. A lost
+-- finish shows when the reader's floor has passed the job's record, but only if the partition was never replaced. In
+-- all other cases only a timeout can tell, since the floor may belong to a partition whose replacement nobody has
+-- noticed yet.
 local function is_forgotten()
     if may_have_ended(era, session) and session.log == args.record.log and tonumber(session.offset) < args.record.floor
         and redis.call('HEXISTS', key('progress', session.log), 'replaced_floor') == 0 then
@@ -299,7 +302,7 @@ local function doubt()
     if has_sandbox(session) and not is_checked(era, session.site, session.sandbox) then
         return args.early and reply({ verdict = 'wait' }) or wait_until_reached(true)
     elseif surveying and not has_answered(session) then
-        return reply({ verdict = 'wait' }) -- Any sandbox that is still unchecked may be its own.
+        return reply({ verdict = 'wait' }) -- Any unchecked sandbox may turn out to be this session's.
     elseif surveying then
         note_in_survey(era, name, '') -- From now on, no other sandbox may turn out to be the session's.
     end
@@ -328,8 +331,8 @@ local function admit()
     elseif args.empties and (state == 'idle' or state == 'suspended')
         and cjson.decode(session.options).writable then
         allow_when_full()
-        mark_lost(name, session, 'SandboxGone') -- Only a new sandbox has the image afresh.
-        redis.call('HSET', key(name), 'resetting', 1) -- Until then, concurrent.lua does not report it lost.
+        mark_lost(name, session, 'SandboxGone') -- A reset needs a new sandbox to get a clean image.
+        redis.call('HSET', key(name), 'resetting', 1) -- Keeps concurrent.lua from reporting the session as lost.
         return decide()
     elseif state == 'idle' and session.evicted_until and session.evicted_until - now > 0 then
         return keep_alive({ verdict = 'wait' }) -- Until evict.lua has suspended it.

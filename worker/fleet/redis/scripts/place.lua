@@ -82,7 +82,8 @@ local function first_of(set, order)
     return workers
 end
 
--- Those that have most free, and some that have the image, which take turns.
+-- The candidates are the workers with the highest vacancies, and a few that have the image. Workers with the image take
+-- turns at being considered.
 local function find_candidates(request)
     local vacancies, holders = key('vacancies', request.backend), request.image and key('holders', request.image)
     local candidates, seen = {}, {}

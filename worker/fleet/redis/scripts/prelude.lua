@@ -38,7 +38,8 @@ local function reply(answer, blobs)
     return { cmsgpack.pack(answer), unpack(blobs or {}) }
 end
 
--- A full Redis refuses a script's first growing write, unless another kind of write came before it.
+-- At maxmemory, Redis refuses a write that takes memory, unless the script has already written something. So
+-- allow_when_full() deletes an unused key, which lets the script's later writes through.
 local is_allowed_when_full
 local function allow_when_full()
     is_allowed_when_full = is_allowed_when_full or redis.call('DEL', key('nothing'))
@@ -53,7 +54,7 @@ local function is_alive(worker)
     return worker and redis.call('ZSCORE', key('leases'), worker) ~= false
 end
 
--- Not for heartbeat.lua, which changes that.
+-- is_caller_alive() caches its answer. So heartbeat.lua, which changes who is alive, must not use it.
 local known_alive
 local function is_caller_alive()
     if known_alive ~= args.worker and is_alive(args.worker) then
@@ -62,7 +63,8 @@ local function is_caller_alive()
     return known_alive == args.worker
 end
 
--- Whether Redis has been answering for a whole lease, so that a worker's silence is its own.
+-- Whether Redis has been answering for a whole lease. Only then is a missed heartbeat the worker's fault, and not an
+-- outage of Redis.
 local function is_steady()
     local seen = redis.call('HMGET', key('fleet'), 'answering_since', 'answered_at')
     return seen[1] and now - seen[1] >= args.lease_ms and now - seen[2] <= args.lease_ms / 2
@@ -98,7 +100,8 @@ local function retire(checkpoint, successor)
     end
 end
 
--- No sandbox is destroyed without such an order, and it is never withdrawn. The caller tries first, if it can.
+-- Orders a sandbox destroyed. Workers of a fleet destroy none without an order, and an order is never withdrawn. If the
+-- caller reaches the site, it has DESTROY_CLAIM_MS to do so before other workers get the order.
 local function order_destruction(ref)
     local sandbox = cjson.decode(ref)
     local orders, mine = key('doomed', sandbox.site), contains(args.sites, sandbox.site)

@@ -57,7 +57,8 @@ local function add_range(from, to)
     redis.call('ZADD', ranges, from, string.format('%d:%d', from, to))
 end
 
--- No note comes for the pin of a record that was deleted, or for an owner field whose pin release 0.1 has removed.
+-- Removes the pins that no `note` step will remove: those of deleted records, and owner fields whose pin a worker of
+-- release 0.1 has removed.
 local function remove_stray_pins()
     for _, field in ipairs(redis.call('HKEYS', pins)) do
         local name = field:match('^%d+:%-?%d+')
@@ -70,7 +71,8 @@ local function remove_stray_pins()
     end
 end
 
--- Nor does a note come twice, so once Redis has lost writes, it may have pins of records that have been answered.
+-- A record is noted only once. So after Redis has lost writes, it may keep the pins of answered records, which this
+-- removes.
 local function remove_pins_below(offset)
     for _, field in ipairs(redis.call('HKEYS', pins)) do
         if tonumber(field:match('^%d+')) < offset then
@@ -84,7 +86,7 @@ local steps = {}
 function steps.open()
     redis.call('HSET', progress_key, 'token', args.token)
     remove_stray_pins()
-    -- A commit for the partition as it was may have reached Kafka late, and would skip records of the new one.
+    -- A commit from before the partition was replaced may have reached Kafka late, and would skip new records.
     local suspect = floor < tonumber(progress.replaced_floor or 0)
     return { verdict = 'opened', anchors = anchors(), restart_at = suspect and floor or nil }
 end

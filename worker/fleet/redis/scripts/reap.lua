@@ -5,7 +5,7 @@
 --   args.retired_ms how long a replaced checkpoint is kept
 --   args.forget     results to forget before their time, as the times when their jobs were sent, by id
 -- With `deferred` in the answer, the caller must report its discarded sandboxes again. With `passed` or `to_save`,
--- see deadlines.lua. Only with `looked` has that taken the caller's saves.
+-- see deadlines.lua. The caller's saves have been processed only if the answer has `looked`.
 --
 -- From prelude.lua: allow_when_full, args, DESTROY_CLAIM_MS, is_alive, is_steady, key, now, order_destruction, read
 -- From prelude.lua: is_sessionless, reply, retire, to_destroy
@@ -20,7 +20,8 @@ if not is_alive(args.worker) then
     return reply({ verdict = 'fenced' })
 end
 allow_when_full()
-local era, surveying = current_era() -- Meanwhile any sandbox may be a session's, and any session in use.
+-- During a survey, any sandbox may belong to a session, and any session may be in use.
+local era, surveying = current_era()
 
 for _, ref in ipairs(args.destroyed) do
     local sandbox = cjson.decode(ref)
@@ -42,7 +43,7 @@ end
 
 for _, spare in ipairs(surveying and {} or args.discarded) do
     redis.call('SREM', key('spares', args.worker), spare.id)
-    -- A session may have taken it, with the answer lost on its way to the caller.
+    -- A session may have taken the spare, in an offer whose reply never reached the caller.
     if spare.ref and redis.call('SISMEMBER', key('sandboxes'), spare.id) == 0 then
         order_destruction(spare.ref)
     end
@@ -54,7 +55,8 @@ local function holder_of(session)
     return token == session.held_token and tonumber(session.held_era or era) == era and session.holder
 end
 
--- Whether the current job has long been over, although its owner lives and so would have said so.
+-- Whether Redis has probably lost the current job's finish: the job is long overdue, yet its owner is alive and would
+-- have reported its end.
 local function is_finish_lost(session)
     return may_have_ended(era, session) and is_alive(session.owner)
         and now - math.max(session.claimed_at, redis.call('HGET', key('fleet'), 'answering_since'))
@@ -107,7 +109,8 @@ for _, site in ipairs(args.sites) do
     end
 end
 
--- Each worker deletes what it has replaced, since it has those manifests in memory, and in the order of their ages.
+-- Hands out retired checkpoints for deletion, oldest first. A worker gets the checkpoints that it replaced itself,
+-- since it has their manifests in memory, and those of workers that have gone.
 local more = #due > 0 and #due == args.limit
 for _, queue in ipairs({ key('retired'), key('retired', args.worker) }) do
     local pairs_due = redis.call('ZRANGEBYSCORE', queue, '-inf', now - args.retired_ms, 'LIMIT', 0, MAX_RETIRED)

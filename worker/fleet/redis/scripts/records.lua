@@ -28,7 +28,7 @@ local function pin(log, name, id, kind, result)
     end
 end
 
--- The range that starts at or before offset: its name, its start and its end, which it leaves out.
+-- Returns the name, start and exclusive end of the last answered range that starts at or before offset.
 local function range_from(log, offset)
     local name = redis.call('ZREVRANGEBYSCORE', key('answered', log), offset, '-inf', 'LIMIT', 0, 1)[1]
     if name then
@@ -80,7 +80,8 @@ local function note_refusal(result)
     end
 end
 
--- Gives the caller's record a result without using up the job's id. A result that is packed already is the id's own.
+-- Gives the caller's record a result without using up the job's id. Pass a table for a refusal, or a packed string for
+-- the result that is already stored under the id.
 local function settle(result, kind)
     allow_when_full()
     if type(result) == 'table' then
@@ -91,7 +92,7 @@ local function settle(result, kind)
     return outcome()
 end
 
--- Uses up an id.
+-- Stores the result under the job's id, so that a repeat of the job gets this result and does not run.
 local function remember(id, hash, result)
     local caption = redis.call('HGET', key('job', id), 'caption') or id == args.id and args.caption or ''
     redis.call('DEL', key('job', id), key('signals', id))

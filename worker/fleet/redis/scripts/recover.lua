@@ -146,7 +146,8 @@ local function is_doomed()
     return redis.call('ZSCORE', orders, listed.ref) or redis.call('ZSCORE', orders, description.ref)
 end
 
--- Whether the sandbox was bound after all that Redis has of the session, and no caller has been told otherwise since.
+-- Whether this sandbox was bound later than anything that Redis knows of the session, and restoring it would contradict
+-- nothing that a caller has been told since.
 local function is_newer()
     if current and redis.call('HEXISTS', key('job', current.id), 'result') == 1 then
         return false

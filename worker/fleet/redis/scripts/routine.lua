@@ -15,7 +15,7 @@ local result_ttl_ms, now_text = format('%d', args.result_ttl_ms), format('%d', n
 local PREFIX, JOB, SIGNALS, PINS = key(''), key('job', ''), key('signals', ''), key('pins', '')
 local ANSWERED_RANGES, HISTORY, IDLE = key('answered', ''), key('history', ''), key('idle')
 
--- False while no call can be routine.
+-- The current era, or false while no call can be routine.
 local function routine_era()
     if not is_caller_alive() then
         return false
@@ -24,7 +24,8 @@ local function routine_era()
     return not surveying and era
 end
 
--- It may also have these, which do not bear on a job before the deadline.
+-- Whether the session has `fields` fields. It may also have the four below, which do not affect a job before the
+-- deadline.
 local function is_plain(session_key, fields)
     local others = call('HLEN', session_key) - fields
     if others > 0 and others <= 4 then
@@ -42,7 +43,7 @@ local function is_new(log, offset, time, id)
         return false
     end
     local last = call('ZRANGE', ANSWERED_RANGES .. log, '-1', '-1')[1]
-    if last and offset - last:match(':(%d+)') < 0 then -- It has waited while later records were answered.
+    if last and offset - last:match(':(%d+)') < 0 then -- Later records were answered before this one.
         last = call('ZREVRANGEBYSCORE', ANSWERED_RANGES .. log, offset, '-inf', 'LIMIT', '0', '1')[1]
         return not last or offset - last:match(':(%d+)') >= 0
     end

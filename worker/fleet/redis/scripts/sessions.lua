@@ -34,8 +34,8 @@ local function release_hold(name, session)
     end
 end
 
--- For traffic that is no job of the session's own. It is expected to go on for `lasting_ms`. With `forwarded`, it is a
--- connection to a port.
+-- Keeps a session from falling idle during a concurrent job or, with `forwarded`, a connection to a port. The activity
+-- is expected to last for `lasting_ms`.
 local function note_activity(name, session, lasting_ms, forwarded)
     local ends = now + (lasting_ms or 0)
     if session.idle_since then
@@ -94,8 +94,8 @@ local function with_unsaved(list, session)
     return cjson.encode(names)
 end
 
--- A checkpoint that no session names any more. reap.lua lets it be deleted later, since a Redis that loses this write
--- names it again.
+-- Queues a checkpoint that no session names any more. reap.lua has it deleted only after a delay, because the session
+-- would name it again if Redis lost this write.
 local function retire_later(checkpoint, successor)
     if checkpoint and checkpoint ~= successor then
         redis.call('ZADD', key('retired', args.worker), 'NX', now, checkpoint .. '\n' .. (successor or ''))
@@ -125,8 +125,8 @@ local function take_save(name, session, save)
     note_snapshot(name, session, save.snapshot and save.checkpoint, save.began)
 end
 
--- An idle durable session whose backend can do so is saved whole before it is suspended. deadlines.lua sees to both,
--- unless the session is used first. False for any other session.
+-- Schedules a snapshot and then a suspension for an idle durable session whose backend has snapshots. deadlines.lua
+-- does both, unless the session is used first. Returns false for any other session.
 local function suspend_after_snapshot(name, session)
     if state_of(session) ~= 'idle' or not session.durable or not can_snapshot(session) then
         return false
@@ -243,8 +243,8 @@ local function mark_lost(name, session, cause)
     end
 end
 
--- Leaves a session that is only a checkpoint. Unless it is durable, or is suspended `by` a request or its deadline, it
--- still falls idle.
+-- Rewrites the session as a checkpoint with no sandbox. Its idle timeout still applies, unless the session is durable
+-- or is suspended `by` a request or its deadline.
 local function suspend(name, session, checkpoint, by)
     local kept = { user = session.user, options = session.options, idle_ms = session.idle_ms }
     with_lasting_fields(kept, session)

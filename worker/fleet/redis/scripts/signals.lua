@@ -6,8 +6,8 @@
 -- From sessions.lua: may_rerun_unnoticed
 -- From caps.lua: lend_job_permit
 
--- An answer stays after it is given, for a worker that adopts the job, but only until as many have followed as a
--- guest can be waiting for. If an older one is wanted, its call is repeated.
+-- Redis keeps the last args.max_open tool answers that the job has received, for a worker that adopts the job. That is
+-- as many as a guest can be waiting for. If an older answer is needed, its call is repeated.
 local function note_given(name)
     allow_when_full()
     local signals = key('signals', args.id)

@@ -6,7 +6,7 @@
 --
 -- From prelude.lua: key, now
 
--- The ref says so. This is asked too often to decode it.
+-- Searches the ref's JSON text, because this runs too often to decode it.
 local function can_snapshot(session)
     return session.ref ~= nil and session.ref:find('"snapshots":true', 1, true) ~= nil
 end
@@ -15,7 +15,7 @@ local function has_snapshot(session)
     return session.snapshot ~= nil and session.snapshot == session.checkpoint
 end
 
--- `checkpoint` is one that has a snapshot, or nil if the session has gone on from any that it had.
+-- Records that `checkpoint` has a snapshot. With nil, records that the session has no current snapshot.
 local function note_snapshot(name, session, checkpoint, began)
     if session.snapshot then
         redis.call('HDEL', key(name), 'snapshot', 'snapshot_at', 'snapshot_live')
@@ -35,7 +35,7 @@ local function note_change(name, session, at)
     end
 end
 
--- Copies the record into `to`, if it is of the checkpoint that `to` has.
+-- Copies the session's snapshot fields into `to`, if they describe the checkpoint that `to` has.
 local function with_snapshot(to, session)
     if session.snapshot and session.snapshot == to.checkpoint then
         to.snapshot, to.snapshot_at, to.snapshot_live = session.snapshot, session.snapshot_at, session.snapshot_live
@@ -44,7 +44,8 @@ local function with_snapshot(to, session)
     return to
 end
 
--- Adds to the JSON list of what an ordinary checkpoint lacked, so that its restore cannot pass for a whole one.
+-- Adds a warning to the JSON list of what a restore lost, so that the caller does not mistake an ordinary checkpoint's
+-- restore for a snapshot's.
 local function lost_without_snapshot(list)
     local names = cjson.decode(list or '[]')
     table.insert(names, 'any background process or temporary file')

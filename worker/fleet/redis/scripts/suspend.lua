@@ -1,6 +1,7 @@
 -- Suspends idle durable sessions, to make room. args.idle lists them as {session, sandbox}. The answer's
--- `kept` has the sandboxes of those that have no checkpoint, hold more than it does, or are no longer idle. One whose
--- checkpoint may be out of date is in neither list, so the caller asks again.
+-- `suspended` names the sessions that it suspends. `kept` lists the sandboxes of sessions that have no checkpoint, hold
+-- state that their checkpoint lacks, or are no longer idle. A session whose checkpoint may be out of date is in neither
+-- list, so the caller asks again.
 --
 -- From prelude.lua: args, is_alive, key, read, reply
 -- From state.lua: state_of
