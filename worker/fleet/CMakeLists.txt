@@ -1,4 +1,4 @@
-# The decisions. The I/O modules that they call are left for the program, or the simulation, to supply.
+# fleet_core makes the worker's decisions. The program, or the simulation, supplies the I/O modules that it calls.
 file(GLOB forward_sources CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} forward/*.c)
 set(io_sources worker.c kafka/intake.c kafka/probe.c metrics/exposition.c metrics/monitor.c redis/batches.c
                redis/connection.c ${forward_sources})

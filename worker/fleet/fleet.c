@@ -58,7 +58,8 @@ static void on_lease_refused(void *arg, const struct error *why) {
     part->fleet->fault = *why;
 }
 
-/* Only now may the next reader adopt its jobs. A lone worker stays in the group, to commit those that it finishes. */
+/* Redis now knows that this worker drains, so the next reader can adopt its jobs. A lone worker never gets this call:
+ * it stays in the consumer group to commit the jobs that it finishes. */
 static void on_replaceable(void *arg) {
     const struct part *part = arg;
     backlog_leave_group(part->backlog);
@@ -105,7 +106,7 @@ static bool evict_spare(void *arg, const struct tenant *tenant) {
     return false;
 }
 
-/* Its own namespace's sessions go first. */
+/* Suspends the tenant's own sessions before those of other namespaces. */
 static void suspend_idle(void *arg, const struct tenant *tenant, int64_t count) {
     const struct fleet *fleet = arg;
     for (size_t i = 0; i < fleet->count && count > 0; i++) {
@@ -262,7 +263,7 @@ bool fleet_is_drained(const struct fleet *fleet) {
     FOR_PARTS (fleet, part) {
         bool reported =
             reaper_is_idle(part->reaper) && evictions_are_idle(part->evictions) && backlog_is_noted(part->backlog);
-        /* Without Redis it cannot save its sessions, so it waits for that as long as it may. */
+        /* The worker cannot save its sessions without Redis, so it waits for Redis until the drain times out. */
         if (!script_can_call(part->tenant) && holds_sessions(part) && !fleet->context.settings->embedded)
             return false;
         if (tasks_count(&part->tasks) || pool_is_creating(part->pool) || reaper_is_destroying(part->reaper) ||

@@ -1,4 +1,4 @@
-/* All that a worker decides, and none of its I/O. It puts together each namespace's lease, backlog, tasks, pool and
+/* Makes a worker's decisions, and does no I/O. It puts together each namespace's lease, backlog, tasks, pool and
  * reaper, drives their clocks, and stops them in order. It reaches the world only through the modules in fleet_io,
  * kafka/intake.h and the clock, so the simulation links it against models of those. Loop thread only. */
 #pragma once

@@ -5,7 +5,8 @@
 
 #include "common/base/memory.h"
 
-#define MAX_COMPARED_LINES 64 /* A line that is served goes to the back, so the others take plain turns. */
+/* Comparing only the first lines is enough: a served line moves to the back, so every line gets a turn. */
+#define MAX_COMPARED_LINES 64
 
 struct fair_line {
     const struct fair_user *user;

@@ -6,10 +6,10 @@
 #include <stdint.h>
 #include <uthash.h>
 
-/* It lasts as long as any entry is open for it. */
+/* One user's share of the work. The struct is freed when the user's last entry is closed. */
 struct fair_user {
     int64_t held;  /* Jobs that run here, or that have been handed to another worker. */
-    uint64_t turn; /* When it came, or `held` last changed. The lower one goes first among equals. */
+    uint64_t turn; /* Set when the user is added or `held` changes. The lower turn breaks a tie. */
     size_t entries;
     UT_hash_handle hh;
     char name[];
@@ -26,7 +26,7 @@ struct fair_queue {
     int64_t length;
 };
 
-/* The first member of what waits. It is in one queue at a time. */
+/* A place in a queue. Embed it as the first member of the waiting struct. An entry is in one queue at a time. */
 struct fair_entry {
     struct fair_user *user;
     uint64_t serial;        /* When it first joined a queue. */
@@ -39,8 +39,8 @@ void fair_entry_close(struct fair_users *users, struct fair_entry *entry);
 void fair_user_add_held(struct fair_users *users, struct fair_user *user, int64_t change);
 bool fair_entry_precedes(const struct fair_entry *entry, const struct fair_entry *other); /* Of different queues. */
 
-/* An entry that is older than all in its user's line goes to the front, so that one which comes back keeps its place.
- */
+/* Appends the entry to its user's line. An entry that is older than the line's first goes to the front instead, so that
+ * a job which waits again keeps its place. */
 void fair_queue_add(struct fair_users *users, struct fair_queue *queue, struct fair_entry *entry);
 void fair_queue_remove(struct fair_queue *queue, struct fair_entry *entry);
 struct fair_entry *fair_queue_first(const struct fair_queue *queue); /* NULL if it is empty. */

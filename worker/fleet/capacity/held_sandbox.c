@@ -11,7 +11,7 @@
 #include "worker/fleet/redis/stored.h"
 #include "worker/sandbox/proof.h"
 
-#define REFILL_PAUSE_MS 5000 /* After a spare has failed. */
+#define REFILL_PAUSE_MS 5000 /* How long the pool creates no spares after a spare has failed. */
 #define SNAPSHOT_ATTEMPTS 2
 
 void held_sandbox_recount(struct held_sandbox *sandbox, bool exists) {
@@ -195,8 +195,8 @@ static void give_up_snapshot(struct held_sandbox *sandbox, const struct error *e
     sandbox->request.snapshot = false;
 }
 
-/* If the sandbox was to come from a snapshot and that is of no use, lends another for the ordinary checkpoint. That has
- * another id, since a failed creation may leave a sandbox behind. */
+/* If a sandbox could not start from its snapshot, lends the borrower a new sandbox that restores the ordinary
+ * checkpoint instead. The new sandbox has its own id, since the failed creation may have left a sandbox behind. */
 static bool fall_back_to_checkpoint(struct held_sandbox *failed, const struct error *err) {
     struct borrower *borrower = failed->borrower;
     if (!borrower || failed->bound || !failed->lost || !failed->request.snapshot ||
@@ -215,7 +215,7 @@ static void on_broken(void *arg, const struct error *err);
 
 static void on_observing(void *sandbox) {}
 
-/* A sandbox that is being saved to make room takes that room until it has gone. */
+/* Reconnects as an observer. A sandbox that is being saved to make room must still be counted until it is gone. */
 static void observe(struct held_sandbox *sandbox) {
     static const struct link_hooks hooks = {.ready = on_observing, .broken = on_broken};
     const struct tenant *tenant = sandbox->pool->tenant;
@@ -298,7 +298,8 @@ static void create(struct held_sandbox *sandbox, struct snapshot *snapshot) {
     sandboxes_create(tenant->context->io.sandboxes, &spec, on_created, sandbox);
 }
 
-/* A store that does not answer is no reason to lose what only the snapshot has. */
+/* If the store fails transiently, the restore fails and can be retried. Falling back to the ordinary checkpoint would
+ * lose the state that only the snapshot holds. */
 static void on_fetched(void *arg, struct snapshot *snapshot, const struct error *err) {
     struct held_sandbox *sandbox = arg;
     sandbox->fetch = NULL;

@@ -6,7 +6,7 @@
 
 #include "worker/fleet/capacity/pool.h"
 
-/* An observed sandbox's link is an observer's, because a save has taken its owner's. */
+/* In STAGE_OBSERVED the pool has only an observer's link, because a save has replaced its link as the owner. */
 enum stage { STAGE_RESERVED, STAGE_CREATING, STAGE_LINKING, STAGE_RESTORING, STAGE_OBSERVED, STAGE_READY };
 
 struct held_sandbox {
@@ -22,15 +22,17 @@ struct held_sandbox {
     bool bound;       /* Redis has given it to a session. */
     bool pooled;      /* It is one of the spares that wait for a job. */
     bool sessionless; /* It serves a job with no session. */
-    bool closed;      /* It is off the table, and is freed once its creation ends. */
+    bool closed;      /* Removed from pool->sandboxes. It is freed once its creation ends. */
 
     /* From its options. */
     char backend[sizeof((struct sandbox_ref){0}).backend];
     int64_t memory_mb;
     bool durable;
 
-    char *session;               /* If that is durable, unless Redis has refused to suspend it since its last job. */
-    int64_t suspending_until_ms; /* Redis has been asked to do that. */
+    /* The durable session that may be suspended to free this sandbox, or NULL. It is cleared when Redis refuses to
+     * suspend the session, and set again by the next job. */
+    char *session;
+    int64_t suspending_until_ms; /* Until this time, the pool assumes that Redis is suspending the session. */
     int64_t used_at_ms;          /* When a job last returned it. */
     bool unmeasured;             /* The site's free memory may not show it yet. */
     int64_t ready_at_ms;
@@ -47,10 +49,10 @@ struct pool {
     struct held_sandbox *unmeasured, *spares;
     int64_t creating, refill_at_ms;
     int64_t extra_spares, shrink_at_ms; /* Wanted beyond --pool-size, because jobs found the pool empty. */
-    bool lent_for_one_job;              /* The latest new sandbox was, so the next spare probably will be. */
+    bool lent_for_one_job; /* The latest new sandbox went to a sessionless job, so the next spare probably will too. */
 };
 
-/* With a NULL id, it is a new sandbox, and gets one. */
+/* Adds a sandbox to the pool. Pass a NULL id for a sandbox that is yet to be created, and an id is generated. */
 struct held_sandbox *held_sandbox_open(struct pool *pool, const char *id, const char *options);
 void held_sandbox_close(struct held_sandbox *sandbox);
 void held_sandbox_fail(struct held_sandbox *sandbox, const struct error *err);

@@ -27,7 +27,8 @@ struct placement {
     json_t *report, *images;
     int64_t vacancy; /* On the default backend, less the tokens that have come since. */
     int64_t report_at_ms;
-    unsigned reports; /* Since the whole list of images was sent, counting that one. 0 if it is due. */
+    /* Periodic reports since the full image list was sent, counting that call. 0 when the full list is due again. */
+    unsigned reports;
 };
 
 struct placement *placement_open(const struct tenant *tenant, struct scheduler *scheduler) {
@@ -120,7 +121,7 @@ static void take_grants(struct placement *placement, const json_t *found) {
         const char *worker = value_get_text(grant, "worker"), *token = value_get_text(grant, "token");
         if (queue && queue->tickets.length)
             scheduler_place_first(queue, worker, token);
-        else /* Its job has started here meanwhile. */
+        else /* No job waits any more, so give the token back. */
             mail_send(placement->tenant, worker, value_pack("{ssss}", "type", "unused", "token", token));
     }
     if (!queue)
@@ -163,7 +164,7 @@ static json_t *names_missing_from(const json_t *names, const json_t *others) {
     return missing;
 }
 
-/* A worker may hold thousands, so only what has changed is sent. */
+/* A worker may hold thousands of images, so it usually sends only the changes. */
 static json_t *images_to_send(struct placement *placement) {
     const json_t *images = sandboxes_images(placement->tenant->context->io.sandboxes);
     bool repeats_all = placement->reports == 0;
@@ -225,7 +226,8 @@ static struct sandbox_queue *next_to_ask(struct placement *placement) {
     return NULL;
 }
 
-/* Only a vacancy where Redis knows of none is worth a call of its own. Other changes wait for the tick. */
+/* Calls Redis at once if a queue needs an answer, or if this worker has a vacancy and Redis believes that it has none.
+ * Other changes wait for the tick. */
 void placement_update(struct placement *placement) {
     if (!can_call(placement))
         return;
@@ -264,7 +266,7 @@ bool placement_read_mail(struct placement *placement, const json_t *message) {
 }
 
 void placement_spend_token(struct placement *placement, const char *token) {
-    if (json_array_size(placement->spent) < (size_t)MAX_TOKENS * 16) /* Redis forgets the others in a second. */
+    if (json_array_size(placement->spent) < (size_t)MAX_TOKENS * 16) /* Unreported tokens expire in a second. */
         json_array_append_new(placement->spent, json_string(token));
     placement->vacancy--;
 }

@@ -9,10 +9,10 @@
 #include "worker/fleet/capacity/held_sandbox.h"
 #include "worker/fleet/redis/stored.h"
 
-#define SHRINK_AFTER_MS 30000 /* Without a miss, what the pool has grown by is halved. */
+#define SHRINK_AFTER_MS 30000 /* extra_spares is halved after this long in which no job found the pool empty. */
 #define SETTLE_MS 1000        /* After this long, a new sandbox uses about as much memory as it is going to. */
 #define SUSPEND_MAX_MS 5000   /* A suspended session's sandbox should be gone by then. */
-#define RESTORE_PAUSE_MS 1000 /* Of the refill, after a spare has been taken for a restore. */
+#define RESTORE_PAUSE_MS 1000 /* How long the pool creates no spares after a restore has taken a spare. */
 
 struct pool *pool_open(struct tenant *tenant, struct scheduler *scheduler, struct reaper *reaper) {
     struct pool *pool = memory_zeroed(sizeof *pool);
@@ -42,7 +42,8 @@ static struct held_sandbox *find_spare(const struct pool *pool, enum stage least
     return NULL;
 }
 
-/* An option that the job states must be enforced, and only the backend's create can say that it is. */
+/* A job that states sandbox options gets no spare: only creating a sandbox tells whether the backend can enforce those
+ * options. */
 static bool fits_spares(const struct pool *pool, const struct sandbox_request *request) {
     return strcmp(request->options, pool->tenant->context->default_options_text) == 0 &&
            !json_object_size(request->stated) && !request->snapshot;
@@ -62,8 +63,8 @@ struct sandbox_kind pool_kind_of(const struct pool *pool, const struct sandbox_r
                                  .fits_spares = fits_spares(pool, request)};
 }
 
-/* The copies of a fork come together, and replacing their spares at once would take the processors from their restores.
- * Between two pauses there is always a tick, so a stream of restores cannot keep the pool empty. */
+/* A fork's copies are restored at about the same time, and creating new spares then would compete with them for the
+ * CPU. At least one tick passes between two pauses, so a stream of restores cannot keep the pool empty. */
 static void pause_refill(struct pool *pool) {
     int64_t now_ms = clock_steady_ms();
     if (now_ms >= pool->refill_at_ms + (int64_t)2 * FLEET_TICK_MS)
@@ -210,7 +211,8 @@ static void on_suspended(void *arg, const struct script_reply *reply, const stru
     reaper_carry_out(pool->reaper, reply, NULL, NULL);
 }
 
-/* Also counts those that are being suspended. */
+/* Returns the durable sandbox that has been idle longest, or NULL. Sandboxes that are already being suspended are
+ * skipped, and counted in *suspending. */
 static struct held_sandbox *find_longest_idle(const struct pool *pool, int64_t *suspending) {
     struct held_sandbox *longest = NULL;
     *suspending = 0;

@@ -8,7 +8,7 @@
 
 struct pool;
 
-/* They never run inside a call for the same borrower. After either failure the borrower has no sandbox. */
+/* These hooks never run inside a pool call for the same borrower. After either failure the borrower has no sandbox. */
 struct borrower_hooks {
     void (*ready)(void *owner);
     void (*failed)(void *owner, const struct error *err);         /* It could not be created, or its link broke. */
@@ -60,7 +60,8 @@ void pool_forget_destroyed(struct pool *pool, const char *id);
 void pool_disconnect_all(struct pool *pool, const struct error *why); /* Each borrower is told that it failed. */
 void pool_destroy_all(struct pool *pool);                             /* For the embedded stack, with nothing lent. */
 bool pool_evict_spare(struct pool *pool);                             /* False if it has none ready. */
-void pool_discard_spare(struct pool *pool, const char *id); /* If that is one of the spares that wait for a job. */
-/* Sees that up to `count` idle durable sessions are being suspended, the longest idle first. Returns how many are. */
+void pool_discard_spare(struct pool *pool, const char *id); /* Does nothing unless the sandbox is an unused spare. */
+/* Asks Redis to suspend idle durable sessions, the longest idle first, until `count` suspensions are under way. Returns
+ * the number under way. */
 int64_t pool_suspend_idle(struct pool *pool, int64_t count);
 bool pool_is_creating(const struct pool *pool);

@@ -2,7 +2,8 @@
 
 #include <assert.h>
 
-#define NEW_SANDBOX_MB 64 /* Most new sandboxes use less, and the headroom is for those that use more. */
+/* The memory that a new sandbox is assumed to use. --memory-headroom-mb covers sandboxes that use more. */
+#define NEW_SANDBOX_MB 64
 #define UNLIMITED INT32_MAX
 
 struct room {
@@ -47,7 +48,8 @@ int64_t room_allowance_mb(int64_t memory_mb) {
     return least(memory_mb, NEW_SANDBOX_MB);
 }
 
-/* Half of each limit is reserved for the namespaces in equal parts, so that one's batch cannot starve another. */
+/* Half of each limit is reserved for the namespaces in equal parts, so that a batch of jobs in one namespace cannot
+ * starve another namespace. */
 static int64_t reserved_part(const struct room *room, int64_t limit) {
     return (limit / 2 + (int64_t)room->count - 1) / (int64_t)room->count;
 }

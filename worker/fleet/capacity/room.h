@@ -20,7 +20,7 @@ enum usage {
     USAGE_COUNT,
 };
 
-/* All about a sandbox that decides where it can be created. Its text is lent. */
+/* The properties of a sandbox that decide where it can be created. The strings are borrowed. */
 struct sandbox_kind {
     const char *backend, *image; /* image is NULL for the one that every worker has. */
     int64_t memory_mb;
@@ -47,8 +47,10 @@ int64_t room_vacancy(const struct room *room, const struct tenant *tenant, const
 int64_t room_vacancy_by_suspending(const struct room *room, const struct tenant *tenant);
 /* Whether the backend is healthy, and such a sandbox fits or will fit without any session being closed. */
 bool room_accepts(const struct room *room, const struct tenant *tenant, const struct sandbox_kind *kind);
-int64_t room_largest_mb(const struct room *room, const struct tenant *tenant); /* The highest limit that it accepts. */
-/* Whether a sandbox of `holder` that ends makes room for `tenant`, and is not kept for its own namespace. */
+/* The largest memory limit of a sandbox that this worker accepts. */
+int64_t room_largest_mb(const struct room *room, const struct tenant *tenant);
+/* Whether ending a sandbox of `holder` would make room for `tenant`. It would not if the freed place is reserved for
+ * the holder's namespace. */
 bool room_may_reclaim(const struct room *room, const struct tenant *tenant, const struct tenant *holder);
-/* The flag of the limit that leaves no room. */
+/* Returns the command-line flag of the limit that leaves no room for such a sandbox. */
 const char *room_shortage(const struct room *room, const struct tenant *tenant, const struct sandbox_kind *kind);

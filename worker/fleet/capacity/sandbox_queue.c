@@ -4,8 +4,8 @@
 
 #include "common/base/clock.h"
 
-/* A job is fastest on its reader. So that keeps its first few, and then as many as leave it within a few of the worker
- * that has most free. */
+/* A job is fastest on the worker that read it. So a worker counts as much busier than another only if it runs at least
+ * this many jobs, and the other's vacancy exceeds its own by more than this. */
 #define FEW_JOBS 4
 #define NEVER INT32_MAX
 

@@ -21,11 +21,11 @@ struct sandbox_queue {
 
     /* What Redis last said of the other workers. */
     bool asked, accepted_elsewhere;
-    struct vacancies best; /* The highest that one of them has. */
-    bool must_ask;         /* That may be out of date. */
+    struct vacancies best; /* The highest vacancies among the other workers. */
+    bool must_ask;         /* Redis's last answer may be out of date. */
 
     UT_hash_handle hh;
-    char name[]; /* Tells the kinds apart, and holds the text of this one. */
+    char name[]; /* The hash key. It also stores the strings that `kind` points to. */
 };
 
 /* Finds the queue in the table, or adds it. Copies kind. */
@@ -33,14 +33,15 @@ struct sandbox_queue *sandbox_queue_of(struct sandbox_queue **table, const struc
                                        const struct tenant *tenant, const struct sandbox_kind *kind, bool placed);
 void sandbox_queue_close(struct sandbox_queue **table, struct sandbox_queue *queue); /* It must be empty. */
 
-/* A worker whose vacancy is above this is much less busy than this one, which has `vacancy`. */
+/* Given this worker's vacancy, returns the vacancy above which another worker counts as much less busy. */
 int64_t sandbox_queue_much_more(const struct room *room, int64_t vacancy);
-/* The vacancies that another worker must have more than, to be a better place for the next job than this one. */
+/* Another worker is a better place for the next job if its vacancy exceeds these thresholds. */
 struct vacancies sandbox_queue_thresholds(const struct sandbox_queue *queue);
-bool sandbox_queue_prefers_others(const struct sandbox_queue *queue); /* Or may, since Redis has not been asked. */
+/* Whether another worker is a better place for the next job, or might be because Redis has not been asked yet. */
+bool sandbox_queue_prefers_others(const struct sandbox_queue *queue);
 /* Whether the next job may wait on a worker that has no vacancy, because it would wait here in vain. */
 bool sandbox_queue_may_wait_elsewhere(const struct sandbox_queue *queue);
 /* Whether another worker should suspend idle sessions for these jobs, if none has a vacancy. */
 bool sandbox_queue_may_suspend_elsewhere(const struct sandbox_queue *queue);
 bool sandbox_queue_stays(const struct sandbox_queue *queue); /* Whether the next job should start here, once it can. */
-bool sandbox_queue_has_room(const struct sandbox_queue *queue); /* Or a spare. */
+bool sandbox_queue_has_room(const struct sandbox_queue *queue); /* Whether a new sandbox fits, or a spare is ready. */

@@ -5,11 +5,15 @@
 #include "common/base/clock.h"
 #include "worker/fleet/redis/call.h"
 
-#define MAX_OFFERS 32      /* The most that are under way at once, since each may bring a whole result back. */
-#define FIRST_TURN_MS 1000 /* With NEED_EXCLUSIVE. Turns double, for a job that needs long to hand over its output. */
+#define MAX_OFFERS 32 /* The most that are under way at once, since each may bring a whole result back. */
+/* The length of a ticket's first turn with NEED_EXCLUSIVE. Each later turn is twice as long, so that a job with much
+ * output to transfer can finish. */
+#define FIRST_TURN_MS 1000
 #define MAX_TURN_DOUBLINGS 10
 #define REPLIES_MAX_BYTES (8 * (int64_t)MIB)
-#define NEAR_SLOTS 8         /* Fewer in a tick may all have gone to long jobs. */
+/* A slot counts as near only if a tick frees this many more slots than there are waiting tickets. Fewer could all go to
+ * long jobs. */
+#define NEAR_SLOTS 8
 #define SUSPEND_AFTER_MS 100 /* Long enough to hear of another worker's vacancy. */
 #define RETURN_AFTER_MS 1000 /* A placed job that waits so long goes back, if another worker could start it. */
 
@@ -122,7 +126,8 @@ static void grant(struct ticket *ticket) {
     ticket->hooks->granted(ticket->owner);
 }
 
-/* And not only until the newest sandboxes have been measured. */
+/* Whether the queue lacks room that ending a sandbox would provide. False if room is short only because of the
+ * allowance for unmeasured sandboxes. */
 static bool would_gain_by_reclaiming(const struct sandbox_queue *queue) {
     return !sandbox_queue_has_room(queue) && !room_left_at_most(queue->room, queue->tenant, &queue->kind) &&
            room_accepts(queue->room, queue->tenant, &queue->kind);
@@ -134,7 +139,7 @@ static bool make_room(const struct scheduler *scheduler, const struct sandbox_qu
     return sandbox_queue_has_room(queue);
 }
 
-/* Of the namespace's tickets that wait for a slot and could use it. */
+/* Returns the namespace's first ticket that waits for a slot and could use it now. May evict spares to make room. */
 static struct ticket *first_for_slot(const struct scheduler *scheduler, const struct share *share) {
     struct ticket *first = first_in(&share->waiting[NEED_SLOT]);
     for (const struct sandbox_queue *queue = share->sandbox_queues; queue; queue = queue->hh.next) {
@@ -146,7 +151,7 @@ static struct ticket *first_for_slot(const struct scheduler *scheduler, const st
     return first;
 }
 
-/* Of the namespace that uses fewest. */
+/* Returns the next ticket to get a slot, from the namespace that uses the fewest slots. */
 static struct ticket *next_for_slot(const struct scheduler *scheduler) {
     struct ticket *next = NULL;
     int64_t fewest = INT64_MAX;
@@ -172,7 +177,7 @@ static struct ticket *next_to_offer(struct scheduler *scheduler) {
     return NULL;
 }
 
-/* Of the namespace whose first has waited longest. */
+/* Compares each namespace's first ticket for NEED_EXCLUSIVE, and returns the ticket that has waited longest. */
 static struct ticket *next_exclusive(const struct scheduler *scheduler) {
     struct ticket *next = NULL;
     FOR_SHARES (scheduler, share) {
@@ -278,7 +283,7 @@ void scheduler_tick(struct scheduler *scheduler, const struct tenant *tenant) {
     fair_queue_visit(&share->waiting[NEED_SLOT], false, tell_status);
     for (enum need need = NEED_JOB_PERMIT; need <= NEED_SANDBOX_PERMIT; need++) {
         fair_queue_visit(&share->waiting[need], false, tell_status);
-        if (can_offer(share)) /* Another worker may have freed one. */
+        if (can_offer(share)) /* Another worker may have freed a permit. */
             fair_queue_visit(&share->waiting[need], true, retry_permit);
     }
     tick_sandbox_queues(scheduler, share);

@@ -14,7 +14,7 @@ enum need {
     NEED_OFFER,      /* Permission to call the offer script. */
     NEED_SLOT,       /* The ticket holds the slot once it is granted. */
     NEED_EXCLUSIVE,  /* A slot that only one ticket has at a time, for a job's last attempt. Others run beside it. */
-    NEED_JOB_PERMIT, /* Its user is at --user-concurrency. It is granted as NEED_OFFER is, to ask again. */
+    NEED_JOB_PERMIT, /* The user is at --user-concurrency. The grant only lets the job ask Redis again. */
     NEED_SANDBOX_PERMIT, /* Likewise, for --user-sandboxes. */
     NEED_SANDBOX,        /* A slot, and with it a spare or the room for a new sandbox. */
 };
@@ -28,18 +28,19 @@ enum wait_status {
 
 struct ticket_hooks {
     void (*granted)(void *owner); /* The ticket no longer waits. With NEED_SANDBOX, the owner must take its room now. */
-    void (*placed)(void *owner, const char *worker, const char *token); /* Instead: that worker should run the job. */
+    /* Called instead of `granted` when another worker should run the job. */
+    void (*placed)(void *owner, const char *worker, const char *token);
     /* On each tick, for a ticket that waits for a slot, a sandbox or a permit. `limit` is a flag, for WAIT_TIMED_OUT.
      */
     void (*still_waiting)(void *owner, enum wait_status status, const char *limit);
-    /* On each tick, once it has had NEED_EXCLUSIVE for its turn and another ticket waits for that. */
+    /* Called on each tick once the ticket's turn with NEED_EXCLUSIVE is over, if another ticket waits for a turn. */
     void (*turn_over)(void *owner);
 };
 
 struct scheduler_hooks {
     /* Closes a ready spare whose room the tenant can use. False if there is none. */
     bool (*evict_spare)(void *arg, const struct tenant *tenant);
-    /* Sees that `count` idle durable sessions are being suspended, to make room for the tenant. */
+    /* Starts suspending idle durable sessions until `count` suspensions are under way, to make room for the tenant. */
     void (*suspend_idle)(void *arg, const struct tenant *tenant, int64_t count);
     void (*ran)(void *arg); /* Ends each scheduler_run(), so that placement can look at what still waits. */
 };
@@ -60,7 +61,8 @@ bool scheduler_slot_is_near(const struct scheduler *scheduler, const struct tena
 
 /* For placement.c. The queues are lent until the next tick. */
 struct sandbox_queue *scheduler_sandbox_queues(const struct scheduler *scheduler, const struct tenant *tenant);
-void scheduler_place_first(struct sandbox_queue *queue, const char *worker, const char *token); /* It must have one. */
+/* Sends the queue's first job to that worker. The queue must not be empty. */
+void scheduler_place_first(struct sandbox_queue *queue, const char *worker, const char *token);
 
 /* Copies user, which may be NULL. */
 struct ticket *ticket_open(struct scheduler *scheduler, const struct tenant *tenant, const char *user,
@@ -71,9 +73,10 @@ void ticket_wait_for_sandbox(struct ticket *ticket, const struct sandbox_kind *k
 void ticket_stop_waiting(struct ticket *ticket); /* Idempotent, as are the next four. */
 void ticket_take_slot(struct ticket *ticket);    /* Even past the limit: an adopted job runs already. */
 void ticket_release_slot(struct ticket *ticket);
-void ticket_lend_slot(struct ticket *ticket);           /* Until it takes it again. It stays exclusive if it is. */
+/* Frees the slot until ticket_take_slot(). Unlike ticket_release_slot(), it keeps a grant of NEED_EXCLUSIVE. */
+void ticket_lend_slot(struct ticket *ticket);
 void ticket_set_away(struct ticket *ticket, bool away); /* Its job counts for its user while another worker has it. */
-void ticket_retry_permits(struct ticket *ticket);       /* A permit of its user's may be free. */
+void ticket_retry_permits(struct ticket *ticket);       /* Call when one of the user's permits may have come free. */
 bool ticket_has_slot(const struct ticket *ticket);
 bool ticket_is_exclusive(const struct ticket *ticket); /* It has been granted NEED_EXCLUSIVE. */
 void ticket_close(struct ticket *ticket);              /* It must neither wait nor hold a slot. */

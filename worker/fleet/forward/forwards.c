@@ -16,7 +16,8 @@
 #include "worker/sandbox/channel.h"
 
 #define FORWARDS_MAX 1024
-#define RELINK_MS 250 /* A site that this worker has not used yet is being dialled meanwhile. */
+/* The pause before linking again. The worker may still be dialling a site that it has not used before. */
+#define RELINK_MS 250
 #define RELINK_FOR_MS 3000
 
 struct forwards {
@@ -40,7 +41,7 @@ struct forward {
     struct channel *channel;
     uv_timer_t relink;
     uint64_t relink_until_ms; /* 0 once the link has been ready. */
-    int64_t traffic_at_ms;    /* The latest that has not been noted, or 0. */
+    int64_t traffic_at_ms;    /* The time of the latest traffic that is not yet in a report, or 0. */
     bool admitted;
     struct forward *prev, *next;
 };
@@ -183,7 +184,7 @@ static void on_frame(void *arg, const json_t *frame) {
     size_t len;
     const char *bytes = value_bytes(value_get(frame, "data"), &len);
     bool valid = true;
-    if (!forward->channel) /* It has failed, which the gateway had not heard yet. */
+    if (!forward->channel) /* The channel has failed, and the gateway sent this before it heard. */
         return;
     if (value_has_text(frame, "type", "data")) {
         forward->traffic_at_ms = clock_steady_ms();

@@ -15,9 +15,9 @@
 /* Partitions take turns in groups. A group shares its fetches of anchors, and no job waits behind many scripts. */
 #define TICKS_PER_UPDATE 4
 #define PARTITIONS_PER_GROUP 32
-#define SILENCE_MS 100               /* No topic is deleted, created and filled again in less. */
+#define SILENCE_MS 100               /* Deleting, recreating and refilling a topic takes at least this long. */
 #define OFFSETS_MAX_BYTES (16 * MIB) /* Of the queues of deferred records, for all namespaces. */
-#define FETCH_MAX_BYTES (2 * MIB)    /* Their tasks are all opened in one turn of the loop. */
+#define FETCH_MAX_BYTES (2 * MIB)    /* Limits a fetch, whose tasks are all opened in one turn of the loop. */
 #define FETCH_MAX_RECORDS (FETCH_MAX_BYTES / TASK_OVERHEAD_BYTES)
 #define FETCH_RETRY_MS 1000
 
@@ -27,7 +27,7 @@ struct backlog_entry {
     int64_t offset;
     size_t bytes;
     struct budget_charge charge;
-    struct record *held; /* Until the partition is trusted. It then has an owner instead. */
+    struct record *held; /* A copy of the record, kept until the partition is trusted and the entry gets an owner. */
     void *owner;
     struct backlog_entry *prev, *next;
 };
@@ -53,7 +53,7 @@ struct backlog {
     struct fetch fetch;
     struct partition *last_fetched;
     size_t held_bytes, assigned;
-    size_t uncharged_bytes; /* The sum of those of the jobs topic's partitions. */
+    size_t uncharged_bytes; /* The sum of uncharged_bytes over the jobs topic's partitions. */
     unsigned ticks;
 };
 
@@ -66,13 +66,13 @@ struct partition {
     bool assigned, paused;
     struct backlog_entry *entries; /* By offset. */
     struct backlog_entry *first_held;
-    size_t uncharged_bytes; /* Of the entries that the budget has no say in, which only a pause can limit. */
+    size_t uncharged_bytes; /* Bytes of entries outside the budget. Only pausing the partition limits them. */
     struct budget_partition *deferred;
-    struct anchor deferred_anchor; /* Below no deferred record. */
-    int64_t fetch_at_ms;           /* After a failure. */
+    struct anchor deferred_anchor; /* An anchor at or after the last deferred record. */
+    int64_t fetch_at_ms;           /* After a failed fetch, the earliest time to try again. */
     int64_t floor;                 /* As of the last update. */
     int64_t next_offset;           /* Of the intake's next record, or 0 if it has given none. */
-    int64_t abandoned_offset;      /* The lowest that is left for the next reader. */
+    int64_t abandoned_offset;      /* The lowest offset that this worker has left for the next reader. */
     int64_t received_at_ms;
     UT_hash_handle hh;
 };
@@ -254,7 +254,7 @@ static void fetch_deferred(struct backlog *backlog) {
     }
 }
 
-/* Leaves them for the next reader. */
+/* Leaves the partition's deferred records for the next reader. */
 static void abandon_deferred(struct partition *partition) {
     int64_t lowest = budget_lowest_deferred(partition->deferred);
     if (lowest < partition->abandoned_offset)
@@ -360,7 +360,7 @@ void backlog_assign(struct backlog *backlog, bool control, int32_t number) {
     backlog->assigned += !control && !partition->assigned;
     partition->assigned = true;
     progress_assign(partition->progress);
-    start_over(partition, false); /* Others may have read it since. */
+    start_over(partition, false); /* Other workers may have read the partition since this worker last had it. */
 }
 
 /* Last first: a job must never get its turn because the one before it was dropped. */
@@ -390,9 +390,9 @@ void backlog_revoke_all(struct backlog *backlog) {
     scheduler_run(backlog->scheduler);
 }
 
-/* Every record is checked soon after it is read, so none is lost if the partition was replaced. But a session's jobs
- * would have started out of order by then, so a burst that follows a silence is checked first. A single record is not,
- * since that would slow every interactive cell. */
+/* progress.c detects a replaced partition soon after each read, so no record is lost. By then, though, a session's jobs
+ * could have started out of order. So the partition is checked first when several records arrive after a silence. A
+ * single record skips that check, which would slow every interactive cell. */
 static bool is_burst_after_silence(const struct partition *partition, const struct record_place *place) {
     return partition->next_offset && clock_steady_ms() - partition->received_at_ms >= SILENCE_MS &&
            intake_has_more(partition->backlog->intake, place);

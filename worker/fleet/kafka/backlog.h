@@ -32,12 +32,13 @@ void backlog_set_intake(struct backlog *backlog, struct intake *intake);
 void backlog_assign(struct backlog *backlog, bool control, int32_t number);
 void backlog_revoke_all(struct backlog *backlog);
 void backlog_receive(struct backlog *backlog, const struct record *record);
-/* It has given every record below offset. Those that it left out are aborted, or the markers of transactions. */
+/* The intake has delivered every record below offset, except aborted records and transaction markers. */
 void backlog_reach_end(struct backlog *backlog, bool control, int32_t number, int64_t offset);
 
 /* From an entry's owner. Each takes NULL for the entry. */
 bool backlog_is_reader(const struct backlog_entry *entry); /* Whether its partition is still assigned. */
-int64_t backlog_floor(const struct backlog_entry *entry);  /* All of its partition below this is answered, or 0. */
+/* The offset below which all records of the entry's partition are answered, or 0. */
+int64_t backlog_floor(const struct backlog_entry *entry);
 void backlog_answered(struct backlog_entry *entry, const struct record_place *place); /* Takes entry. */
 void backlog_abandon(struct backlog_entry *entry); /* Takes entry, and leaves its record for the next reader. */
 

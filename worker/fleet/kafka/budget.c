@@ -10,17 +10,20 @@
 #include "common/wire/job.h"
 #include "worker/fleet/kafka/offsets.h"
 
-/* With their smallest buffers. A session's queue counts against its user's account, which limits their number. */
+/* The memory that a queue takes, with its smallest buffer. A session's queue is charged to its user's account, which
+ * limits the number of such queues. */
 #define SESSION_QUEUE_BYTES 512
 #define USER_QUEUE_BYTES KIB
 #define STALL_MS 1000
-#define NEW_SESSIONS_PER_FETCH 64 /* At least. Most may only move on to their sessions' queues, and need no room. */
+/* The fewest records to ask for from a queue of new sessions. Most of them may only move to their sessions' queues,
+ * which takes no room. */
+#define NEW_SESSIONS_PER_FETCH 64
 
 /* A user's records are counted apart by kind, so that a flood of one kind leaves room for the others. */
 enum account {
     ACCOUNT_SESSIONLESS,
     ACCOUNT_FIRST,     /* Its session had no other record in memory. */
-    ACCOUNT_FOLLOWING, /* It had. */
+    ACCOUNT_FOLLOWING, /* Its session already had a record in memory. */
     ACCOUNT_COUNT,
 };
 
@@ -28,7 +31,7 @@ enum queue_kind { QUEUE_SESSION, QUEUE_SESSIONLESS, QUEUE_NEW_SESSIONS };
 
 struct budget_user {
     int64_t bytes[ACCOUNT_COUNT];
-    int64_t reserve_bytes[ACCOUNT_COUNT]; /* The part of those that is in the reserve. */
+    int64_t reserve_bytes[ACCOUNT_COUNT]; /* How much of `bytes` comes from the reserve. */
     size_t references;                    /* From charges and queues. */
     UT_hash_handle hh;
     char name[];
@@ -44,11 +47,11 @@ struct queue_name {
 struct budget_queue {
     struct budget_partition *partition;
     enum queue_kind kind;
-    struct budget_user *user; /* For a session, that of the record which opened the queue. */
+    struct budget_user *user; /* For a session's queue, the user of the record that opened the queue. */
     int64_t held_bytes;       /* Only of a session. */
     struct offsets deferred;
     int64_t deferred_cost; /* What the deferred records would take in memory. */
-    int64_t first_cost;    /* Of the first of them, or 0 if not known. */
+    int64_t first_cost;    /* The cost of the first deferred record, or 0 if not known. */
     int64_t stalled_until_ms;
     struct budget_queue *prev, *next;
     UT_hash_handle hh;
@@ -58,7 +61,7 @@ struct budget_queue {
 struct budget_partition {
     struct budget *budget;
     struct budget_queue *by_name;
-    struct budget_queue *waiting; /* Those with deferred records. The one that was served last is last. */
+    struct budget_queue *waiting; /* The queues with deferred records, least recently served first. */
     size_t offset_bytes;
 };
 
@@ -71,7 +74,7 @@ struct budget {
     int64_t deferred_cost;
 };
 
-/* What a record says of whose it is. */
+/* The user and the session that a record names. */
 struct origin {
     char user[NAME_MAX_BYTES + 1];
     struct queue_name session; /* Of length 0 for none. */
@@ -221,8 +224,8 @@ static int64_t common_room(const struct budget *budget) {
     return (int64_t)budget->limits->record_bytes / 4 * 3 - (budget->held_bytes - budget->reserve_bytes);
 }
 
-/* The last quarter is a reserve, so that floods leave room for a newcomer. An account gets an eighth of what it leaves
- * free there, or one record of up to half. */
+/* The last quarter of the budget is a reserve, so that a flood of jobs leaves room for a new user. An account may hold
+ * an eighth as much as remains free in the reserve. Its first record there may take half of the free reserve. */
 static int64_t reserve_room(const struct budget *budget, const struct budget_user *user, enum account account) {
     int64_t unused = (int64_t)budget->limits->record_bytes / 4 - budget->reserve_bytes;
     int64_t own = user->reserve_bytes[account];
@@ -233,14 +236,14 @@ static int64_t account_room(const struct budget *budget, const struct budget_use
     return larger(common_room(budget), reserve_room(budget, user, account));
 }
 
-/* Following records share half of the budget. A session gets half of what it leaves free of that. */
+/* ACCOUNT_FOLLOWING records share half of the budget. A session may hold half as much as remains free of that share. */
 static int64_t following_room(const struct budget_queue *session) {
     const struct budget *budget = session->partition->budget;
     int64_t unused = (int64_t)budget->limits->record_bytes / 2 - budget->following_bytes;
     return smaller((unused - 2 * session->held_bytes) / 3, account_room(budget, session->user, ACCOUNT_FOLLOWING));
 }
 
-/* How many more jobs that could start are held whatever the room, so that large ones leave no slot empty. */
+/* How many more startable jobs to hold even if the budget is full, so that large records do not leave slots idle. */
 static int64_t startable_wanted(const struct budget *budget) {
     return larger((int64_t)budget->limits->startable - (int64_t)budget->startable, 0);
 }
@@ -306,7 +309,8 @@ bool budget_admit(struct budget_partition *partition, const struct record *recor
     struct origin origin = origin_of(record);
     struct budget_user *user = user_retain(partition->budget, origin.user);
     struct queue_name name = user_queue_name(user, origin.session.len);
-    struct budget_queue *ahead = queue_find(partition, &name); /* It may hold earlier jobs of the same session. */
+    /* The user's queue may hold earlier jobs of the same session, which this record must not overtake. */
+    struct budget_queue *ahead = queue_find(partition, &name);
     if (ahead || !place(partition, user, &origin.session, record, true, charge))
         defer(ahead ? ahead : queue_open(partition, &name, user), record);
     user_release(partition->budget, user);
@@ -319,7 +323,7 @@ static bool is_first(const struct budget_candidate *candidate) {
 
 bool budget_take(const struct budget_candidate *candidate, const struct record *record, struct budget_charge *charge) {
     *charge = (struct budget_charge){0};
-    if (!is_first(candidate)) /* One before it found no room. */
+    if (!is_first(candidate)) /* An earlier record of its queue found no room. */
         return false;
     struct budget_queue *queue = candidate->queue;
     struct budget *budget = queue->partition->budget;
@@ -333,7 +337,7 @@ bool budget_take(const struct budget_candidate *candidate, const struct record *
             queue->kind == QUEUE_NEW_SESSIONS ? origin_of(record).session : (struct queue_name){0};
         if (!place(queue->partition, queue->user, &session, record, budget->offset_bytes < budget->limits->offset_bytes,
                    charge)) {
-            /* If it was not for lack of room, the record would be fetched again at once. */
+            /* The session's queue refused the record. Stall, or the record would be fetched again at once. */
             if (session.len && queue_find(queue->partition, &session))
                 queue->stalled_until_ms = clock_steady_ms() + STALL_MS;
             return false;
@@ -404,7 +408,7 @@ static int compare_candidates(const void *a, const void *b) {
     return (first > second) - (first < second);
 }
 
-/* Every queue with room is topped up, since the records of all lie in the same batches. */
+/* Once any queue runs low, every queue with room is topped up, since their records share the same Kafka batches. */
 size_t budget_list_candidates(struct budget_partition *partition, struct budget_candidate *candidates, size_t max,
                               size_t max_bytes) {
     struct budget_queue *queue = partition->waiting;

@@ -15,7 +15,7 @@ struct budget_queue;
 struct budget_limits {
     size_t record_bytes; /* For the records in memory, with their tasks. */
     size_t offset_bytes; /* For the queues of deferred records. */
-    size_t startable;    /* This many jobs that wait for no other are held, whatever their size. */
+    size_t startable;    /* This many jobs that could start now are held in memory, whatever their size. */
 };
 
 /* What one record in memory counts against. */
@@ -42,7 +42,8 @@ struct budget_deferred budget_deferred(const struct budget *budget);
 void budget_close(struct budget *budget); /* After its partitions. */
 
 struct budget_partition *budget_partition_open(struct budget *budget);
-int64_t budget_lowest_deferred(const struct budget_partition *partition); /* Or INT64_MAX. It visits each queue. */
+/* INT64_MAX if no record is deferred. Takes time linear in the number of queues. */
+int64_t budget_lowest_deferred(const struct budget_partition *partition);
 bool budget_has_deferred(const struct budget_partition *partition);
 size_t budget_offset_bytes(const struct budget_partition *partition);
 void budget_clear(struct budget_partition *partition);           /* Forgets the deferred records. Charges stay. */
@@ -50,7 +51,8 @@ void budget_partition_close(struct budget_partition *partition); /* After each c
 
 /* For the partition's next record. True if it is to be held, under *charge, and false if it has been deferred. */
 bool budget_admit(struct budget_partition *partition, const struct record *record, struct budget_charge *charge);
-/* True if its partition now has candidates. It may have some otherwise too. */
+/* Releases a record's charge. True if deferred records should now be fetched. False does not rule that out, since only
+ * the queues of the record's session and user are checked. */
 bool budget_release(struct budget_partition *partition, const struct budget_charge *charge);
 
 /* Gives at most `max` candidates, by offset, for records that cost about max_bytes. None, until a queue runs low. */
@@ -58,5 +60,5 @@ size_t budget_list_candidates(struct budget_partition *partition, struct budget_
                               size_t max_bytes);
 /* As budget_admit(), for each candidate in turn. The room may have gone meanwhile. */
 bool budget_take(const struct budget_candidate *candidate, const struct record *record, struct budget_charge *charge);
-/* For a record that Kafka no longer has. False if not its turn. */
+/* Drops a candidate that Kafka no longer has. Returns false, and does nothing, unless it is first in its queue. */
 bool budget_skip(const struct budget_candidate *candidate);

@@ -32,8 +32,8 @@ struct topic_size {
 /* One assigned partition. */
 struct reading {
     bool fetching;      /* It has given a record or its end. A seek fails until then. */
-    int64_t restart_at; /* Where it must go on from, until a record from there has come; otherwise -1. */
-    bool sought;        /* librdkafka has been told of that, and no pause has undone it. */
+    int64_t restart_at; /* The offset to restart from, or -1. It stays set until a record arrives after the seek. */
+    bool sought;        /* librdkafka has been told to seek to restart_at, and no pause has undone the seek. */
 };
 
 struct intake {
@@ -49,7 +49,7 @@ struct intake {
     struct kafka_watch *watch;
     struct probe *anchor_probe, *record_probe;
     rd_kafka_topic_partition_list_t *assignment;
-    struct reading *readings; /* One for each of those. */
+    struct reading *readings; /* One for each partition of `assignment`. */
     bool joined, leaving;
     bool restarted;                   /* A partition has gone back to a lower offset. */
     struct queued queue_limit, burst; /* The burst is what has come since the queue was last empty. */
@@ -93,7 +93,8 @@ static void seek(struct intake *intake, bool control, int32_t partition, int64_t
     intake->burst = (struct queued){0};
 }
 
-/* For a record or a partition's end. False if it is from before a restart, which it then starts. */
+/* Whether to use this record or end-of-partition event. False if it was fetched before a pending restart, in which case
+ * this function seeks to the restart offset. */
 static bool is_current(struct intake *intake, const rd_kafka_message_t *message) {
     bool control = is_control(intake, rd_kafka_topic_name(message->rkt));
     struct reading *reading = reading_of(intake, control, message->partition);
@@ -182,8 +183,9 @@ static void on_counted(void *arg, int partitions) {
     size->partitions = partitions;
 }
 
-/* The consumer would see added partitions only at its next refresh of metadata. That cannot be made frequent, since one
- * that finds a topic deleted revokes the jobs that were read from it. */
+/* Polls the topics' partition counts. The consumer would notice new partitions only at its next metadata refresh.
+ * Refreshes must stay rare, since a refresh that finds a topic deleted revokes the jobs that were read from that
+ * topic. */
 static void count_partitions(struct intake *intake) {
     for (size_t i = 0; i < COUNT_OF(intake->sizes); i++) {
         struct topic_size *size = &intake->sizes[i];
@@ -224,7 +226,7 @@ static bool serve(void *arg) {
         count_partitions(intake);
     for (int i = 0; i < EVENTS_PER_TURN; i++) {
         rd_kafka_message_t *message = rd_kafka_consumer_poll(intake->kafka, 0);
-        if (!message && rd_kafka_queue_length(intake->queue) > 0) /* It has served a callback. */
+        if (!message && rd_kafka_queue_length(intake->queue) > 0) /* The poll ran a callback, and more is queued. */
             return true;
         if (!message) {
             end_burst(intake);
@@ -328,8 +330,8 @@ void intake_commit(struct intake *intake, bool control, int32_t partition, int64
     rd_kafka_topic_partition_list_destroy(list);
 }
 
-/* Not by a new assignment: librdkafka aborts if one comes while it is still stopping the last, and lets a late answer
- * about the committed offset replace the one that it was given. */
+/* Restarts with a seek rather than a new assignment. librdkafka aborts if an assignment comes while it is still
+ * stopping the previous one. It also lets a late reply with the committed offset override the assigned offset. */
 void intake_restart(struct intake *intake, bool control, int32_t partition, int64_t offset) {
     struct reading *reading = reading_of(intake, control, partition);
     assert(reading);
@@ -347,7 +349,7 @@ void intake_probe(struct intake *intake, bool control, const struct probe_order 
 }
 
 bool intake_has_more(struct intake *intake, const struct record_place *place) {
-    int64_t low, high; /* As the last fetch gave them. */
+    int64_t low, high; /* The watermarks that librdkafka cached from its last fetch. */
     return !rd_kafka_get_watermark_offsets(intake->kafka, intake->topics[place->control], place->partition, &low,
                                            &high) &&
            high > place->offset + 1;

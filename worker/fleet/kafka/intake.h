@@ -14,8 +14,9 @@ typedef void read_up_to_fn(const char *topic, int32_t partition, int64_t offset)
 struct intake *intake_open(uv_loop_t *loop, const struct settings *settings, const char *namespace,
                            read_up_to_fn *read_up_to, struct error *err);
 void intake_join(struct intake *intake, struct backlog *backlog);
-bool intake_has_joined(const struct intake *intake);  /* Whether it has had an assignment, even an empty one. */
-bool intake_is_in_group(const struct intake *intake); /* Whether it has one still, or only just lost it. */
+bool intake_has_joined(const struct intake *intake); /* Whether it has had an assignment, even an empty one. */
+/* Whether the consumer has an assignment, or lost it so recently that a rebalance may be under way. */
+bool intake_is_in_group(const struct intake *intake);
 
 /* None of these calls the backlog before it returns. */
 void intake_pause(struct intake *intake, bool control, int32_t partition, bool paused);     /* Only on a change. */
@@ -24,7 +25,8 @@ void intake_commit(struct intake *intake, bool control, int32_t partition, int64
 void intake_restart(struct intake *intake, bool control, int32_t partition, int64_t offset);
 /* Fetches records again, as probe_fetch() does. Orders with offsets never delay those with only an anchor. */
 void intake_probe(struct intake *intake, bool control, const struct probe_order *order, probed_fn *done, void *arg);
-bool intake_has_more(struct intake *intake, const struct record_place *place); /* Whether later ones came with it. */
+/* Whether the last fetch showed that the partition has records after this place. */
+bool intake_has_more(struct intake *intake, const struct record_place *place);
 void intake_leave(struct intake *intake); /* Commits, and lets the group reassign its partitions. Idempotent. */
 
 const struct error *intake_fault(struct intake *intake); /* Why it will never read again, or NULL. */

@@ -9,9 +9,10 @@
 #include "common/net/kafka/topics.h"
 #include "worker/offload/threads.h"
 
-#define TIMEOUT_MS 2000  /* Without a message. */
-#define COLLECT_MS 500   /* After this long a fetch returns the records that it has, since other orders wait. */
-#define MAX_SKIPPED 2048 /* Records that it reads past, where a new fetch at the next offset would cost more. */
+#define TIMEOUT_MS 2000 /* Without a message. */
+#define COLLECT_MS 500  /* After this long a fetch returns the records that it has, since other orders wait. */
+/* The probe reads through a gap of up to this many unwanted records, which is cheaper than starting a new fetch. */
+#define MAX_SKIPPED 2048
 #define MAX_SKIPPED_BYTES MIB
 #define POLL_MS 20 /* How soon it notices that it has been closed. */
 
@@ -23,7 +24,7 @@ struct request {
     void *arg;
     struct request *prev, *next;
 
-    /* The thread's, until the batch ends. */
+    /* Only the probe's thread uses these fields, until the batch ends. */
     rd_kafka_topic_t *fetching; /* NULL unless its fetch has been started and not stopped. */
     bool collecting;            /* It is fetching order.offsets[taken], and not yet the anchor. */
     struct record **records;
@@ -44,7 +45,7 @@ struct probe {
     struct request *waiting, *batch;
     bool closed;
 
-    /* The thread's. */
+    /* Fields for the probe's thread. */
     rd_kafka_conf_t *conf; /* For the next client, made on the loop. */
     rd_kafka_t *kafka;
     rd_kafka_queue_t *queue;  /* Of this batch. */
@@ -104,7 +105,7 @@ static void start_fetch(struct probe *probe, struct request *request) {
         rd_kafka_consume_start_queue(topic->handle, partition, wanted_offset(request), probe->queue) == 0)
         request->fetching = topic->handle;
     else if (topic->partitions > 0 && partition >= topic->partitions)
-        request->err.kind = 0; /* The topic has been created again with fewer, so the record is not there. */
+        request->err.kind = 0; /* The topic was recreated with fewer partitions, so the record is absent. */
 }
 
 static bool find_ends(const struct probe *probe, const struct request *request, int64_t *low, int64_t *high) {
@@ -123,7 +124,7 @@ static void explain_absence(const struct probe *probe, struct request *request, 
         request->err.kind = 0;
 }
 
-/* The partition has no record at those of the wanted offsets that are below `offset`. */
+/* Skips the wanted offsets below `offset`, at which the partition has no records. */
 static void pass_absent(struct request *request, int64_t offset) {
     while (request->collecting && wanted_offset(request) < offset)
         request->collecting = ++request->taken < request->order.count;

@@ -14,7 +14,9 @@ struct probe_order {
     const int64_t *offsets; /* Of the records to return, rising. */
     size_t count;
     size_t max_bytes; /* It returns no more once they cost this much. */
-    int64_t anchor;   /* Below none of those. It is fetched last, so if it is unchanged, they were too. */
+    /* An offset at or after all of `offsets`. Its record is fetched last: if that record is unchanged, the earlier
+     * records were unchanged too. */
+    int64_t anchor;
 };
 
 /* Lent for the call. */

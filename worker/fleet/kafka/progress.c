@@ -13,7 +13,8 @@
 #define NOTES_PER_CALL 2000
 #define PROBE_RETRY_MS 250
 #define MAX_SPANS 64 /* The most that wait to be checked. Beyond that, the next span grows instead. */
-/* A consumer whose offset happens to be the end of a new topic gets no record, and so no other reason to check. */
+/* How often an idle partition is checked. If a recreated topic happens to end at the consumer's offset, no record
+ * arrives to prompt a check. */
 #define IDLE_CHECK_MS 5000
 
 /* What was read and answered between two updates. It counts once `before` has been found unchanged. */
@@ -24,9 +25,9 @@ struct span {
 };
 
 enum stage {
-    STAGE_OPENING,   /* It must tell Redis that it is the reader, and learn the anchors. */
-    STAGE_MATCHING,  /* It looks for the newest of those that is unchanged. */
-    STAGE_REWINDING, /* It must tell Redis to forget what follows that one. */
+    STAGE_OPENING,   /* Must tell Redis that this worker is the reader, and get the anchors. */
+    STAGE_MATCHING,  /* Looking for the newest anchor whose record is unchanged. */
+    STAGE_REWINDING, /* Must tell Redis to forget everything after that anchor. */
     STAGE_READING,
 };
 
@@ -40,30 +41,31 @@ struct progress {
 
     enum stage stage;
     bool assigned;
-    bool reassigned; /* It opens afresh, once it has noted what it can of the assignment before. */
+    bool reassigned; /* The partition was assigned again. Reopen it after noting the previous assignment's replies. */
     bool doubted;    /* `last` must be fetched again before more is read. */
-    bool went_back;  /* The reason for the doubt. Without an anchor to clear it, the partition counts as changed. */
-    bool refuted;    /* Another reason, which no check clears. */
-    bool changed;    /* A record that was read, or an anchor, is no longer there. */
-    bool busy;       /* One call to Kafka or to Redis is under way at a time. */
-    bool failing;    /* The last fetch got no answer. */
-    bool deferring;  /* The partition had deferred records at the last update. */
-    char token[17];  /* Redis takes notes only from the latest reader to open. */
+    /* The intake went back to a lower offset. If there is no anchor to check, the partition counts as changed. */
+    bool went_back;
+    bool refuted;   /* A record is known to have changed, so the next check fails whatever it finds. */
+    bool changed;   /* A record that was read, or an anchor, is no longer there. */
+    bool busy;      /* One call to Kafka or to Redis is under way at a time. */
+    bool failing;   /* The last fetch got no answer. */
+    bool deferring; /* The partition had deferred records at the last update. */
+    char token[17]; /* Redis takes notes only from the latest reader to open. */
 
     json_t *anchors;    /* While matching: those from Redis that are left, newest first. */
     int64_t restart_at; /* Where to read from instead of the committed offset, or -1. */
 
     int64_t first_offset; /* Of this assignment's records, or -1. */
     struct anchor last;   /* The record with the highest offset that this reader or Redis knows. */
-    struct span newest;   /* The last that was made. */
+    struct span newest;   /* The most recently made span. */
     struct buffer spans;  /* Not yet checked, oldest first. */
     struct span checked;
     bool must_note; /* Redis has yet to hear of all of `checked`. */
     int64_t checked_at_ms, probe_at_ms;
 
     struct buffer unnoted; /* The record_place of each reply that Redis has yet to hear of. */
-    uint64_t noted;        /* The number of replies before those. */
-    size_t noting;         /* How many of them the call under way has. */
+    uint64_t noted;        /* The number of replies that Redis has noted. */
+    size_t noting;         /* How many entries of `unnoted` are in the call under way. */
 };
 
 static const struct anchor no_anchor = {.offset = -1};
@@ -97,7 +99,7 @@ void progress_close(struct progress *progress) {
     free(progress);
 }
 
-/* Whether it is still in the assignment that it opened for. */
+/* Whether this worker has the partition, and has not been assigned it anew since the `open` call. */
 static bool is_reader(const struct progress *progress) {
     return progress->assigned && !progress->reassigned;
 }
@@ -137,9 +139,9 @@ static void push_span(struct progress *progress, int64_t floor) {
     buffer_append(&progress->spans, &progress->newest, sizeof progress->newest);
 }
 
-/* The partition is known to hold `anchor`, and all that Redis has noted is true of it. */
+/* Call once the partition is known to hold `anchor`, and so to match all that Redis has noted. */
 static void start_reading(struct progress *progress, struct anchor anchor) {
-    if (!is_reader(progress)) { /* Its backlog's floor may be of the partition as it was, and must not be noted. */
+    if (!is_reader(progress)) { /* The backlog's floor may predate a replacement, so it must not be noted. */
         forget_reading(progress);
         return;
     }
@@ -147,7 +149,7 @@ static void start_reading(struct progress *progress, struct anchor anchor) {
         progress->hooks->restarted(progress->arg);
         intake_restart(progress->intake, progress->control, progress->number, progress->restart_at);
     }
-    if (progress->must_note) { /* Another reader has had Redis meanwhile, so this span's check is out of date. */
+    if (progress->must_note) { /* Another reader may have written to Redis since, so check this span again. */
         progress->checked.before = progress->checked.last;
         struct buffer spans = {0};
         buffer_append(&spans, &progress->checked, sizeof progress->checked);
@@ -180,7 +182,7 @@ static void on_opened(void *arg, const struct script_reply *reply, const struct 
 static void on_rewound(void *arg, const struct script_reply *reply, const struct error *err) {
     struct progress *progress = arg;
     progress->busy = false;
-    if (!script_says(reply, "rewound")) { /* With a new token, so that this call is void if it arrives late. */
+    if (!script_says(reply, "rewound")) { /* Reopen with a new token, which voids this call if it arrives late. */
         progress->stage = STAGE_OPENING;
         return;
     }
@@ -225,7 +227,8 @@ static void note(struct progress *progress) {
         json_array_append_new(records, json_integer(places[i].offset));
         json_array_append_new(records, json_integer(places[i].time_ms));
     }
-    /* The floor never passes a record that is not in this call, whose pin a crash would then leave for ever. */
+    /* Sends the floor only with the span's last replies. If the floor passed a record that is not yet noted, a crash
+     * would leave that record's pin in Redis for ever. */
     int64_t floor = waiting > NOTES_PER_CALL ? 0 : span->floor;
     call(progress, "note",
          value_pack("{sosbsIsIs{sIss}}", "records", records, "deferring", progress->deferring, "from",
@@ -371,7 +374,8 @@ static bool has_news(const struct progress *progress, int64_t floor) {
 
 void progress_update(struct progress *progress, int64_t floor, bool deferring) {
     progress->deferring = deferring;
-    /* While it doubts, a check of `last` may be under way, and must not be taken for that of a span. */
+    /* Add no span while `doubted` is set: a check of `last` may be under way, and its answer would be mistaken for the
+     * span's. */
     bool may_add = progress->stage == STAGE_READING && !progress->reassigned && !progress->doubted &&
                    progress->spans.len < MAX_SPANS * sizeof(struct span);
     if (may_add && has_news(progress, floor))

@@ -42,4 +42,6 @@ void progress_read(struct progress *progress, const struct record *record); /* O
 void progress_answered(struct progress *progress, const struct record_place *place); /* The broker has its reply. */
 /* Starts noting what is new, and retries what has failed. All below floor is answered. */
 void progress_update(struct progress *progress, int64_t floor, bool deferring);
-bool progress_is_noted(const struct progress *progress, int64_t floor); /* Or cannot be, for now. */
+/* Whether Redis has noted every reply and the floor. Also true while noting is impossible, as when Kafka does not
+ * answer. */
+bool progress_is_noted(const struct progress *progress, int64_t floor);

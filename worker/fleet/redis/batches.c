@@ -11,8 +11,10 @@
 #define MAX_CALLS 32
 #define MAX_WORDS (1 + MAX_CALLS * (SCRIPT_MAX_WORDS - 1))
 #define MAX_BYTES MIB
-#define MAX_WAIT_MS 1      /* For the answer to the last batch, since Redis may be far away and not busy. */
-#define SINGLY_FOR_MS 5000 /* After Redis has refused a batch, so that each call gets its own answer. */
+/* The longest that a batch waits for Redis to answer the previous batch. Redis may be distant rather than busy. */
+#define MAX_WAIT_MS 1
+/* After Redis refuses a batch, calls go singly for this long, so that each gets its own answer. */
+#define SINGLY_FOR_MS 5000
 
 struct batch {
     struct batches *all;
@@ -131,7 +133,7 @@ void batches_send(struct batches *all) {
 static void on_turn_over(uv_prepare_t *sender) {
     struct batches *all = sender->data;
     batches_send(all);
-    if (redis_primary_connection(all->primary)) /* Its own turn to write may have passed. */
+    if (redis_primary_connection(all->primary)) /* The connection may already have flushed in this turn of the loop. */
         redis_connection_flush(redis_primary_connection(all->primary));
 }
 
@@ -143,7 +145,7 @@ static bool can_join(const struct batch *batch, enum script script, struct bytes
 void batches_add(struct batches *all, const struct script_words *call, void *arg) {
     if (all->held && !can_join(all->held, call->script, call->words[0]))
         batches_send(all);
-    size_t first = all->held != NULL; /* That has the shared word already. */
+    size_t first = all->held != NULL; /* A held batch already has the shared first word. */
     if (!all->held) {
         all->held = must(malloc(sizeof *all->held));
         *all->held = (struct batch){.all = all, .script = call->script};

@@ -19,5 +19,6 @@ typedef void evaluated_fn(void *arg, redisReply *reply, const struct error *err)
 struct batches *batches_open(uv_loop_t *loop, struct redis_primary *primary, const char *digests, evaluated_fn *done);
 /* Copies call. The scripts must be loaded. `done` runs once with arg, never before this returns. */
 void batches_add(struct batches *all, const struct script_words *call, void *arg);
-void batches_send(struct batches *all);  /* What it holds, ahead of a command that must not pass it. */
+/* Sends the held batch now. Call it before a command that must not overtake the batch. */
+void batches_send(struct batches *all);
 void batches_close(struct batches *all); /* After batches_send(), and once the primary has been closed. */

@@ -14,13 +14,13 @@
 
 #define MAX_BACKOFF_MS 1000
 
-/* The verdicts that wait for the replicas, because what the worker does next cannot be taken back. So does any reply
- * that has it destroy a sandbox or delete a checkpoint. If a failover loses another write, the worker only asks again.
- */
+/* The verdicts that are held until the replicas have the write, because the worker's next action cannot be undone. A
+ * reply that makes the worker destroy a sandbox or delete a checkpoint is held too. If a failover loses any other
+ * write, the worker only has to ask again. */
 static const char *const awaited_verdicts[SCRIPT_COUNT][2] = {
     [SCRIPT_OFFER] = {"run", "result"}, [SCRIPT_FINISH] = {"result"},
     [SCRIPT_CONTROL] = {"result"},      [SCRIPT_CONCURRENT] = {"run", "result"},
-    [SCRIPT_PROGRESS] = {"rewound"}, /* Else the old partition's answered offsets would return, and skip jobs. */
+    [SCRIPT_PROGRESS] = {"rewound"}, /* Losing a rewind would restore the old answered offsets, and skip jobs. */
     [SCRIPT_DRAIN] = {"counted"},    /* The worker exits next, and its saves must outlive it. */
 };
 
@@ -31,7 +31,7 @@ struct call {
     void *arg;
     redisReply *reply;
     struct error *failure;
-    uint64_t round; /* That it waits for, or 0. */
+    uint64_t round; /* The round of replication that the call waits for, or 0. */
     struct call *prev, *next;
 };
 
@@ -56,7 +56,7 @@ struct redis {
     const struct redis_hooks *hooks;
     void *arg;
     char digests[SCRIPT_COUNT][SCRIPT_DIGEST_SIZE];
-    char *warning; /* The last one about the server's settings. */
+    char *warning; /* The last warning logged about the server's settings. */
     size_t open_timers, route_count;
     bool closing;
     struct route routes[];
@@ -180,7 +180,8 @@ void redis_eval(struct redis *redis, size_t tenant, const struct script_words *w
 
 /* Mail */
 
-/* In Redis, a channel has the prefix of the namespace's keys, as the scripts expect. NULL if it is another's. */
+/* Returns the channel's name in Redis, which has the prefix of the namespace's keys, as the scripts expect. NULL if the
+ * channel belongs to another namespace. */
 static char *name_in_redis(const struct route *route, const char *channel) {
     size_t len = strlen(route->namespace);
     if (strncmp(channel, route->namespace, len) != 0 || channel[len] != ':')
@@ -260,7 +261,7 @@ static void on_loaded(void *arg, const redisReply *reply, const struct error *er
     }
 }
 
-/* Each new connection asks, because a promoted replica may be set up differently. */
+/* Checks the eviction policy on each new connection, because a promoted replica may be set up differently. */
 static void on_memory_info(void *arg, const redisReply *reply, const struct error *err) {
     struct redis *redis = arg;
     scoped_json json_t *info = err ? NULL : redis_read_info(reply);

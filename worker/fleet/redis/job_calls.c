@@ -6,8 +6,8 @@
 #include "common/base/memory.h"
 #include "common/wire/codec.h"
 
-/* The other arguments that a routine call may have. They make no difference to it, or routine.lua sees to them. So an
- * argument that is not listed here always reaches offer.lua or finish.lua. */
+/* The arguments that a routine call may have in its map. Each either does not affect such a call, or is handled by
+ * routine.lua. A call with any other argument goes to offer.lua or finish.lua. */
 static const char *const routine_offer[] = {"op",       "record", "slot",      "continues", "restart",
                                             "may_move", "tools",  "may_adopt", "stated",    NULL};
 static const char *const routine_finish[] = {"op", "record", "uses_id", "history", "unchanged", NULL};
@@ -26,7 +26,7 @@ static bool is_routine(enum script script, const json_t *args) {
     return value_get_flag(args, "slot") && !value_has_text(args, "op", "close") && has_only(args, routine_offer);
 }
 
-/* A number goes as its digits, since Redis is slow to write those. */
+/* Moves one argument from the map to `out`. An integer is sent as text, since Redis is slow to format numbers. */
 static void move_value(json_t *from, const char *name, struct buffer *out) {
     json_t *value = json_object_get(from, name);
     if (json_is_integer(value)) {
@@ -46,7 +46,7 @@ void job_call_encode(enum script script, json_t *args, size_t blob_count, struct
     static const char *const of_job[] = {"id",   "session", "hash",        "caption", "claimant",
                                          "user", "epoch",   "patience_ms", "options", "expires_at_ms"};
     codec_encode(ENCODING_MSGPACK, json_boolean(script == SCRIPT_FINISH), out);
-    buffer_append(out, &(char){(char)blob_count}, 1); /* A small number is its own MessagePack. */
+    buffer_append(out, &(char){(char)blob_count}, 1); /* MessagePack encodes a small number as that byte. */
     json_t *record = json_object_get(args, "record");
     for (size_t i = 0; i < COUNT_OF(of_record); i++)
         move_value(record, of_record[i], out);
@@ -56,7 +56,7 @@ void job_call_encode(enum script script, json_t *args, size_t blob_count, struct
     codec_encode(ENCODING_MSGPACK, args, out);
 }
 
-/* A routine offer's reply is the era, and then these of its session. */
+/* The reply to a routine offer is an array: the era, and then these fields of the session. */
 enum { GRANT_SANDBOX = 1, GRANT_REF, GRANT_OPTIONS, GRANT_EPOCH, GRANT_COUNT, GRANT_SIZE };
 
 static json_t *routine_grant(const redisReply *reply) {

@@ -10,7 +10,7 @@
 #include "common/base/value.h"
 #include "worker/fleet/redis/scripts.h"
 
-/* Appends the call, and takes out of args what has a place of its own. */
+/* Appends the encoded call. Removes from args the values that are sent by position. */
 void job_call_encode(enum script script, json_t *args, size_t blob_count, struct buffer *out);
 bool job_call_was_routine(const redisReply *reply); /* Such a reply has no blobs. */
 

@@ -151,8 +151,8 @@ static enum task_event offer(struct task *task) {
     return EVENT_NONE;
 }
 
-/* A session's job most likely has a sandbox waiting, and with a slot in hand it takes one offer and not two. So it
- * waits for a slot that is about to come free. */
+/* A session's job probably has a sandbox already, so holding a slot before the first offer saves a second offer. If a
+ * slot is about to come free, the task waits for it. */
 static enum task_event take_slot_and_offer(struct task *task) {
     const struct scheduler *scheduler = task->tasks->services.scheduler;
     if (!task->queue || task->sessionless || task->concurrent || task->handover.runner)
@@ -172,8 +172,8 @@ static enum task_event retry(struct task *task) {
     return EVENT_NONE;
 }
 
-/* The job that it waits for may be deferred in another partition, behind records that were answered before a rebalance.
- * Those leave the queue once they are offered, and so make room for it. */
+/* The job that blocks this task may be deferred in another partition, behind records that were answered before a
+ * rebalance. Offering those records early removes them from the session's queue, which makes room for that job. */
 static void offer_other_partitions(struct task *task) {
     struct task *other;
     for (int i = 0; task->blocked && i < MAX_EARLY_OFFERS && (other = session_queue_next_unasked(task)); i++)
@@ -195,7 +195,7 @@ static enum task_event back_off(struct task *task) {
 
 /* The result is safe in Redis. The record's reader publishes it, but in a drain there may be no reader for long. */
 static enum task_event deliver(struct task *task) {
-    if (!task->result) { /* The store has it, and does not answer. */
+    if (!task->result) { /* The result is in the store, which does not answer. */
         task->hinted = false;
         return EVENT_NOT_YET;
     }
@@ -209,7 +209,7 @@ static void let_next_start(struct task *task) {
         task_advance(next, EVENT_TURN);
 }
 
-/* Gives back what it holds, and lets its session's next job go ahead. */
+/* Releases the task's claim, sandbox and slot, and lets its session's next job go ahead. */
 static void make_way(struct task *task) {
     claim_release(task);
     handover_forget(task);

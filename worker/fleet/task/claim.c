@@ -136,7 +136,8 @@ static json_t *map_in(json_t *result, const char *name) {
     return json_object_get(result, name);
 }
 
-/* Whether the sandbox's end, and no caller, is the reason to stop the job. A worker that adopts it finds the same. */
+/* Whether the job must stop because its sandbox is being evicted, rather than because a caller cancelled it. A worker
+ * that adopts the job reaches the same answer. */
 static bool is_evicted(const struct task *task) {
     return !task->claim->cancelled && !task->concurrent &&
            sandboxes_is_out_of_time(task->tenant->context->io.sandboxes, task->claim->ref.id);

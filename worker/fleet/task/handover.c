@@ -6,9 +6,11 @@
 #include "worker/fleet/task/result.h"
 
 #define MAX_UNANSWERED 3
-/* After this many the reader waits for its timer, so no job goes back and forth for ever. */
+/* After a runner has returned a job this many times, the reader waits for its timer before each new offer. So a job
+ * cannot bounce between workers without a pause. */
 #define MAX_PROMPT_RETURNS 3
-#define FIRST_POLL 4 /* As a count of failures, which makes the first wait the longest. */
+/* A failure count for the retry timer, high enough that the first wait is already the longest. */
+#define FIRST_POLL 4
 
 static bool is_runner(const struct task *task, const char *worker) {
     const char *runner = task->handover.runner;

@@ -16,10 +16,13 @@ enum task_event handover_read_wake(struct task *task, const json_t *message);
 
 /* The runner's end. */
 void handover_accept(struct task *task, const json_t *message);
-/* task is NULL if it does not hold the record. If it is `full`, the reader should not send that again yet. */
+/* Tells the reader whether this worker holds the record. task is NULL if it does not. A worker that is `full` claims to
+ * hold the record, so that the reader does not send it again yet. */
 void handover_answer(const struct task_services *services, struct task *task, const json_t *message, bool full);
 void handover_spend_token(struct task *task); /* The scheduler knows of the job, so the worker's reports include it. */
-/* Tells its reader, if it has one, that Redis has news of it. A result that it has goes along, unless it is large. */
+/* Tells the task's reader, if any, that Redis has news of the job. The mail includes the result, unless that is
+ * large. */
 void handover_wake_reader(struct task *task);
 void handover_tell_acted(const struct task *task); /* So that the reader lets the next concurrent job start. */
-void handover_close(struct task *task); /* For either end. A reader that has heard nothing gets its job back. */
+/* For either end. A runner that has not woken the reader returns the job to it. */
+void handover_close(struct task *task);

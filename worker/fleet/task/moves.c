@@ -72,9 +72,11 @@ static const struct task_move task_moves[] = {
     {IN_ANY, EVENT_HINT, TASK_SAME, DO_REMEMBER_HINT},
     {IN_ANY, EVENT_ACTED, TASK_SAME, DO_LET_NEXT_START}, /* Here, or on the worker that it was handed to. */
     {IN_ANY, EVENT_PREEMPTED, TASK_SAME, DO_NOTHING},
-    {IN_ANY, EVENT_DROP, TASK_SAME, DO_NOTHING},           /* The job is, or may be, this worker's to finish. */
-    {IN_ANY, EVENT_EARLY_VERDICT, TASK_SAME, DO_NOTHING},  /* Its turn has come, and its own offer gets the same. */
-    {IN_ANY, EVENT_SANDBOX_FAILED, TASK_SAME, DO_NOTHING}, /* It had a spare. The next verdict asks for another. */
+    {IN_ANY, EVENT_DROP, TASK_SAME, DO_NOTHING}, /* The job is, or may be, this worker's to finish. */
+    /* The task's turn has come, and its own offer will get the same verdict. */
+    {IN_ANY, EVENT_EARLY_VERDICT, TASK_SAME, DO_NOTHING},
+    /* The task's spare failed. The next verdict asks for another. */
+    {IN_ANY, EVENT_SANDBOX_FAILED, TASK_SAME, DO_NOTHING},
 };
 
 const struct task_move *task_move_find(enum task_state state, enum task_event event) {

@@ -41,7 +41,8 @@ json_t *notes_for_run(struct task *task) {
     return value_pack("{soso*}", "start", sign(task, NOTE_START, describe_start(task)), "session", session);
 }
 
-/* It has what the finish script was told, but `checkpoint` is the one that the session was left with. */
+/* The note repeats the finish script's arguments, except that `checkpoint` is the session's checkpoint after the job,
+ * even if the job wrote none. */
 json_t *notes_for_acknowledgement(struct task *task) {
     const struct claim *claim = task->claim;
     const struct buffer *result = claim->pointer.len ? &claim->pointer : &claim->packed;

@@ -119,7 +119,7 @@ bool offer_was_answered(struct task *task) {
     return task_release(task);
 }
 
-/* After a failure, it waits out its backoff whatever hints have come, unless it now has a refusal to record. */
+/* After a failure the task waits out its backoff and ignores earlier hints, unless it now has a refusal to record. */
 static enum task_event try_again(struct task *task, json_t *refusal) {
     task->hinted = refusal;
     if (refusal) {
@@ -216,7 +216,7 @@ static enum task_event want_exclusive(struct task *task) {
     return EVENT_WANTS_EXCLUSIVE;
 }
 
-/* A user whose sandboxes are all those of sessions may never free one. */
+/* If sessions hold all of a user's sandbox permits, none may ever come free. So that wait ends at --slot-timeout. */
 static enum task_event want_permit(struct task *task, const json_t *answer) {
     if (value_get_flag(answer, "passing"))
         task->failing_since_ms = 0;

@@ -17,5 +17,5 @@ enum need offer_wanted_permit(const struct script_reply *verdict); /* After EVEN
 /* The sandbox that the verdict asked for could not be had. The job is tried again, or in the end refused. */
 enum task_event offer_judge_failed_sandbox(struct task *task, const struct error *err);
 enum task_event offer_judge_failed_restore(struct task *task, const struct error *err);
-/* It waits for the scheduler. Returns an event if it should wait no longer. */
+/* For a task that waits for the scheduler. Returns an event if the task should stop waiting. */
 enum task_event offer_judge_wait(struct task *task, enum wait_status status, const char *limit);

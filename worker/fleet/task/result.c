@@ -7,12 +7,13 @@
 
 #define HISTORY_MAX_BYTES (8 * MIB) /* Past that, older entries come without their output. */
 
-/* One wait. The store may call back after the fleet has closed, so a cancelled one refers to nothing. */
+/* One pending wait of a task. The store may call back after the fleet has closed, so a cancelled call keeps no pointer
+ * into the fleet. */
 struct result_call {
     struct task *task; /* NULL once cancelled. */
     result_fn *done;
     int64_t reserved_bytes; /* Counted as a reply's, for a result that is being loaded. */
-    size_t index, bytes;    /* Of the history's entry that is being loaded, and of those before it. */
+    size_t index, bytes;    /* The history entry that is being loaded, and the bytes loaded so far. */
 };
 
 static struct result_call *call_open(struct task *task, result_fn *done) {
@@ -126,7 +127,8 @@ static void set_result(struct task *task, json_t *result) {
                                            "the id has a result already, which could not be read");
 }
 
-/* A record may have had its reply already, and a second must be the same. */
+/* Whether to retry the store rather than reply with an error. The record may have had a reply already, and a second
+ * reply must match the first. */
 static bool should_wait_for_store(struct task *task, const struct error *err) {
     return err && err->kind == ERROR_TRANSIENT && !task->repeated &&
            task_failing_for_ms(task) < task->tenant->context->settings->unreachable_timeout_ms;

@@ -71,7 +71,7 @@ void signals_poll(struct task *task) {
         json_array_append_new(calls, json_string(call));
     json_t *args = value_pack("{ssssss*sosi}", "id", task->id, "session", task->session, "user", task_job(task)->user,
                               "calls", calls, "max_open", GUEST_MAX_OPEN_CALLS);
-    if (!task->concurrent) /* It holds no permit. */
+    if (!task->concurrent) /* A concurrent job holds no permit. */
         task_add_caps(task, args);
     script_call(task->tenant, SCRIPT_SIGNALS, args, NULL, 0, on_signals, task_retain(task));
 }

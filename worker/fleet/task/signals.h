@@ -6,6 +6,7 @@
 #include "worker/fleet/task/task.h"
 
 void signals_send_event(void *owner, const json_t *event); /* The `event` hook of a task's run. */
-void signals_tell_of_pull(struct task *task); /* If its new sandbox waits for one, and it has not just said so. */
-void signals_poll(struct task *task);         /* For a task that is TASK_RUNNING. */
-void signals_tick(struct tasks *tasks);       /* Polls for each running task now and then. */
+/* Sends a `pulling` event if the task's image is being pulled, at most once every few seconds. */
+void signals_tell_of_pull(struct task *task);
+void signals_poll(struct task *task);   /* For a task that is TASK_RUNNING. */
+void signals_tick(struct tasks *tasks); /* Polls for each running task now and then. */

@@ -66,7 +66,7 @@ struct task {
 
     /* Who waits for it. */
     struct backlog_entry *entry; /* NULL unless this worker has read the record, in its latest assignment. */
-    bool orphaned;               /* This worker read it from a partition that has been replaced, so no other will. */
+    bool orphaned;               /* The record's partition was replaced, so no other worker will read the record. */
     char *reader;                /* The worker that handed it over, or NULL. */
     struct handover handover;
 
@@ -82,9 +82,9 @@ struct task {
 
     /* What its next offer must know. */
     struct sandbox_request wanted;
-    json_t *refusal;  /* The result that it gets unless it has started somewhere. */
+    json_t *refusal;  /* The result for the job, unless it has already started on some worker. */
     char *unusable;   /* A checkpoint that could not be restored. */
-    bool concurrent;  /* See concurrent.h. A file op is so only while its session is thought to be busy. */
+    bool concurrent;  /* See concurrent.h. A file op is concurrent only while its session seems busy. */
     bool renew_epoch; /* The guest refused its epoch. */
     bool blocked;     /* Its session's current job is not in the session's queue. */
     bool asked_early; /* See session_queue_next_unasked(). */
@@ -118,13 +118,15 @@ struct task *task_with_id(const struct tasks *tasks, const char *id);         /*
 
 /* The decoded job, lent until task_forget_job(). A backlog is held undecoded, which takes a fraction of the memory. */
 const struct job *task_job(struct task *task);
-void task_forget_job(struct task *task);          /* Unless it has a claim, whose run borrows the job. */
-void task_make_paths_relative(struct task *task); /* For a session that works in WORKSPACE, until it is forgotten. */
+void task_forget_job(struct task *task); /* Unless it has a claim, whose run borrows the job. */
+/* For a session that works in WORKSPACE. The change lasts until task_forget_job(). */
+void task_make_paths_relative(struct task *task);
 int64_t task_timeout_ms(struct task *task);
-int64_t task_patience_ms(struct task *task);     /* How long its guest goes on with it, and then waits for a worker. */
+/* The job's timeout, plus the time that its guest then waits for a worker. */
+int64_t task_patience_ms(struct task *task);
 json_t *task_caption(struct task *task);         /* What a reply says of its job, as JSON, for a caller who polls. */
 const char *task_trace(const struct task *task); /* Its record's traceparent, for the log, or NULL. */
-json_t *task_claimant(const struct task *task);  /* Tells it from every other task of the fleet. */
+json_t *task_claimant(const struct task *task);  /* An id for the task that is unique in the fleet. */
 json_t *task_script_args(struct task *task);     /* The fields that tell a script which job and record it is. */
 void task_add_caps(const struct task *task, json_t *args); /* For caps.lua, if the operator has set any. */
 bool task_is_read_here(const struct task *task);           /* Whether this worker is the one to reply. */

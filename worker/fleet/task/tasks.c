@@ -9,7 +9,7 @@
 #include "worker/fleet/task/session_queue.h"
 #include "worker/fleet/task/signals.h"
 
-#define HANDED_MAX_MB 16 /* Besides a record of the largest size for each slot. */
+#define HANDED_MAX_MB 16 /* The limit on handed-over records is this plus 1 MiB for each slot. */
 
 static struct task *open_connected(struct tasks *tasks, struct record *record) {
     struct task *task = task_open(tasks, record);
@@ -75,7 +75,7 @@ static void take_handed_job(struct tasks *tasks, const json_t *message) {
         return;
     }
     task = open_connected(tasks, record);
-    if (task->invalid) { /* The reader is of a later release. The verdict on the job is not this worker's to give. */
+    if (task->invalid) { /* A reader of a later release accepted the job, so this worker must not reject it. */
         task_advance(task, EVENT_END);
         return;
     }
@@ -156,7 +156,8 @@ size_t tasks_count_waiting(const struct tasks *tasks) {
     return count;
 }
 
-/* A job that waits behind its own session's says nothing about the fleet, and is left out. */
+/* Ignores jobs that wait behind another job of their session, since that wait says nothing about the fleet's
+ * capacity. */
 int64_t tasks_longest_wait_ms(const struct tasks *tasks) {
     for (const struct task *task = tasks->by_place; task; task = task->by_place.next) {
         int64_t waited_ms = clock_wall_ms() - task->received_at_ms;

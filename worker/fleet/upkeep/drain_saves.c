@@ -5,7 +5,8 @@
 #include "common/base/clock.h"
 #include "worker/fleet/upkeep/rescues.h"
 
-#define ASK_INTERVAL_MS 250 /* While jobs still run, each of which frees a session when it ends. */
+/* The time between passes while jobs still run, since each job may leave a session to save. */
+#define ASK_INTERVAL_MS 250
 #define NAMES_PER_CALL 32
 
 struct drain_saves {
@@ -22,7 +23,7 @@ struct drain_saves {
 
     /* A pass looks at every session once. Its first call lists them, and each later one looks at a few. */
     json_t *unseen; /* The names that this pass has yet to get to, with the next one last. */
-    bool final;     /* It began with no job or save left that could change its answers, and has found nothing. */
+    bool final;     /* This pass began with no job or save running, and has found no session to save so far. */
 };
 
 static void on_rescue_ended(void *arg, const char *sandbox_id, const struct error *err) {
@@ -99,7 +100,8 @@ void drain_saves_tick(struct drain_saves *saves) {
     saves->ask_at_ms = clock_steady_ms() + ASK_INTERVAL_MS;
     saves->reported = json_array_size(saves->rescues.saved);
     int64_t draining_ms = clock_steady_ms() - context->drain_began_ms;
-    /* It waits two heartbeats and a half to hear from another worker, unless that leaves too little time to save. */
+    /* Wait up to half a lease (2.5 heartbeats) to hear from another worker, unless that leaves too little time to
+     * save. */
     bool may_wait =
         draining_ms < context->settings->lease_ms / 2 && draining_ms < context->settings->drain_timeout_ms / 4;
     json_t *args = value_pack("{sOsIsIsbsb}", "saved", saves->rescues.saved, "limit",

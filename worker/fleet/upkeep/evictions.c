@@ -15,7 +15,9 @@ struct evictions {
     evicted_fn *evicted;
     void *arg;
     struct rescues rescues;
-    json_t *gone; /* Sandboxes that ended before they were saved. Said once, since the next job finds out too. */
+    /* Sandboxes that ended before they were saved. Redis is told only once, since the next job would find out
+     * anyway. */
+    json_t *gone;
     int64_t ask_at_ms;
     bool asking;
     size_t reported; /* The saves in the call that is under way. */
@@ -57,7 +59,7 @@ static void on_answer(void *arg, const struct script_reply *reply, const struct 
         rescues_start(&evictions->rescues, item);
 }
 
-/* Under way, or ended and not yet reported. */
+/* Whether any save is under way, or has ended and is not yet reported. */
 static bool has_rescues(const struct evictions *evictions) {
     return evictions->rescues.running || json_array_size(evictions->rescues.saved) || json_array_size(evictions->gone);
 }

@@ -23,7 +23,7 @@ struct lease *lease_open(struct tenant *tenant, struct survey *survey, const str
     struct lease *lease = memory_zeroed(sizeof *lease);
     *lease = (struct lease){.tenant = tenant, .survey = survey, .hooks = hooks, .arg = arg};
     (void)snprintf(tenant->member, sizeof tenant->member, "%s", tenant->context->worker_id);
-    random_hex(tenant->fleet_id, 16); /* Each is used only if Redis has none. */
+    random_hex(tenant->fleet_id, 16); /* Redis takes this id and secret only if the namespace has none yet. */
     random_hex(tenant->secret, FLEET_SECRET_DIGITS);
     return lease;
 }
@@ -67,7 +67,9 @@ static void on_heartbeat(void *arg, const struct script_reply *reply, const stru
     lease->renewing = false;
     if (err) {
         lease->renew_at_ms = 0;
-        if (!tenant->joined) /* That request may yet arrive, and must not revive a name that has been used. */
+        /* The failed join may still reach Redis. Retry under a new name, so that the late request cannot revive a name
+         * that has been used. */
+        if (!tenant->joined)
             take_new_name(lease);
     } else if (script_says(reply, "alive")) {
         on_alive(lease, reply->answer);

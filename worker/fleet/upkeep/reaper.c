@@ -25,11 +25,13 @@ struct reaper {
     destroyed_fn *destroyed;
     void *arg;
     struct report unsent, sending;
-    struct rescues rescues;  /* Of sessions that their deadlines suspend. */
-    json_t *saving, *failed; /* Their names: by sandbox, and of those that cannot be saved, which is said once. */
-    json_t *results;         /* The times of reaper_note_result(), by id, the oldest first. */
-    size_t reported_saves;   /* In the call that is under way. */
-    bool reaping;            /* `sending` is on its way to Redis. */
+    struct rescues rescues; /* Of sessions that their deadlines suspend. */
+    /* `saving` maps a sandbox's id to the session being saved. `failed` lists the sessions that cannot be saved, and is
+     * sent to Redis only once. */
+    json_t *saving, *failed;
+    json_t *results;       /* The times of reaper_note_result(), by id, the oldest first. */
+    size_t reported_saves; /* In the call that is under way. */
+    bool reaping;          /* `sending` is on its way to Redis. */
     int64_t destroying, reap_at_ms, sweep_at_ms;
     char swept_fleet[FLEET_ID_SIZE]; /* The label that is being listed, or empty. */
 };
@@ -130,7 +132,8 @@ void reaper_note_result(struct reaper *reaper, const char *id, int64_t sent_at_m
         reap(reaper);
 }
 
-/* Or NULL. If the call that takes them fails, they expire as in a fleet. */
+/* Removes and returns the oldest results beyond EMBEDDED_MAX_RESULTS, or NULL if there are none. If the call that tells
+ * Redis to forget them fails, they expire as they would in a fleet. */
 static json_t *take_oldest_results(struct reaper *reaper) {
     json_t *oldest = json_object_size(reaper->results) > EMBEDDED_MAX_RESULTS ? must(json_object()) : NULL;
     while (json_object_size(reaper->results) > EMBEDDED_MAX_RESULTS) {
@@ -141,7 +144,7 @@ static json_t *take_oldest_results(struct reaper *reaper) {
     return oldest;
 }
 
-/* Returns how many. A session is logged without the prefix of its key. */
+/* Logs the event for each name, without a session key's prefix. Returns the number of names. */
 static size_t log_each(const struct tenant *tenant, const json_t *names, const char *event, const char *field) {
     size_t index;
     json_t *name;

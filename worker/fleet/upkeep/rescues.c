@@ -56,7 +56,7 @@ static void rescue_end(struct rescue *rescue, const struct transfer_outcome *out
 static void on_saved(void *arg, const struct transfer_outcome *outcome, const struct error *failure) {
     struct rescue *rescue = arg;
     struct error err = failure ? *failure : (struct error){0};
-    if (err.kind != ERROR_INVALID) /* What the store lacks says nothing of the sandbox. */
+    if (err.kind != ERROR_INVALID) /* ERROR_GONE from the store must not read as "the sandbox has gone". */
         err.kind = ERROR_SYSTEM;
     rescue->transfer = NULL;
     rescue_end(rescue, outcome, failure ? &err : NULL);

@@ -22,7 +22,8 @@ struct rescues {
 
 struct rescues rescues_open(struct tenant *tenant, rescue_ended_fn *ended, void *arg);
 void rescues_start(struct rescues *rescues, json_t *session); /* From order_save() of sessions.lua. */
-/* Not in the second half of a drain, which is kept for the far quicker checkpoints that every session needs. */
+/* Whether a save may take a snapshot. False in the second half of a drain, which is kept for the far quicker
+ * checkpoints that every session needs. */
 bool rescues_may_snapshot(const struct rescues *rescues);
 void rescues_skip_snapshots(struct rescues *rescues); /* For the saves that are under way. */
 size_t rescues_count(const struct rescues *rescues);

@@ -16,7 +16,7 @@ struct site_survey {
     struct survey *survey;
     char *name;
     enum { SITE_UNLISTED, SITE_CHECKING, SITE_CHECKED } stage;
-    int64_t era;  /* That the stage is of. */
+    int64_t era;  /* The era that `stage` refers to. */
     json_t *held; /* The ids of listed sandboxes that this worker had a link to, and has yet to ask about. */
     bool busy;    /* A listing or a call to Redis is under way. */
     int64_t retry_at_ms;
@@ -121,7 +121,7 @@ static void on_linked(void *arg) {
 
 static void check_abandon(struct check *check) {
     bool recalling = check->recalling;
-    close_own_link(check); /* That ends a recall, and with it the check. */
+    close_own_link(check); /* Closing the link fails a pending recall, whose callback frees the check. */
     if (!recalling)
         check_close(check);
 }
