@@ -24,15 +24,15 @@ struct loopback_channel {
     struct connection *connection; /* NULL while one for the proxy waits for a worker. */
     int64_t route;
     bool proxied;
-    char *host; /* What a proxied one has reached, or NULL. */
+    char *host; /* The host that a proxied channel has reached, or NULL. */
     int fd, family;
     uint16_t port;
     int64_t connect_by_ms; /* 0 once it is open. */
     size_t credit;         /* For sending to the worker. */
-    size_t ungranted;      /* Passed on, of which the worker has not been told. */
+    size_t ungranted;      /* Bytes written to the socket for which the worker has yet to get credit. */
     struct buffer unsent;  /* For the socket. */
     bool worker_ended, socket_ended;
-    bool cut;  /* The worker's end is to reach the socket as a reset. */
+    bool cut;  /* The worker's stream was cut short, so the socket must be reset. */
     int watch; /* Its place in this turn's watches, or -1. */
     struct loopback_channel *prev, *next;
 };
@@ -45,7 +45,7 @@ static void send_frame(struct connection *connection, int64_t route, const char 
     connection_send(connection, frame);
 }
 
-/* A client of the proxy gets a reset if it has not had everything, or a download that is cut could look whole. */
+/* Resets a proxy client's socket if it has not had all its data. Otherwise a truncated download could look complete. */
 static void remove_channel(struct channels *channels, struct loopback_channel *channel) {
     DL_DELETE(channels->first, channel);
     channels->count--;
@@ -144,7 +144,8 @@ static void turn_away(int fd, int status, const char *reason) {
 static void accept_proxied(struct channels *channels, int64_t now_ms) {
     scoped_fd int fd = accept4(channels->proxy_fd, NULL, NULL, SOCK_NONBLOCK | SOCK_CLOEXEC);
     if (fd < 0) {
-        if (errno != EAGAIN && errno != ECONNABORTED) /* It is short of descriptors or memory, and would spin. */
+        /* The guest lacks descriptors or memory. Pause, or the loop would spin. */
+        if (errno != EAGAIN && errno != ECONNABORTED)
             channels->accept_at_ms = now_ms + ACCEPT_PAUSE_MS;
     } else if (channels->proxied_count == EGRESS_CHANNELS_MAX) {
         scoped_text char *reason = text_format("a sandbox may have %d connections at once", EGRESS_CHANNELS_MAX);
@@ -169,14 +170,15 @@ static void offer_to_worker(struct channels *channels, struct loopback_channel *
     }
 }
 
-/* So a connection that outlasts a job is also in the record of the next that uses it. */
+/* Notes the host on all traffic, so that a connection which outlasts a job is also reported by each later job that uses
+ * it. */
 static void note_traffic(struct channels *channels, const struct loopback_channel *channel, size_t len) {
     channels->proxied_bytes += channel->proxied ? (int64_t)len : 0;
     if (channel->host)
         egress_note_reached(channel->host);
 }
 
-/* A download's credit goes back in large steps, each of which wakes the worker. */
+/* Returns credit to the worker. A download's credit is returned in large steps, because each frame wakes the worker. */
 static void grant(struct loopback_channel *channel, size_t len) {
     bool may_wait = channel->proxied && !channel->worker_ended;
     if ((channel->ungranted += len) < (may_wait ? EGRESS_DOWN_WINDOW_BYTES / 4 : 1))
@@ -186,8 +188,8 @@ static void grant(struct loopback_channel *channel, size_t len) {
     channel->ungranted = 0;
 }
 
-/* What a server no longer takes is dropped, since its answer may still be there to read. False if a client of the
- * proxy has gone, whose download must not go on. */
+/* Writes the unsent bytes. If a server has stopped reading, they are dropped and the channel stays open, since its
+ * answer may still be readable. Returns false if a client of the proxy has gone, so that its download stops. */
 static bool write_socket(struct loopback_channel *channel) {
     size_t before = channel->unsent.len;
     bool broken = before && io_send(channel->fd, &channel->unsent) < 0;

@@ -23,7 +23,7 @@ struct level *cursor_level(struct cursor *cursor) {
     return &cursor->levels[cursor->depth - 1];
 }
 
-/* Of the folder that is being listed. scandirat() passes its filter no argument. */
+/* The state of the current listing. It is global because scandirat() passes its filter no argument. */
 static size_t listed;
 static bool listing_is_cut;
 
@@ -123,12 +123,14 @@ static bool leads_to(struct cursor *cursor, const char *path) {
     return strncmp(cursor->path.data, path, len) == 0 && path[len] == '/';
 }
 
-/* The pieces before the position have opened the folder, so it needs its end even if it is not there. */
+/* Pushes a level for a folder that has gone. Earlier pieces have opened that folder, so the archive still needs its END
+ * record. */
 static void push_missing(struct cursor *cursor) {
     push(cursor, -1, &(struct stat){.st_mode = S_IFDIR | S_IRWXU}, DIFFERENCE_CHANGED);
 }
 
-/* Moves past the name that the path has in the innermost folder, and enters that unless the path ends there. */
+/* Follows one component of the path: moves past that name in the innermost folder, and enters it unless it is the last
+ * component. */
 static int follow(struct cursor *cursor, const char *path, bool *has_arrived, struct error *err) {
     struct level *level = cursor_level(cursor);
     const char *rest = path + level->path_len + 1;
@@ -157,7 +159,7 @@ int cursor_seek(struct cursor *cursor, const struct position *position, struct e
         entered = follow(cursor, position->path, &has_arrived, err);
     if (entered < 0)
         return -1;
-    /* As the earlier pieces have them, whatever they have become just now. */
+    /* Use the folders' states as the earlier pieces recorded them, even if the folders have changed since. */
     for (size_t i = 0; i < cursor->depth; i++)
         cursor->levels[i].difference = (enum difference)(position->levels[i] - '0');
     cursor->recorded = position->recorded;

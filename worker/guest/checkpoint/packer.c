@@ -23,9 +23,9 @@
 #define RUN_MAX_BYTES MIB            /* Of a file's data in one piece. */
 #define LARGE_BYTES (256 * KIB)      /* A file of this size shares no piece with another. */
 #define TYPICAL_BYTES (256 * KIB)    /* Of a piece of small files. */
-#define ENTRY_WEIGHT_BYTES 256       /* What a name counts for in that. */
+#define ENTRY_WEIGHT_BYTES 256       /* What each entry adds to a piece's size when choosing where the piece ends. */
 #define PIECE_FULL_BYTES (768 * KIB) /* Leaves room for the largest file that is not large. */
-#define BOUNDARY_SHIFT (64 - 18)     /* One place in 256 KiB ends a run of shifting content. */
+#define BOUNDARY_SHIFT (64 - 18)     /* The rolling hash finds a boundary once in 256 KiB on average. */
 #define MAX_STEPS 1024               /* In one call. */
 _Static_assert(RUN_MAX_BYTES + 16 * KIB <= GUEST_PIECE_MAX_BYTES, "a piece has room for a run and its records");
 
@@ -46,7 +46,7 @@ struct packer {
     const json_t *known;
 
     bool in_file;
-    int fd; /* Of that file, unless there is nothing to read from it yet. */
+    int fd; /* The file being packed, or -1 if its data need not be read yet. */
     enum freshness freshness;
     struct stat info;
     int64_t offset;
@@ -80,7 +80,7 @@ static int64_t time_of(const struct packer *packer, const struct stat *info) {
     return packer->cursor.root->rewritten ? 0 : seconds * 1000000000 + info->st_mtim.tv_nsec;
 }
 
-/* A record that has a mode and a time, after its owner's. */
+/* Adds a record that has a mode and a time, preceded by a RECORD_OWNER if one is needed. */
 static void add_described(struct packer *packer, enum record_kind kind, const struct stat *info, const char *name,
                           const char *target) {
     uint64_t owner = (uint64_t)info->st_uid << 32 | info->st_gid;
@@ -90,7 +90,7 @@ static void add_described(struct packer *packer, enum record_kind kind, const st
                      target);
 }
 
-/* Names decide where pieces of small files end, with a chance that grows with the file. */
+/* Ends the piece after a small file if the hash of its path says so. A larger file is more likely to end the piece. */
 static void maybe_end_piece(struct packer *packer, int64_t size) {
     packer->cut |= packer->path_hash % TYPICAL_BYTES < (uint64_t)size + ENTRY_WEIGHT_BYTES;
 }
@@ -162,7 +162,7 @@ static void add_attributes(struct packer *packer, int parent_fd, const char *nam
 
 static int begin_file(struct packer *packer, struct level *level, const char *name, const struct stat *info,
                       struct error *err) {
-    /* What is opened up only for now cannot be read later. */
+    /* A file that is readable only through a temporary chmod must be read now. */
     bool must_read = packer->cursor.root->rewritten || level->sealed || cursor_lacks(&packer->cursor, info, S_IRUSR);
     packer->freshness = must_read ? FRESHNESS_UNSETTLED : piece_cache_judge(packer->cache, &level->folder, info);
     scoped_fd int fd = -1;
@@ -225,7 +225,8 @@ static int add_entry(struct packer *packer, struct level *level, struct error *e
     return 0;
 }
 
-/* How much of the bytes to take, so that a run ends at the same content wherever that has moved to. */
+/* Returns how many bytes belong in this run. A rolling hash picks the boundary, so the same content gets the same
+ * boundary even if it has moved within the file. */
 static size_t find_boundary(const struct packer *packer, const char *bytes, size_t len) {
     uint64_t rolling = 0;
     for (size_t i = LARGE_BYTES; i < len; i++) {

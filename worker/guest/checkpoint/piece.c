@@ -91,7 +91,8 @@ int piece_finish(struct piece_draft *draft, int root_fd, struct spans *spans, co
     if (key && json_object_getn(known, key, GUEST_KEY_BYTES)) {
         memcpy(piece->key, key, GUEST_KEY_BYTES);
     } else {
-        /* From the last, so that one which comes up short moves none that is still to be filled. */
+        /* Fill the gaps from last to first: a short read moves the bytes after it, which would displace any unfilled
+         * gap there. */
         const struct gap *gaps = (const void *)draft->gaps.data;
         for (size_t i = draft->gaps.len / sizeof *gaps; i-- > 0;)
             if (fill(draft, root_fd, &gaps[i]) < 0)

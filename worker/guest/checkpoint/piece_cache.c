@@ -15,10 +15,10 @@
 
 struct cached_root {
     struct spans spans;
-    int64_t cost_bytes;                    /* Of this save, until the root is started. */
-    char *path;                            /* With no link in it. NULL until the root is started. */
+    int64_t cost_bytes; /* The work that this save has spent on the root. Caching starts at START_BYTES. */
+    char *path;         /* With no link in it. NULL until the root is started. */
     const struct tracked_changes *changes; /* NULL if it has no tracker. */
-    bool is_tracked;                       /* In this save. If the next is too, the changes between them are known. */
+    bool is_tracked; /* Tracked in this save. If the next save is too, the changes between them are known. */
 };
 
 struct mount {
@@ -31,7 +31,7 @@ struct piece_cache {
     struct cached_root cached[ARCHIVE_MAX_ROOTS];
     struct mount mounts[ARCHIVE_MAX_ROOTS];
     size_t mount_count;
-    bool is_started; /* Some root has been. */
+    bool is_started; /* Caching has started for at least one root. */
     int64_t began_ns, last_began_ns;
     json_t *held; /* The set of files that a process can write to. NULL if that is not known. */
 };
@@ -62,7 +62,8 @@ static void note_held(void *held, const struct open_file *file) {
         file_set_add(held, file->device, file->inode);
 }
 
-/* Returns whether each was held at the last save too, which has then marked its span. Opening a file makes no event. */
+/* Finds the files that processes can write to. Returns whether all of them were held at the last save too, which then
+ * marked their spans as stale. Opening a file makes no event, so the tracker cannot report a newly held file. */
 static bool find_held(struct piece_cache *cache) {
     scoped_json json_t *before = cache->held, *held = must(json_object());
     cache->held = open_files_each(note_held, held) ? json_incref(held) : NULL;
@@ -89,7 +90,8 @@ static bool is_at(const struct archive_root *root, const char *real_path) {
     return found && strcmp(found, real_path) == 0;
 }
 
-/* The events come second, so that a file which is closed meanwhile is in one of the two. */
+/* Lists the open files before it reads the events, so that a file which is closed in between shows up in one or the
+ * other. */
 void piece_cache_begin_save(struct piece_cache *cache, const struct archive_root *roots) {
     cache->roots = roots;
     cache->last_began_ns = cache->began_ns;
@@ -115,7 +117,8 @@ struct spans *piece_cache_begin_root(struct piece_cache *cache, const struct arc
     return &cache->cached[root - cache->roots].spans;
 }
 
-/* NULL for a machine's own root, which holds too much to watch unless it is an image. */
+/* Returns the top of the mount that holds the path. NULL if that is a machine's own root, which has too many folders to
+ * watch unless it is an image. */
 static char *find_mount_top(const char *path) {
     if (image_is_open())
         return text_copy(image_mount(0));
@@ -131,7 +134,8 @@ static char *find_mount_top(const char *path) {
     return NULL;
 }
 
-/* The variables are written anew for each save, which would make each look like a change. */
+/* Returns the folder of saved variables, for the tracker to ignore. Every save rewrites it, which would always look
+ * like a change. */
 static char *find_rewritten(const struct piece_cache *cache) {
     for (const struct archive_root *root = cache->roots; root->name; root++)
         if (root->rewritten)
@@ -153,7 +157,8 @@ static const struct tracked_changes *track(struct piece_cache *cache, const char
     return tracker_changes(tracker);
 }
 
-/* The current root, once it has had enough work. Until then NULL. */
+/* Adds to the work spent on the current root, and starts caching the root once that reaches START_BYTES. Returns the
+ * root if caching has started, or else NULL. */
 static const struct cached_root *start_after(struct piece_cache *cache, int64_t cost_bytes) {
     struct cached_root *root = &cache->cached[cache->root - cache->roots];
     if (root->path)
@@ -168,7 +173,8 @@ static const struct cached_root *start_after(struct piece_cache *cache, int64_t 
     return root;
 }
 
-/* Linux sets a time only where it must write the page back. gVisor is not relied on to set any. */
+/* Whether a write through a mapping may leave a file's times unchanged. Linux updates them only for pages that it must
+ * write back to disk, and gVisor is not relied on to update them at all. */
 static bool times_miss_mappings(struct cached_folder *folder) {
     if (!folder->examined)
         folder->in_memory = platform_is_gvisor() || file_is_in_memory(folder->fd);

@@ -71,7 +71,8 @@ static int compare_paths(const char *one, const char *other) {
     return !*one - !*other;
 }
 
-/* The span in which that entry ends. A whole list has one for any path, since its last ends the root. */
+/* Returns the span in which the entry at `path` ends. A complete list has such a span for any path, since its last span
+ * ends the root. */
 static struct span *span_of(const struct span_list *list, const char *path) {
     size_t low = 0;
     for (size_t high = span_count(list) - 1; low < high;) {
@@ -84,7 +85,7 @@ static struct span *span_of(const struct span_list *list, const char *path) {
     return span_at(list, low);
 }
 
-/* Its folder's time is in the record that ends the folder. */
+/* Also marks the span in which the entry's folder ends, because the folder's END record holds its time. */
 void spans_mark(struct spans *spans, const char *path) {
     spans->has_changes = true;
     if (!spans->may_repeat || !path)

@@ -36,7 +36,7 @@ struct spans {
     struct span_list last, made;
     json_t *keys;     /* Of `last`, by recipe. NULL until one is looked up. */
     bool may_repeat;  /* All changes since `last` have been marked. */
-    bool has_changes; /* Some have been. */
+    bool has_changes; /* At least one change has been marked. */
     bool is_short;    /* There was no memory for some of `made`. */
     bool is_in_step;  /* The save stands at the start of the span `next` of `last`, or is repeating it. */
     size_t next, repeated;

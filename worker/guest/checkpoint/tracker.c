@@ -14,7 +14,7 @@
 #define UNSETTLED_TIME (-1)
 
 enum name_state {
-    NAME_CHANGED, /* It has the file that it had at the last update, or one that was renamed. */
+    NAME_CHANGED, /* The name refers to the same file as at the last update, or to a renamed file. */
     NAME_CREATED, /* It was made since, perhaps as a hard link. */
     NAME_REMOVED,
 };
@@ -29,7 +29,7 @@ struct tracker {
 
     /* From the events. */
     json_t *names;        /* A name_state by "WATCH/NAME", which stays true when a folder moves. */
-    uint32_t move_cookie; /* Of a created name's move that has yet to arrive, or 0. */
+    uint32_t move_cookie; /* The cookie of a created name's rename whose IN_MOVED_TO has yet to come, or 0. */
     bool have_folders_changed, has_folder_moved;
 };
 
@@ -77,8 +77,8 @@ static bool is_ignored(const struct tracker *tracker, const char *plain) {
     return tracker->ignored && strcmp(plain, tracker->ignored) == 0;
 }
 
-/* A created name that is gone again may have been a hard link through which some other file was changed. So it follows
- * such a name through its moves, and gives up when the name is deleted or replaced. */
+/* A name that was created and is gone again may have been a hard link through which another file was changed. So the
+ * tracker follows a created name through renames, and asks for a walk if the name is deleted or replaced. */
 static enum name_state next_state(struct tracker *tracker, enum name_state state, const struct inotify_event *event) {
     bool *must_walk = &tracker->changes.must_walk;
     if (event->mask & IN_CREATE)
@@ -91,7 +91,7 @@ static enum name_state next_state(struct tracker *tracker, enum name_state state
     }
     if (!(event->mask & (IN_DELETE | IN_MOVED_FROM)))
         return state;
-    if (state != NAME_CHANGED) { /* One that seems removed already was exchanged with another. */
+    if (state != NAME_CHANGED) { /* A name that seems removed already was exchanged with another name. */
         *must_walk |= !event->cookie || tracker->move_cookie; /* A deletion has no cookie. */
         tracker->move_cookie = event->cookie;
     }
@@ -106,7 +106,7 @@ static void note_event(void *arg, const struct watched_folder *folder, const str
         tracker->has_folder_moved |= (event->mask & IN_MOVE) != 0;
         return;
     }
-    /* The archive describes such a folder in another way once its entries change. */
+    /* A folder that matched the image is archived differently once its entries change. */
     tracker->have_folders_changed |= json_object_get(tracker->unchanged, folder->path) != NULL;
     scoped_text char *key = text_format("%d/%s", event->wd, event->name);
     const json_t *state = json_object_get(tracker->names, key);
@@ -185,7 +185,8 @@ static void watch_mounted_files(struct tracker *tracker) {
     }
 }
 
-/* A folder that moves meanwhile may be missed. One that is made has an event, for the next update. */
+/* Adds the watches for the whole mount. The walk may miss a folder that moves meanwhile. A folder that is created
+ * meanwhile causes an event, which the next update reads. */
 static void watch_all(struct tracker *tracker) {
     struct tracked_changes *changes = &tracker->changes;
     json_object_clear(tracker->unchanged);
@@ -213,7 +214,7 @@ static void find_file(struct tracker *tracker, const char *key, enum name_state 
     if (fstatat(tracker->top.fd, plain, &info, AT_SYMLINK_NOFOLLOW) == 0) {
         file_set_add(changes->files, info.st_dev, info.st_ino);
         changes->must_walk |= info.st_nlink > 1;
-    } else if (state != NAME_REMOVED) { /* It has no name, or has just lost it, or its folder has just moved. */
+    } else if (state != NAME_REMOVED) { /* The file is nameless or just unlinked, or its folder just moved. */
         changes->must_walk = true;
         changes->has_lost_events |=
             errno != ENOENT || (*folder->path && fstatat(tracker->top.fd, folder->path, &info, 0) < 0);

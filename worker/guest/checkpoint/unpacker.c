@@ -95,7 +95,8 @@ static void leave(struct unpacker *unpacker) {
     free((void *)level->entries);
 }
 
-/* Removes what the image has before that name, or with NULL all that is left, since the archive has passed it over. */
+/* Removes the image's entries that sort before `name`, or all remaining entries if `name` is NULL. The archive skipped
+ * them, which means that they were deleted. */
 static int remove_until(struct unpacker *unpacker, const char *name, struct error *err) {
     for (struct level *level = current(unpacker); level->next < level->count; level->next++) {
         const char *entry = level->entries[level->next]->d_name;
@@ -125,7 +126,7 @@ static int open_root(struct unpacker *unpacker, const struct record *record, str
     return malformed(err);
 }
 
-/* Before the mode, since it clears the set-user-ID bit. An empty name means fd itself. */
+/* Call before setting the mode, since chown clears the set-user-ID bit. An empty name means fd itself. */
 static int set_owner(struct unpacker *unpacker, int fd, const char *name) {
     uint64_t owner = unpacker->owner;
     unpacker->owner = 0;
@@ -134,7 +135,8 @@ static int set_owner(struct unpacker *unpacker, int fd, const char *name) {
     return fchownat(fd, name, (uid_t)(owner >> 32), (gid_t)owner, AT_SYMLINK_NOFOLLOW | AT_EMPTY_PATH);
 }
 
-/* Only now, so that a read-only folder could be filled. A root that is not the user's own stays as it is. */
+/* Ends a file or folder, and sets its owner, time and mode. These come last so that a read-only folder can be filled
+ * first. A failure on the root is ignored, since the user may not own the root. */
 static int end(struct unpacker *unpacker, const struct record *record, struct error *err) {
     scoped_fd int file = take_fd(&unpacker->fd);
     if (file < 0 && remove_until(unpacker, NULL, err) < 0)
@@ -192,8 +194,8 @@ static int create_folder(struct unpacker *unpacker, const struct record *record,
     return enter(unpacker, fd, record->kind == RECORD_KEPT_FOLDER);
 }
 
-/* An engine mounts a few files by themselves, such as /etc/hosts. They can only be written in place, and what was
- * saved of one that this engine keeps read-only goes nowhere. */
+/* A container engine mounts a few single files, such as /etc/hosts, which can only be written in place. If this engine
+ * mounts such a file read-only, its saved content is discarded. */
 static int create_file(struct unpacker *unpacker, const char *name) {
     int parent = current(unpacker)->fd;
     bool is_mounted = unpacker->root->kind == ROOT_IMAGE && image_is_fixed(unpacker->path.data);
@@ -248,7 +250,7 @@ static int add_entry(struct unpacker *unpacker, const struct record *record, str
     set_path(unpacker, name);
     const char *target = name + len + (len < record->len);
     int made = create(unpacker, record, name, target);
-    /* It is the image's, or a preloaded module has left a cache in the home folder. */
+    /* Replace what is in the way: a file of the image, or a cache that a preloaded module left in the home folder. */
     if (made < 0 && errno == EEXIST && tree_remove(current(unpacker)->fd, name) == 0)
         made = create(unpacker, record, name, target);
     return made < 0 ? error_errno(err, "create %.200s", unpacker->path.data + 1) : 0;

@@ -159,7 +159,7 @@ static void release(struct variables *variables) {
         kernels_discard(variables->kernels, kernel);
 }
 
-/* A named interpreter's come as NAME: VARIABLE. */
+/* Adds a kernel's lost variables to the list. Those of a named interpreter are listed as NAME: VARIABLE. */
 static void add_lost(struct variables *variables, const json_t *names) {
     const char *owner = variables->kernel->name;
     size_t count = json_array_size(names), added = 0;
@@ -213,7 +213,7 @@ static int select_kernel(struct variables *variables, struct kernel *kernel, int
 
 static int ask(struct variables *variables, int64_t now_ms, struct error *err) {
     scoped_text char *path = path_for(variables, variables->kernel);
-    /* Below zero, where no job's count is. */
+    /* The request's count is negative, so that it cannot match a job's count. */
     scoped_json json_t *request = value_pack("{sssIso}", "type", variables->loading ? "load" : "save", "count",
                                              (json_int_t)--variables->count, "path", json_string(path));
     if (!variables->loading)

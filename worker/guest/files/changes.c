@@ -47,11 +47,11 @@ struct changes {
     struct candidate *candidates;
     struct folder_events events;
     int unsearched; /* Folders that the last walk could not search. */
-    bool may_watch; /* It has not tried yet. */
+    bool may_watch; /* inotify is allowed, and has not been tried yet. */
     bool occupied, must_walk, opened;
     bool watches_image; /* The image's folders have their watches. */
-    bool missed_image;  /* In this walk, one of them was locked. */
-    bool forgetful;     /* Some file could not be remembered, so one that is unknown need not be new. */
+    bool missed_image;  /* This walk could not search one of the image's folders. */
+    bool forgetful;     /* `files` is incomplete, so a file that is missing from it need not be new. */
     unsigned walk;
     int64_t empty_changed_ns; /* The change time with which the workspace is known to be empty, or 0. */
     int64_t began_ns, newest_ns, digest_budget;
@@ -129,7 +129,7 @@ static void examine(struct changes *changes, int parent_fd, const char *name, co
     HASH_FIND_STR(changes->files, path, file);
     if (!file && hint == HINT_NONE && image_has_file(info))
         return;
-    /* One of the image's, which the job only opened or gave another mode. */
+    /* Whether this may be an image's file that the job only opened or gave another mode. */
     bool is_unwritten =
         image_is_open() && (hint == HINT_TOUCHED || hint == HINT_WRITABLE) && modified_ns < changes->began_ns;
     if (!file && HASH_COUNT(changes->files) < MAX_FILES && (file = with_path(offsetof(struct file, path), path))) {
@@ -169,8 +169,8 @@ static void add_candidate(struct changes *changes, const char *path, enum hint h
         found->hint = hint;
 }
 
-/* A folder that is made is searched by itself, and one that is removed was empty. Moving or locking one needs a walk.
- */
+/* A new folder is searched separately, and a removed folder was empty. Moving a folder or changing its mode needs a
+ * full walk, as does a removal while some folder could not be searched. */
 static bool needs_walk(const struct changes *changes, uint32_t mask) {
     return mask & IN_ISDIR && (mask & (IN_MOVE | IN_ATTRIB) || (mask & IN_DELETE && changes->unsearched));
 }
@@ -186,7 +186,8 @@ static void note_event(void *arg, const struct watched_folder *folder, const str
     if (!event->len || (mask & IN_ISDIR && !(mask & IN_CREATE)))
         return;
     scoped_text char *path = watched_folder_join(folder, event->name);
-    changes->opened |= (mask & IN_ISDIR) != 0; /* Nothing watched what was opened in it. */
+    /* A new folder had no watch, so files may have been opened in it unseen. */
+    changes->opened |= (mask & IN_ISDIR) != 0;
     bool written = mask & (IN_CREATE | IN_MODIFY | IN_MOVED_TO);
     add_candidate(changes, path, written ? HINT_WRITTEN : mask & IN_CLOSE_WRITE ? HINT_WRITABLE : HINT_TOUCHED);
 }
@@ -204,7 +205,7 @@ static void start_watching(struct changes *changes) {
     changes->must_walk = true;
 }
 
-/* The image's folders cannot move. */
+/* Watches one of the image's folders. Those cannot move, so the watch is permanent. */
 static bool watch_images(void *arg, int parent_fd, const char *name, const char *path, const struct stat *info) {
     struct changes *changes = arg;
     struct watched_folder *folder = folder_events_add(&changes->events, parent_fd, name, path);
@@ -358,7 +359,7 @@ void changes_begin(struct changes *changes) {
     changes->began_ns = file_clock_ns();
 }
 
-/* The events come first, so that examining the file uses up what they say of it. */
+/* Reads the pending events first, so that examining the file consumes them and a later scan does not report it. */
 void changes_accept(struct changes *changes, const char *plain) {
     read_events(changes);
     changes->digest_budget = DIGEST_BUDGET_BYTES;

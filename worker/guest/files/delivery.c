@@ -20,7 +20,9 @@
 /* Both paths are plain. */
 struct target {
     char *path;
-    char *staged; /* In the nearest folder above it that exists, which is on its file system. NULL until it is begun. */
+    /* The temporary file, or NULL until writing begins. It is in the nearest existing folder above `path`, and so on
+     * the same file system. */
+    char *staged;
 };
 
 struct delivery {
@@ -53,7 +55,8 @@ static int fail(const struct delivery *delivery, size_t index, struct failure *f
     return failure_from_errno(failure, value_get_text(json_array_get(delivery->files, index), "path"));
 }
 
-/* 1 with the file that has this name, 0 if none has, or -1 with errno if a file could not take it. */
+/* Returns 1 and fills *info if the target exists, 0 if it does not, or -1 with errno if no file can be written
+ * there. */
 static int check_target(const struct workspace *root, const char *plain, struct stat *info) {
     const char *name;
     scoped_fd int parent = workspace_open_parent(root, plain, &name);
@@ -161,7 +164,7 @@ static int append(struct delivery *delivery, const json_t *data, bool last, stru
     return 1;
 }
 
-/* Only those below the staged file's can be missing. */
+/* Makes the target's missing folders. Only folders below the one that holds the staged file can be missing. */
 static int make_folders(struct delivery *delivery, const struct target *target) {
     const char *end = strrchr(target->staged, '/');
     for (const char *slash = target->path + (end ? end - target->staged + 1 : 0); (slash = strchr(slash, '/'));
@@ -262,7 +265,7 @@ int delivery_feed(struct delivery *delivery, const json_t *frame, struct failure
     if (value_get(frame, "error"))
         return failure_from_map(failure, value_get(frame, "error"));
     if (value_get_flag(frame, "executable"))
-        delivery->mode |= (delivery->mode & 0444) >> 2; /* For each who may read it. */
+        delivery->mode |= (delivery->mode & 0444) >> 2; /* Whoever may read the file may execute it. */
     act_as_user(delivery);
     int outcome = append(delivery, value_get(frame, "data"), value_get_flag(frame, "eof"), failure);
     stop_acting(delivery);

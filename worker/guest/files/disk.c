@@ -39,14 +39,14 @@ static struct {
     size_t file_system_count;
     int64_t sample_at_ms;
     int64_t moved_bytes;  /* How far the free space has moved, up or down, since the last finished measurement began. */
-    int64_t unseen_bytes; /* How far it has fallen since the last one that could search every folder. */
+    int64_t unseen_bytes; /* How far the free space has fallen since the last complete measurement. */
 
     struct usage *usage; /* The measurement that is under way, or NULL. */
     int64_t began_ns, spent_us, moved_before_bytes;
-    int64_t bytes, cost_us, ended_ms; /* Of the last one. */
-    int64_t whole_bytes;              /* Of the last one that could search every folder. */
-    int64_t allowed_since_ns;         /* When the last one began that found no overrun. */
-    uint64_t activity;                /* The processes' state at the last one's start. 0 after a job. */
+    int64_t bytes, cost_us, ended_ms; /* Of the last measurement. */
+    int64_t whole_bytes;              /* Of the last measurement that could search every folder. */
+    int64_t allowed_since_ns;         /* The start of the last measurement that found no overrun. */
+    uint64_t activity; /* A hash of the processes' ids and CPU times, for has_been_idle(). 0 forces a measurement. */
 
     bool in_job, job_overran;
     int64_t job_began_us;
@@ -59,7 +59,8 @@ static int64_t used_bytes(const struct statfs *info) {
     return (int64_t)(info->f_blocks - info->f_bfree) * info->f_bsize;
 }
 
-/* An overlay and the volumes beside it are mostly on one disk, which shows in their size. */
+/* An overlay and its volumes are usually on one disk, which must count once. File systems of equal size are taken to be
+ * the same disk. */
 static void add_file_system(const char *path) {
     struct statfs info;
     scoped_fd int fd = open(path, O_PATH | O_CLOEXEC);
@@ -128,7 +129,8 @@ static bool measure_until(int64_t until_us) {
         disk.whole_bytes = total.bytes;
         disk.unseen_bytes = 0;
     }
-    /* So that files cannot hide below the depth at which the walk stops. */
+    /* After a partial walk, also count the fall in free space, so that files cannot hide where the walk does not
+     * reach. */
     disk.bytes = MAX(total.bytes, disk.whole_bytes + disk.unseen_bytes);
     return true;
 }
@@ -136,7 +138,7 @@ static bool measure_until(int64_t until_us) {
 static void stop_measuring(void) {
     if (!disk.usage)
         return;
-    disk.activity = 0; /* What caused it is still to be looked into. */
+    disk.activity = 0; /* The abandoned measurement is still needed, so the sandbox must not count as idle. */
     usage_close(disk.usage);
     disk.usage = NULL;
 }
@@ -220,7 +222,8 @@ static bool has_been_idle(void) {
     return disk.activity == before;
 }
 
-/* It rests for as long as it has worked, so that a sandbox near its limit still gets half a processor. */
+/* When the next measurement is due. Near the limit, the guest pauses for as long as the last measurement took, so that
+ * the sandbox still gets half a processor. */
 static int64_t measure_at_ms(void) {
     int64_t cost_ms = disk.cost_us / 1000;
     return disk.ended_ms + (room_bytes() < 0 ? cost_ms : MAX(ROUTINE_MIN_MS, cost_ms * ROUTINE_COST_DIVISOR));
@@ -318,7 +321,7 @@ bool disk_take(size_t bytes) {
     }
     if (disk.allowed_bytes - disk.bytes < (int64_t)bytes)
         return false;
-    disk.moved_bytes += (int64_t)bytes; /* Even if another sandbox frees as much. */
+    disk.moved_bytes += (int64_t)bytes; /* Count the write now: another sandbox could free as much space and hide it. */
     disk.activity = 0;
     return true;
 }

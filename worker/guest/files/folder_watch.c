@@ -73,7 +73,8 @@ static int add_folder(struct folder_watch *watch, int parent_fd, const char *nam
     return id;
 }
 
-/* What a new folder holds already had no events of its own. A folder that is gone or locked is no failure. */
+/* Reports the entries that a new folder already holds, since they had no events of their own. A folder that is gone or
+ * locked is skipped. */
 static bool visit(void *arg, int parent_fd, const char *name, const char *plain, const struct stat *info) {
     struct folder_watch *watch = arg;
     const char *below = *watch->plain ? path_below(watch->plain, plain) : plain;
@@ -186,7 +187,8 @@ static void take_change(struct folder_watch *watch, const struct inotify_event *
         add_tree(watch, below);
 }
 
-/* Folders may have been made meanwhile. They are watched, but what they hold is not reported. */
+/* After inotify has dropped events, watches any folders that were made meanwhile, but does not report their
+ * contents. */
 static void take_overflow(struct folder_watch *watch) {
     struct buffer *out = watch->out;
     watch->out = NULL;
@@ -195,7 +197,8 @@ static void take_overflow(struct folder_watch *watch) {
     watch->missed = true;
 }
 
-/* False if the top folder has gone. Another folder's own events come from its parent too. */
+/* Returns false if the top folder has gone. Events about a subfolder itself are ignored, since its parent's watch
+ * reports them too. */
 static bool take_event(struct folder_watch *watch, const struct inotify_event *event) {
     scoped_text char *key = text_format("%d", event->wd);
     const char *folder = json_string_value(json_object_get(watch->folders, key));

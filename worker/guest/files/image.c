@@ -26,14 +26,15 @@ static struct {
     /* On an overlay that cannot move the image's folders: its device, and when its upper layer was made. */
     dev_t overlay;
     int64_t overlay_began_ns;
-    /* On gVisor's, or 0: the device of the files that have not been copied up. Their times say nothing once the sandbox
-     * has been restored on a machine that unpacked the image after the sandbox's start. */
+    /* On gVisor's overlay, the device of the files that have not been copied up. Otherwise 0. Those files' times
+     * mislead if the sandbox is restored on a machine that unpacked the image after the sandbox first started. */
     dev_t lower_layer;
     struct buffer folders; /* On any other file system: a sorted array of folder_key(). */
 } image;
 
 int64_t file_time_ns(struct timespec time) {
-    return (int64_t)((uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec); /* Users set any time. */
+    /* Unsigned arithmetic, because a user can set a time that overflows. */
+    return (int64_t)((uint64_t)time.tv_sec * 1000000000 + (uint64_t)time.tv_nsec);
 }
 
 static int64_t clock_ns(clockid_t clock) {
@@ -85,8 +86,8 @@ static bool may_move_folders(const struct mntent *mount) {
     return !image.no_redirect_dir && !hasmntopt(mount, "userxattr") && *io_read_text(fd, text, sizeof text) != 'N';
 }
 
-/* When the overlay's upper layer was made, or 0 if that is not known or it can move the image's folders. gVisor's
- * copies a folder that it moves, and is as old as its kernel. */
+/* Returns when the overlay's upper layer was made, or 0 if that is not known or the overlay can move the image's
+ * folders. gVisor's overlay copies a folder in order to move it, and is as old as gVisor's kernel. */
 static int64_t overlay_began_ns(const struct mntent *mount) {
     struct statx birth;
     if (platform_is_gvisor())
@@ -111,7 +112,8 @@ static bool is_apart(const struct mntent *mount) {
         if (path_below(folders[i], mount->mnt_dir))
             return true;
     scoped_fd int fd = open(mount->mnt_dir, O_PATH | O_CLOEXEC);
-    bool is_systems_run = strcmp(mount->mnt_dir, "/run") == 0 && file_is_in_memory(fd); /* A volume there is not. */
+    /* A volume mounted on /run is not the system's. */
+    bool is_systems_run = strcmp(mount->mnt_dir, "/run") == 0 && file_is_in_memory(fd);
     return is_systems_run || hasmntopt(mount, MNTOPT_RO) || file_is_of_kernel(fd);
 }
 

@@ -33,8 +33,8 @@ struct start {
     const char *folder, *rest;
 };
 
-/* Code such as os.makedirs("~/out") makes one. Results then have paths that begin with `~`, and a job must be able to
- * send those back. */
+/* Whether the workdir has an entry named `~`, as os.makedirs("~/out") creates. Results then have paths that begin with
+ * `~`, and a job must be able to send those paths back. */
 static bool workdir_has_tilde(const struct sandbox *sandbox) {
     return !sandbox->writable && faccessat(sandbox->workdir.fd, "~", F_OK, AT_SYMLINK_NOFOLLOW) == 0;
 }
@@ -62,7 +62,8 @@ static int follow_anywhere(struct start start, bool follow_last, struct place *p
     return followed;
 }
 
-/* The way to the folder may have links of the image's, except to the home folder, whose way code could change. */
+/* Follows links in the path to the start folder, since those come from the image. The home folder is the exception,
+ * because code could change its path. */
 static int follow_inside(const struct sandbox *sandbox, struct start start, bool follow_last, struct place *place) {
     char path[PATH_MAX + 1] = "/", inner[PATH_MAX];
     if (start.folder == sandbox->home)
@@ -100,7 +101,7 @@ int place_find(const struct sandbox *sandbox, const struct actor *actor, const j
         return errno == EXDEV ? failure_set(failure, "rejected", "InvalidPath", "path '%.300s' leads out of %s", text,
                                             start.folder)
                               : failure_from_errno(failure, text);
-    /* Never an absolute path that a link chose, since a caller may save a file under it. */
+    /* The result never shows an absolute path that came from a link, since a caller may save a file under that path. */
     bool by_workdir = start.rest == text || (!sandbox->writable && start.folder == sandbox->workspace.path);
     const char *relative = by_workdir ? place_in_workdir(sandbox, place->plain) : NULL;
     (void)snprintf(place->shown, sizeof place->shown, "%s", relative ? relative : text);

@@ -17,7 +17,7 @@ int children_open(struct error *err) {
     return fd < 0 ? error_errno(err, "signalfd") : fd;
 }
 
-/* It stays in /proc, which says whose it is. */
+/* Returns an exited child without reaping it, so that /proc can still tell which job it belongs to. */
 static pid_t next_exited(void) {
     siginfo_t info = {0};
     return waitid(P_ALL, 0, &info, WEXITED | WNOHANG | WNOWAIT) == 0 ? info.si_pid : 0;

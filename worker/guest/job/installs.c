@@ -101,7 +101,7 @@ static void take_request(struct job *job, const json_t *request) {
         refuse_client(job, "another install is under way");
         return;
     }
-    /* The worker's refusal becomes an install op's result, so it must be about that job's list. */
+    /* An install op uses the job's own package list, because a refusal from the worker becomes that job's result. */
     json_t *packages = value_get(job_is_install(job) ? job->body : request, "packages");
     scoped_json json_t *frame =
         value_pack("{sssosO*sO*}", "type", "resolve", "call", json_sprintf("install-%lld", (long long)++job->installs),

@@ -81,7 +81,8 @@ static enum progress answer_spawn(struct job *job) {
 enum progress program_ops_spawn(struct job *job) {
     if (job->repeated)
         return answer_spawn(job);
-    if (program_ops_check_spawn(job) == STEP_FAILED) /* A concurrent spawn may have come while its files did. */
+    /* Check again: a concurrent spawn may have run while this job's files were delivered. */
+    if (program_ops_check_spawn(job) == STEP_FAILED)
         return STEP_FAILED;
     const json_t *terminal = value_get(job->body, "terminal");
     scoped_json json_t *env = must(json_object());
@@ -131,10 +132,11 @@ enum progress program_ops_find(struct job *job) {
         job->wake_ms = INT64_MAX;
         return program_is_starting(program) ? STEP_WAITING : STEP_OVER;
     }
-    if (value_get(job->body, "pid")) /* Its spawn has run, so there is nothing to wait for. */
+    /* A caller that knows the pid has seen the spawn finish, so waiting is pointless. */
+    if (value_get(job->body, "pid"))
         return failure_set(&job->failure, "rejected", "ProcessNotFound", "pid: no spawned program has the pid %lld",
                            (long long)value_get_int(job->body, "pid", 0));
-    /* The program of a repeated job has come and gone. */
+    /* A repeated job does not wait, since its program has already come and gone. */
     if (job->now_ms < job->program_wait.until_ms && !job->repeated)
         return keep_waiting(job, job->now_ms);
     return failure_set(&job->failure, "rejected", "ProcessNotFound",

@@ -36,8 +36,9 @@ static bool saw_oom_kill(const struct job *job) {
     return sandbox_oom_kills(job->sandbox) > job->oom_kills;
 }
 
-/* A kill by Linux counts only if the job failed, since code may survive the loss of a child. Linux does not say whom it
- * killed, so beside spawned programs it counts only if the job itself ended with SIGKILL. */
+/* An OOM kill counts only if the job failed, since code may survive the loss of a child. Linux does not say which
+ * process it killed. So while spawned programs may be running, the kill counts only if the job itself ended with
+ * SIGKILL. */
 static bool ran_out_of_memory(const struct job *job, int64_t exit_code) {
     bool may_be_victim = !job->beside_programs || exit_code == 128 + SIGKILL;
     return headroom_enforcements() > job->headroom_enforcements ||

@@ -35,11 +35,13 @@ enum progress script_check(struct job *job) {
                            kernel->language->name, err.message);
     json_object_set_new(job->body, "argv", value_pack("[o]", value_text(program, strlen(program))));
     if (is_last)
-        kernel_close(kernels_find(job->kernels, "python")); /* It would only take the script's memory. */
+        /* The idle kernel would only take memory from the script. */
+        kernel_close(kernels_find(job->kernels, "python"));
     return STEP_OVER;
 }
 
-/* Replaces the job's `script` with the file's name, which is the first that no file of the user's has. */
+/* Writes the code to the first free name of main.EXT, main_2.EXT and so on, and sets the job's `script` to that
+ * name. */
 static int write_file(struct job *job, const struct language *language) {
     size_t len;
     const char *code = value_bytes(value_get(job->body, "code"), &len);
@@ -60,7 +62,7 @@ static int write_file(struct job *job, const struct language *language) {
                        language->extension, MAX_NAMES, language->extension);
 }
 
-/* A file that the script has written under that name is its output, and stays. */
+/* Removes the script's file, unless the script has changed its content, which makes the file an output. */
 static void remove_file(const struct job *job) {
     size_t len;
     const char *code = value_bytes(value_get(job->body, "code"), &len), *name = value_get_text(job->body, "script");

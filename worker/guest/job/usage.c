@@ -34,8 +34,8 @@ static int64_t kernel_resident_bytes(struct kernel *kernel) {
     return strtoll(resident, NULL, 10) * getpagesize();
 }
 
-/* Lowers the peak that Linux keeps to what the kernel holds now. Where Linux does not allow that, the old peak stays,
- * and only a higher one can be a later job's. */
+/* Resets the peak memory that Linux records for the kernel process. Where Linux does not allow that, remembers the old
+ * peak, so that only a higher peak is attributed to a later job. */
 static void restart_peak(struct kernel *kernel) {
     scoped_fd int fd = process_open(kernel->pid, "clear_refs", O_WRONLY);
     kernel->old_peak_bytes = io_write_all(fd, "5", 1) == 0 ? 0 : process_peak_bytes(kernel->pid);

@@ -87,7 +87,7 @@ static int open_channel(struct kernel *kernel, int theirs[]) {
     return setsockopt(kernel->from_fd, SOL_SOCKET, SO_PASSCRED, &(int){1}, sizeof(int));
 }
 
-/* Its stdin is the file, or if that is -1, the text. */
+/* The child's stdin is input_fd, or if that is -1, the text in `input`. */
 static int launch(struct kernel *kernel, const struct sandbox *sandbox, struct spawn *spawn, int input_fd,
                   const json_t *input, struct error *err) {
     assert(kernel->state == KERNEL_DOWN);
@@ -187,7 +187,7 @@ int kernel_set_stdin(struct kernel *kernel, const json_t *text, struct error *er
 
 static void flush(struct kernel *kernel) {
     if (io_send(kernel->to_fd, &kernel->unsent) < 0)
-        buffer_free(&kernel->unsent); /* Its exit, or the deadline, follows. */
+        buffer_free(&kernel->unsent); /* The kernel's exit, or the deadline, will end the job. */
 }
 
 int kernel_send(struct kernel *kernel, json_t *message, struct error *err) {
@@ -213,7 +213,7 @@ int kernel_send(struct kernel *kernel, json_t *message, struct error *err) {
     return 0;
 }
 
-/* The first process to write is taken for the interpreter, and the bytes of any other are dropped. */
+/* Takes the first process that writes to the socket to be the interpreter. Bytes from any other process are dropped. */
 static ssize_t read_socket(struct kernel *kernel, bool *own) {
     pid_t sender;
     ssize_t len = descriptors_receive_from(kernel->from_fd, chunk, sizeof chunk, &sender);

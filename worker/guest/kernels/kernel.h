@@ -14,7 +14,7 @@ struct kernel {
     char *name, *cwd;                /* Of a named interpreter, which kernels.c owns. Otherwise NULL. */
     enum kernel_state state;
     int64_t cells;    /* How many it has been given since it started. */
-    pid_t child, pid; /* What the guest started, and the interpreter itself, which may be inside that. */
+    pid_t child, pid; /* The process that the guest started, and the interpreter, which bwrap may run inside it. */
     bool used;        /* It has run a job, so its death loses variables. */
     bool exited;      /* Reaped, but its last output and messages may be unread. */
     int signal, exit_code;
@@ -30,7 +30,7 @@ struct kernel {
     int stdin_fd, stdin_view_fd, cell_fd; /* The view shares its offset with the kernel's descriptor 0. */
     int64_t stdin_file_bytes;             /* Of the copy of a file that stdin_fd holds. */
     bool has_stdin, nested;
-    bool lacks_files; /* It is a fork, and its driver has not been written. */
+    bool lacks_files; /* Forked from a template, and the driver's files are not yet in the sandbox. */
     int forked_fd;    /* As in struct spawn, for its first start. */
     struct buffer unsent;
     struct channel channel;
@@ -49,7 +49,8 @@ int kernel_start(struct kernel *kernel, const struct sandbox *sandbox, struct er
 /* It fills in spawn's descriptors. The command's stdin is input_fd, which is borrowed, or if that is -1, the text. */
 int kernel_start_command(struct kernel *kernel, const struct sandbox *sandbox, struct spawn *spawn, int input_fd,
                          const json_t *input, struct error *err);
-/* Writes a fork's driver, which the next kernel will need, before a job can fill the disk. */
+/* Writes the driver's files if the kernel was forked without them. The next kernel will need them, so call this before
+ * a job can fill the disk. */
 void kernel_write_driver(struct kernel *kernel, const struct sandbox *sandbox);
 void kernel_signal(struct kernel *kernel, int number);
 void kernel_close(struct kernel *kernel); /* Kills it if need be, and leaves it down. */

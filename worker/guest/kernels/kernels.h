@@ -13,8 +13,8 @@ struct kernels {
     /* One for each language, then the command's, and then the named ones. A free slot among those has no language. */
     struct kernel items[LANGUAGES_MAX + KERNELS_MAX_NAMED];
     size_t count, first_named;
-    bool have_run_code; /* A job's code, or a checkpoint's, has been handed to one. A reset does not clear it. */
-    bool lost;          /* One died with state in it, and no result has said so yet. */
+    bool have_run_code; /* Some job's or checkpoint's code has run. A reset does not clear this. */
+    bool lost;          /* A kernel died with state in it, and no result has said so yet. */
     /* Pipes that a dead kernel's or a command's background processes still write to. Closing one would kill them. */
     int orphan_pipes[KERNELS_MAX_ORPHAN_PIPES];
     size_t orphan_pipe_count;
@@ -26,7 +26,8 @@ struct kernel *kernels_find(struct kernels *kernels, const char *name);
 const char *kernel_name(const struct kernel *kernel);
 /* Adds a named one, which is down. The name must be free. cwd is absolute, or NULL. NULL if there are too many. */
 struct kernel *kernels_add(struct kernels *kernels, const char *name, const struct language *language, const char *cwd);
-void kernels_stop(struct kernels *kernels, struct kernel *kernel);   /* Kills its process group. That is no loss. */
+/* Kills its process group, without setting `lost`. */
+void kernels_stop(struct kernels *kernels, struct kernel *kernel);
 void kernels_remove(struct kernels *kernels, struct kernel *kernel); /* Stops it, and if it is named, frees its slot. */
 struct kernel *kernels_command(struct kernels *kernels);
 
@@ -36,4 +37,5 @@ void kernels_take_exit(struct kernels *kernels, pid_t child, int status, const s
 /* Moves bytes. The messages and the exit of `busy`, which may be NULL, are left to its job. */
 void kernels_pump(struct kernels *kernels, const struct kernel *busy, const struct watches *watches, int64_t now_ms);
 void kernels_discard(struct kernels *kernels, struct kernel *kernel); /* Closes it, and sets `lost` if it was used. */
-void kernels_end_all(struct kernels *kernels); /* And every other process of the jobs. Names go too. */
+/* Kills every kernel and every other process of the jobs, and forgets the named interpreters. */
+void kernels_end_all(struct kernels *kernels);

@@ -18,7 +18,7 @@ static void link_python(const struct sandbox *sandbox) {
         return; /* It is there already, or code does without. */
 }
 
-/* The last is where the image's pip puts the scripts of local wheels. */
+/* The folders to add to PATH. home/.local/bin is where the image's pip puts the scripts of local wheels. */
 static char *script_folders(const struct sandbox *sandbox) {
     const char *state = sandbox->config->state;
     return sandbox->writable ? text_format("%s/bin:%s/packages/bin", state, state)

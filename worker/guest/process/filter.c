@@ -96,7 +96,7 @@ void filter_build(struct filter *filter, bool subprocesses, bool nested, uid_t b
     nested |= platform_is_gvisor(); /* No outer filter forbids namespaces there. */
     if (barred_uid)
         bar_user(filter, barred_uid);
-    if (!subprocesses || nested) /* Its flags are out of a filter's sight. The C library falls back to clone. */
+    if (!subprocesses || nested) /* seccomp cannot read clone3's flags. The C library falls back to clone. */
         deny_if(filter, BPF_JEQ, SYS_clone3, true, ENOSYS);
     if (!subprocesses) {
         deny_by_argument(filter, SYS_clone, 0, BPF_JSET, CLONE_THREAD, false);

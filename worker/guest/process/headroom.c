@@ -18,7 +18,8 @@
 #include "worker/guest/process/processes.h"
 #include "worker/guest/process/user.h"
 
-/* Between the ceiling and the limit. It is less than the backends leave, so one full folder stays below the ceiling. */
+/* The largest gap between the ceiling and the memory limit. The backends leave a larger gap above the size of a tmpfs,
+ * so one full folder stays below the ceiling. */
 #define RESERVE_MAX_BYTES ((int64_t)16 << 20)
 #define INODE_BYTES 1664                          /* An inode, its directory entry and the longest name. */
 #define INDEX_DIVISOR 400                         /* Linux's index of a file's pages adds this part of their size. */
@@ -36,7 +37,8 @@ struct tmpfs {
 
 static struct {
     int64_t ceiling_bytes;
-    int64_t margin_bytes; /* The guest's own use stays this far below the ceiling, and a removal goes this far. */
+    /* The guest stops taking memory this far below the ceiling. Removing files aims for the same margin. */
+    int64_t margin_bytes;
     uid_t owner;
     struct tmpfs folders[MAX_FOLDERS];
     size_t folder_count;
@@ -109,7 +111,7 @@ static int64_t heap_bytes(void) {
     return (pages[RESIDENT] - pages[IN_FILES]) * getpagesize();
 }
 
-/* Below the ceiling. Negative once it has been passed. */
+/* Returns the bytes that are left below the ceiling, or a negative number once it has been passed. */
 static int64_t room_bytes(void) {
     int64_t held_bytes = heap_bytes() + headroom.memfd_bytes + ipc_held_bytes();
     for (size_t i = 0; i < headroom.folder_count; i++) {

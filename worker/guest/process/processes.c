@@ -121,7 +121,8 @@ int processes_set_apart(void) {
     struct rlimit limit;
     if (getrlimit(label.resource, &limit) < 0)
         return -1;
-    if (limit.rlim_max < label.limit) /* It cannot be raised. Descent from the program is then the only sign. */
+    /* The limit cannot be raised, so only ancestry identifies the program's processes. */
+    if (limit.rlim_max < label.limit)
         return 0;
     return setrlimit(label.resource, &(struct rlimit){label.limit, label.limit});
 }
@@ -175,7 +176,7 @@ static int64_t proportional_bytes(pid_t pid) {
     return io_read_number(fd, "\nPss:") * 1024;
 }
 
-/* Leaves in the table those that are not set apart. */
+/* Sums the processes' CPU time, and removes the processes of spawned programs from the table without counting them. */
 static int64_t add_up_cpu_us(struct table *table) {
     int64_t cpu_us = 0;
     size_t kept = 0;
@@ -195,7 +196,8 @@ struct process_usage processes_measure_since(struct process_mark mark, pid_t ker
     struct process_usage usage = {.cpu_us = add_up_cpu_us(&table)};
     usage.count = (int64_t)table.count;
     bool several =
-        table.count + (kernel != 0) > 1; /* A sum walks page tables, and for one process its peak says more. */
+        /* Summing memory walks page tables, and for a single process its peak is the better figure. */
+        table.count + (kernel != 0) > 1;
     int64_t until_cpu_us = process_cpu_us(getpid()) + MEASURE_MAX_US;
     for (size_t i = 0; i < table.count && process_cpu_us(getpid()) < until_cpu_us; i++) {
         starvation_check();

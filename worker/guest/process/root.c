@@ -96,7 +96,8 @@ static bool is_readable_table(const char *path) {
     return true;
 }
 
-/* Nothing is deleted. Opening a FIFO for writing frees an engine that already waits to read it. */
+/* Renames an unusable file rather than deleting it. If it is a FIFO, opening it for writing wakes a container engine
+ * that is already waiting to read it. */
 static void set_aside(const char *path) {
     struct stat info;
     if (lstat(path, &info) < 0)

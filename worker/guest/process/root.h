@@ -16,9 +16,9 @@ int root_become_init(struct error *err);
 /* Keeps this process and its descendants from signalling any other, such as the relay. False before Linux 6.12, or
  * without Landlock. */
 bool root_confine_signals(void);
-/* Gives up for good all but those. Fails with errno. */
+/* Permanently drops every capability outside the chosen set. Fails with errno. */
 int root_keep_capabilities(enum root_capabilities which);
-/* With a mount. It succeeds if there is no such path, or fails with errno. */
+/* Uses a read-only bind mount. Succeeds if there is no such path. Fails with errno. */
 int root_make_read_only(const char *path);
 /* A container engine starts the relay with the sandbox's own files. This undoes what would make that fail or hang: a
  * root folder that others cannot search, and an /etc/passwd or /etc/group that cannot be read. Call it as root. */

@@ -24,7 +24,7 @@
 
 static const struct user root_user;
 
-/* Whether the last of them is new. */
+/* Makes a folder and its parents. Returns whether the folder itself is new. */
 static bool make_folders(const char *path) {
     for (const char *slash = path; (slash = strchr(slash + 1, '/'));) {
         scoped_text char *outer = memory_copy(path, (size_t)(slash - path));
@@ -33,7 +33,7 @@ static bool make_folders(const char *path) {
     return mkdir(path, 0755) == 0;
 }
 
-/* In a writable sandbox, even where the user could not make it. */
+/* Makes a folder for the sandbox's user. In a writable sandbox root makes it, so the user needs no permission. */
 static void make_users_folder(const struct sandbox *sandbox, const char *path) {
     sandbox_act_as(sandbox, &root_user);
     if (make_folders(path) && sandbox->writable && lchown(path, sandbox->user.uid, sandbox->user.gid) < 0)
@@ -54,13 +54,14 @@ static int take_user(struct sandbox *sandbox, struct error *err) {
     struct user *user = &sandbox->user;
     if (user_find(user, config->user, err) < 0)
         return error_wrap(err, "--user");
-    user->group_count = 0; /* One such as `docker` would give code privileges. */
+    user->group_count = 0; /* A supplementary group such as `docker` would give code privileges. */
     if (lchown(config->workspace, user->uid, user->gid) < 0 || lchown(config->state, user->uid, user->gid) < 0)
         return error_errno(err, "give the workspace and the state folder to %s", config->user);
     return user_act_as(user) < 0 ? error_set(err, ERROR_SYSTEM, "--user needs root") : 0;
 }
 
-/* Its folder holds nothing else, and is locked so that code which writes there is told at once. */
+/* Links the alias to the workspace. The alias's folder is emptied and made read-only, so that code which writes there
+ * fails at once. */
 static void link_alias(const struct config *config) {
     if (!config->alias)
         return;
@@ -143,7 +144,7 @@ int sandbox_open(struct sandbox *sandbox, const struct config *config, struct er
     umask(022);
     if ((config->writable ? open_writable : open_read_only)(sandbox, err) < 0)
         return -1;
-    /* Kernels may share its user, and could otherwise trace it or borrow its descriptors. */
+    /* Kernels may run as the guest's user, and could otherwise trace the guest or borrow its descriptors. */
     if (prctl(PR_SET_DUMPABLE, 0) < 0 || prctl(PR_SET_CHILD_SUBREAPER, 1) < 0)
         return error_errno(err, "prctl");
     return 0;
@@ -165,7 +166,7 @@ int sandbox_find_user(const struct sandbox *sandbox, const char *run_as, struct 
 
 void sandbox_act_as(const struct sandbox *sandbox, const struct user *user) {
     if (sandbox->writable)
-        user_act_as(user); /* find_user() has tried it. */
+        user_act_as(user); /* Cannot fail: find_user() has already switched to this user. */
 }
 
 void sandbox_act_as_own_user(const struct sandbox *sandbox) {
@@ -230,7 +231,7 @@ char *sandbox_folder(const struct sandbox *sandbox, const char *name) {
     return path;
 }
 
-/* It replaces the image's user, and so does its failure. */
+/* The session's `run_as` replaces the image's user, so an earlier failure to find the image's user no longer counts. */
 static void take_sessions_user(struct sandbox *sandbox, const char *name) {
     struct error err;
     struct user user;

@@ -24,7 +24,7 @@
 enum { FILTER_FD = SPAWN_MAX_FDS, REPORT_FD, FIRST_UNUSED_FD };
 #define FORKED_PID 2 /* The second process of its namespace. */
 
-/* What a spawn comes to, once its names have been looked up. */
+/* A spawn whose user, environment and program path have been resolved. */
 struct plan {
     const struct sandbox *sandbox;
     const struct spawn *spawn;
@@ -91,7 +91,8 @@ static int set_limits(const struct sandbox *sandbox, pid_t pid) {
     return limit(pid, RLIMIT_CORE, 0);
 }
 
-/* Another user could not open /dev/stdout, or the terminal by its name. */
+/* Gives the standard pipes or the terminal to the user, who could not otherwise open them by name, as in
+ * /dev/stdout. */
 static int give_streams(uid_t uid) {
     struct stat info;
     for (int fd = 0; fd <= STDERR_FILENO; fd++)
@@ -101,7 +102,7 @@ static int give_streams(uid_t uid) {
     return 0;
 }
 
-/* It is never dumpable before the exec, since its memory is a copy of the guest's. */
+/* The child must not be dumpable before the exec, since its memory is a copy of the guest's. */
 static int leave_root(const struct plan *plan) {
     if (user_act_as(&(struct user){0}) < 0 || set_limits(plan->sandbox, getpid()) < 0 ||
         give_streams(plan->user.uid) < 0 ||
@@ -136,8 +137,8 @@ static bool may_fork(const struct sandbox *sandbox) {
     return !json_is_false(value_get(sandbox->options, "subprocesses"));
 }
 
-/* It applies the filter itself, before it has run any code but the driver's. It has the template's folder and
- * environment, so it cannot serve a session that chooses its own. */
+/* Sends a forked kernel its descriptors and seccomp filter, which the kernel applies before it runs any job's code. The
+ * kernel has the template's folder and environment, so it cannot serve a session that sets `workdir` or `env`. */
 static bool take_forked(const struct sandbox *sandbox, const struct spawn *spawn) {
     if (value_get(sandbox->options, "workdir") || value_get(sandbox->options, "env"))
         return errno = EINVAL, false;
@@ -187,7 +188,8 @@ static void execute_nested(const struct plan *plan) {
     execute(plan->sandbox->bwrap, argv);
 }
 
-/* The leader exits, and a copy that is also the guest's child goes on. It reports its pid, as a negative number. */
+/* A session leader cannot call setsid(). So this process clones itself as another child of the guest, and exits. The
+ * clone reports its pid, as a negative number. */
 static int leave_leadership(void) {
     long copy = syscall(SYS_clone, CLONE_PARENT | SIGCHLD, 0, 0, 0, 0);
     if (copy > 0)
@@ -222,7 +224,7 @@ static void become(const struct plan *plan, int *report) {
         return;
     set_environment(plan->env);
     struct sock_fprog program = {.len = filter.len, .filter = filter.code};
-    /* Where there is no seccomp, only a promise of no subprocesses must fail. */
+    /* Without seccomp the program still runs, unless `subprocesses: false` has to be enforced. */
     if (prctl(PR_SET_SECCOMP, SECCOMP_MODE_FILTER, &program) == 0 || subprocesses)
         execute(plan->path, spawn->argv);
 }
@@ -256,7 +258,7 @@ static pid_t start(struct plan *plan, struct error *err) {
     if (pid < 0)
         return error_errno(err, "cannot start %.300s (see sandbox.max_processes)", program);
     close_fd(&writer);
-    /* Bounded, because a process of the user's could stop the child before it gets that far. */
+    /* The wait has a timeout, because another process of the user's could stop the child before its exec. */
     int saved_errno = -pid;
     for (int reports = 0; saved_errno < 0 && reports < 2; reports++) {
         pid = -saved_errno;

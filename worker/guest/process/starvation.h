@@ -1,4 +1,4 @@
-/* Keeps code from taking the guest's share of the processor. * The guest and the code share one CPU quota. Beside
+/* Keeps code from taking the guest's share of the processor. The guest and the code share one CPU quota. Beside
  * hundreds of busy processes, a search of the workspace would take the guest minutes, and its worker would give the
  * sandbox up. So the guest compares the time that it spends working with the processor time that it gets, and lowers
  * the priority of such a crowd. A small quota or a large workdir can still make one turn of the loop long, so this

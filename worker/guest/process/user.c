@@ -118,7 +118,8 @@ char *user_name_of(unsigned id, bool is_group) {
     return text_format("%u", id);
 }
 
-/* Leaving root's effective id empties the effective capabilities, where setfsuid() takes only those over files. */
+/* seteuid() away from root clears all effective capabilities, whereas setfsuid() clears only those over files. This
+ * restores the others. */
 static void regain_capabilities_but_over_files(void) {
     struct __user_cap_header_struct header = {.version = _LINUX_CAPABILITY_VERSION_3};
     struct __user_cap_data_struct sets[_LINUX_CAPABILITY_U32S_3];
@@ -130,8 +131,8 @@ static void regain_capabilities_but_over_files(void) {
     syscall(SYS_capset, &header, sets);
 }
 
-/* gVisor has no ids for files alone, so there the effective ones serve. The real and saved ones stay root's, and they
- * are what keeps another user from signalling or tracing the guest. */
+/* gVisor has no separate ids for file access, so the effective ids are changed instead. The real and saved ids stay
+ * root's, which keeps other users from signalling or tracing the guest. */
 static uid_t set_file_uid(uid_t uid) {
     if (!platform_is_gvisor())
         return (uid_t)setfsuid(uid);

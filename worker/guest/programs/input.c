@@ -45,8 +45,8 @@ static bool is_repeat(const struct input *input, int64_t offset, int64_t end) {
     return false;
 }
 
-/* Early pieces leave room for the one that they wait for. A line typed to a program that keeps up always fits, however
- * much other programs have left unread. */
+/* A piece that arrives out of order must leave room for the missing piece before it. A short write to a program that
+ * has read all its input always fits, however much other programs have left unread. */
 static bool fits(const struct input *input, int64_t offset, int64_t len, int64_t room_bytes) {
     bool early = offset > input->accepted;
     if (!early && input->written == input->accepted && len <= TYPED_MAX_BYTES)

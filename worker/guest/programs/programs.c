@@ -25,7 +25,7 @@
 #define GROUP_CHECK_MS 5
 #define GROUP_WAIT_MS 5000
 
-/* For all output, and as much again for all input. */
+/* The memory for the output of all programs together. Their input has a separate budget of the same size. */
 static int64_t budget_bytes(const struct programs *programs) {
     return MIN(BUDGET_MAX_BYTES, (sandbox_memory_mb(programs->sandbox) << 20) / 16);
 }
@@ -94,8 +94,8 @@ bool programs_may_have_processes(const struct programs *programs) {
     return program;
 }
 
-/* The one that a new program displaces, or NULL. One whose children still hold its pipes goes last, since closing those
- * would kill them. */
+/* Returns the ended program to forget when the list is full, or NULL. A program whose children still hold its pipes is
+ * chosen last, since closing the pipes would kill them. */
 static struct program *find_displaced(const struct programs *programs) {
     struct program *program, *chosen = NULL;
     size_t count;
@@ -150,7 +150,8 @@ static int64_t duration_ms(const json_t *fields, const char *name) {
     return seconds > 0 ? (int64_t)(MIN(seconds, INT32_MAX) * 1000) + 1 : 0;
 }
 
-/* Its pipes stay open, since its children would otherwise get SIGPIPE. What they write is dropped. */
+/* Frees an ended program's name and output. Its pipes stay open, since its children would otherwise get SIGPIPE. What
+ * they write is dropped. */
 static void drop_name(struct program *program) {
     json_decref(program->name);
     program->name = NULL;
@@ -183,7 +184,8 @@ int programs_start(struct programs *programs, json_t *name, struct spawn *spawn,
     memset(spawn->fds, -1, sizeof spawn->fds);
     spawn->beside_jobs = true;
     spawn->terminal = terminal != NULL;
-    spawn->allow_setsid = !terminal && value_get_flag(fields, "allow_setsid"); /* A terminal needs its leader. */
+    /* A program with a terminal must stay its session's leader. */
+    spawn->allow_setsid = !terminal && value_get_flag(fields, "allow_setsid");
     if ((terminal ? open_terminal(program, terminal, spawn->fds) : open_pipes(program, spawn->fds)) < 0)
         program->child = error_errno(err, "make %s", terminal ? "a terminal" : "pipes");
     else
@@ -281,7 +283,8 @@ void program_resize(const struct program *program, const json_t *terminal) {
         ioctl(program->output_fds[0], TIOCSWINSZ, &size);
 }
 
-/* gVisor does not tell the other side of a terminal which group is in front. It also leaves the key in the line. */
+/* Sends a signal by typing its key, because gVisor does not tell the master side of a terminal which group is in the
+ * foreground. gVisor also leaves the key in the input line, so an erase follows. */
 static bool type_key(const struct program *program, int number) {
     struct termios modes;
     if (tcgetattr(program->terminal_fd, &modes) < 0)
@@ -290,12 +293,13 @@ static bool type_key(const struct program *program, int number) {
     return keys[0] != _POSIX_VDISABLE && write(program->output_fds[0], keys, modes.c_lflag & ICANON ? 2 : 1) > 0;
 }
 
-/* A signal that has a key goes where the key would send it, so that it stops a shell's command and not the shell. */
+/* On a terminal, SIGINT, SIGQUIT and SIGTSTP go to the foreground group, as their keys would. So they stop a shell's
+ * command and not the shell. */
 void program_signal(struct program *program, int number) {
     if (program->watch)
         end_watch(program, number);
     if (!program->running)
-        return; /* Its number may be another's by now. */
+        return; /* Its pid may have been reused by now. */
     bool has_key = number == SIGINT || number == SIGQUIT || number == SIGTSTP;
     if (program->input.terminal && has_key && platform_is_gvisor() && type_key(program, number))
         return;

@@ -23,7 +23,7 @@ struct candidate {
 
 static struct {
     int listen_fd, handed_fd, upkeep_fd;
-    int epoll_fd; /* With keys, it watches those three and the candidates. */
+    int epoll_fd; /* With keys, watches the three descriptors above and the candidates. */
     struct candidate candidates[MAX_CANDIDATES];
     uint64_t arrivals;
 } admission;
@@ -90,8 +90,8 @@ int admission_open(const struct config *config, struct error *err) {
     return admission.epoll_fd;
 }
 
-/* With keys, this only turns away what is known to be code. A sandbox's kernel may not know the peer, or may name
- * the guest itself, as gVisor does. */
+/* With keys, the handshake decides, so this only turns away peers that are known to be the sandbox's code. The
+ * operating system may not know the peer, or may report the guest itself, as gVisor does. */
 static bool may_be_worker(const struct config *config, const struct ucred *peer) {
     bool inside = peer->pid != 0; /* A process of another PID namespace has no number here. */
     if (config->has_keys)
@@ -112,7 +112,8 @@ static int accept_peer(const struct config *config, int listen_fd) {
     return may_be_worker(config, &peer) ? take_fd(&fd) : -1;
 }
 
-/* Before it is closed or handed on: a child that has not reached exec yet would keep it in the set. */
+/* Removes the socket from the epoll set explicitly. Closing it would not be enough while a child that has yet to exec
+ * holds a copy. */
 static struct connection withdraw(struct candidate *candidate) {
     struct connection connection = candidate->connection;
     if (connection.fd >= 0)
@@ -126,7 +127,8 @@ static void dismiss(struct candidate *candidate) {
     connection_close(&connection);
 }
 
-/* The lowest gives way: a free place, then the oldest that has shown no key, then the oldest that has. */
+/* A new peer takes the place with the lowest rank: a free place, then the oldest candidate that has shown no key, then
+ * the oldest that has. */
 static uint64_t rank(const struct candidate *candidate) {
     const struct secure *secure = candidate->connection.secure;
     return candidate->arrival | (uint64_t)(secure && secure_has_keys(secure)) << 63;

@@ -63,7 +63,7 @@ void connection_send(void *arg, json_t *frame) {
 
 void connection_flush(struct connection *connection) {
     if (!connection->paused_ms && io_send(connection->fd, &connection->out) < 0)
-        buffer_free(&connection->out); /* What it sent before it went is still taken. */
+        buffer_free(&connection->out); /* The worker has gone, but the frames that it sent are still processed. */
 }
 
 void connection_pause(struct connection *connection, int64_t now_ms) {
@@ -79,7 +79,7 @@ void connection_pause(struct connection *connection, int64_t now_ms) {
 void connection_resume(struct connection *connection, int fd) {
     connection->fd = fd;
     connection->paused_ms = 0;
-    connection->at_end |= send(fd, "", 1, MSG_NOSIGNAL) != 1; /* By which the worker knows. */
+    connection->at_end |= send(fd, "", 1, MSG_NOSIGNAL) != 1; /* This byte tells the worker of the resume. */
 }
 
 void connection_close(struct connection *connection) {

@@ -51,7 +51,7 @@ static void take_run(struct journal *journal, const struct job *job, const json_
         journal->session = note_in(notes, "session", JOURNAL_NOTE_MAX_BYTES);
     struct journal_entry *entry = entry_of(journal, job);
     if (!start) {
-        while (!entry && journal->entries) /* Otherwise they would not be consecutive. */
+        while (!entry && journal->entries) /* Entries must be consecutive, so a job with no note clears them. */
             drop_oldest(journal);
         return;
     }

@@ -47,7 +47,7 @@ struct server {
     bool proxies[MAX_CONNECTIONS];  /* Its hello offered to take the connections to the proxy. */
     int64_t era, epoch, linger_ms, active_ms, orphaned_ms;
     bool ephemeral, stopping, dismissed;
-    bool paused; /* The inbox has had nothing since `pause`, so its workers could not have been heard. */
+    bool paused; /* No message has come since `pause`, so the workers' silence is expected. */
 };
 
 static void send_new(struct connection *connection, json_t *frame) {
@@ -82,7 +82,7 @@ static bool take_epoch(struct server *server, struct connection *connection, int
     return true;
 }
 
-/* Whether it rests on a write that Redis may have lost. The first release's workers state no era. */
+/* Whether the frame may depend on a write that Redis has lost. Workers of release 0.1 send no era. */
 static bool is_from_earlier_era(const struct server *server, const json_t *frame) {
     return value_get_int(frame, "era", server->era) < server->era;
 }
@@ -118,14 +118,14 @@ static void announce_stop(struct server *server) {
             send_new(&server->connections[i], value_pack("{ss}", "type", "stopping"));
 }
 
-/* From the first frame that has them. */
+/* Applies the session's options. Only the first call has any effect. */
 static void take_options(struct server *server, const json_t *frame) {
     if (server->sandbox.options)
         return;
     sandbox_take_options(&server->sandbox, frame);
     server->channels.proxy_fd = egress_open(&server->sandbox, frame);
     installs_open(&server->sandbox);
-    if (server->sandbox.writable && value_get_flag(frame, "restoring")) /* The restore would end it. */
+    if (server->sandbox.writable && value_get_flag(frame, "restoring")) /* A restore would kill the kernel. */
         return;
     struct error ignored; /* The first job that needs Python reports it. */
     kernel_start(kernels_find(&server->kernels, "python"), &server->sandbox, &ignored);
@@ -253,7 +253,8 @@ static const char *take_pause(struct server *server, const json_t *message) {
     return NULL;
 }
 
-/* This is a copy, which must keep nothing by which a worker could take it for the sandbox that it was copied from. */
+/* Gives a sandbox that was restored from a snapshot a new identity. It must keep nothing that would let a worker
+ * mistake it for the original. */
 static const char *take_renew(struct server *server, const json_t *message) {
     const char *keys = value_get_text(message, "keys");
     if (server->job.state == JOB_RUNNING || (keys != NULL) != server->config.has_keys ||
@@ -343,7 +344,8 @@ static int64_t exit_ms(const struct server *server) {
     return server->dismissed ? 0 : idle_ms < orphan_ms ? idle_ms : orphan_ms;
 }
 
-/* The owner; or with none, an observer, so that spawned programs need not wait for the session's next job. */
+/* Chooses the connection that serves the proxy: the owner's, or else an observer's, so that spawned programs need not
+ * wait for the session's next job. */
 static struct connection *choose_proxy(struct server *server) {
     struct connection *chosen = NULL;
     for (size_t i = 0; i < MAX_CONNECTIONS; i++) {
@@ -356,7 +358,8 @@ static struct connection *choose_proxy(struct server *server) {
 
 static struct server the_server;
 
-/* A worker gives up a guest that is silent, and its pings wait until the turn is over. */
+/* Keeps the links alive during a long turn of the loop. A worker gives up on a silent guest, and the guest reads no
+ * pings until the turn is over. */
 static void send_unasked_pongs(void) {
     for (size_t i = 0; i < MAX_CONNECTIONS; i++) {
         struct connection *connection = &the_server.connections[i];
@@ -404,7 +407,8 @@ static void turn(struct server *server, int64_t now_ms) {
     programs_pump(&server->programs, &watches, now_ms);
     channels_pump(&server->channels, &watches, now_ms);
     installs_pump(&server->job, &watches);
-    concurrent_advance(&server->concurrent); /* They learn of a program's end before a job can reuse its name. */
+    /* Concurrent jobs must see a program's end before a job reuses its name. */
+    concurrent_advance(&server->concurrent);
     transfer_advance(&server->transfer);
     if (server->job.state == JOB_RUNNING) {
         dispatch_advance(&server->job);
@@ -432,7 +436,8 @@ void serve_report_defect(const char *message) {
     io_write_all(owner->fd, owner->out.data, owner->out.len);
 }
 
-/* A copy that is restored long after its snapshot finds its time up, and its `renew` waiting. */
+/* A sandbox that is restored long after its snapshot wakes up past its exit time. So read the inbox first, where a
+ * `renew` may be waiting. */
 static bool is_time_up(struct server *server) {
     if (clock_steady_ms() >= exit_ms(server) && server->config.inbox_fd >= 0)
         read_inbox(server);
@@ -468,7 +473,7 @@ int serve(const struct config *given, struct error *err) {
     server->linger_ms = config->hello_ms;
     while (!is_time_up(server))
         turn(server, clock_steady_ms());
-    if (getpid() != 1) /* Otherwise they end with the namespace. */
+    if (getpid() != 1) /* If the guest is PID 1, its exit kills the other processes anyway. */
         processes_kill_all();
     return 0;
 }

@@ -26,7 +26,7 @@ function* descendants(node, enters = () => true) {
   }
 }
 
-// May name too many, which costs a function its place in the checkpoint but never makes it wrong.
+// May return too many names. That can keep a function out of the checkpoint, but never restores a function wrongly.
 function namesBoundBy(scope) {
   if (scope.type === 'Program') return [];
   const inner = isFunction(scope) ? [...descendants(scope, (node) => !isFunction(node))] : [];
@@ -84,7 +84,8 @@ function recipeAt(script, start, end) {
   return isMethod(node) ? { kind: 'method', source: `${strict}({${text}})` } : { kind: 'function', source: `${strict}(${text})` };
 }
 
-// Null unless some cell has this text, and every place that has it is free of closures.
+// Returns how to recreate a function or class. Null unless some cell contains its text, and no occurrence of that text
+// uses a closure.
 function recipeFor(definition) {
   const text = textOf(definition);
   let recipe = null;

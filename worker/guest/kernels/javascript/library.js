@@ -29,7 +29,7 @@ function membersOf(owner, callsGetters) {
   });
 }
 
-// Breadth first, so that each object gets its shortest way.
+// Breadth first, so that each object gets its shortest path.
 function explore(ways, root, origin, accepts) {
   let level = [[root, []]];
   for (let depth = 0; depth <= 3; depth++) {
@@ -45,7 +45,8 @@ function explore(ways, root, origin, accepts) {
   }
 }
 
-// Maps each such object to its way. The data in a module of the user's may have changed, so that is saved by value.
+// Maps each built-in or imported object to the path that reaches it. Data in a user's module may have changed, so it is
+// left out here and saved by value.
 function waysToLibrary() {
   const ways = new Map();
   const isCode = (value, keys) => typeof value === 'function' || ['prototype', 'default'].includes(keys.at(-1));

@@ -11,7 +11,7 @@ const POLL_MS = 5;
 const limits = { lingerMs: 1000 };
 let idleResources = 0;
 let idleHandles = [];
-let isStillBusy = false; // With unlisted work that an earlier job has waited for in vain.
+let isStillBusy = false; // An earlier job gave up waiting for work that Node does not list.
 
 const countListed = (all = process.getActiveResourcesInfo()) => all.filter((kind) => LISTED.test(kind)).length;
 const isServing = (handle) => handle.server || typeof handle.listen === 'function';
@@ -30,14 +30,15 @@ function findBackground() {
   return { exists: hasResources || isStillBusy, listed: countListed(resources), handles };
 }
 
-// Asking Node takes half as long as a short cell does, so a session that has only used such as `fs` is spared it.
+// drain() takes half as long as a short cell, so skip it for a session that has only used modules such as `fs`, whose
+// work Node lists.
 function mayHaveUnlisted(code) {
   for (const { name } of imported.values()) if (!ALL_LISTED.test(name)) return true;
   return isStillBusy || STARTS_UNLISTED.test(code);
 }
 
 // Node does not list the work of zlib, crypto, workers or connections. It only tells, by `beforeExit`, when nothing
-// keeps its loop alive. So servers and the background stop doing that for the moment.
+// keeps its loop alive. So this unrefs servers and earlier jobs' handles while it waits for that event.
 function drain(job, untilMs, then) {
   const theirs = process.rawListeners('beforeExit');
   const released = [];

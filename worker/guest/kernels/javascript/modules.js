@@ -34,7 +34,7 @@ function mentions(code, file) {
   return new RegExp(`(?<!\\w)${name.replace(/\W/g, '\\$&')}(?!\\w)`).test(code);
 }
 
-// Once for each change, and again after each cell that names the file.
+// Warns once for each change to a loaded file, and again after each cell that names the file.
 function reportChanges(code, warn) {
   for (const [file, source] of watched) {
     try {
@@ -60,7 +60,7 @@ function realFolder(folder) {
   }
 }
 
-// Call with the job's NODE_PATH in process.env. Returns what to call once it is out again.
+// Call with the job's NODE_PATH in process.env. Returns a function to call once NODE_PATH has been restored.
 function followNodePath(path) {
   const folders = path.split(':').filter(Boolean).map(realFolder);
   const isInside = (file) => folders.some((folder) => file.startsWith(folder));

@@ -74,7 +74,7 @@ def wait(awaitable: Awaitable[object]) -> object:
         if unfinished:
             with contextlib.suppress(RuntimeError):
                 loop.run_until_complete(asyncio.wait(unfinished, timeout=CLEANUP_S))
-    for variable, setting in context.items():  # A task has its own copy of such as the decimal context.
+    for variable, setting in context.items():  # Copy back the task's context variables, such as the decimal context.
         variable.set(setting)
     if error is not None:
         raise error

@@ -153,7 +153,7 @@ def write_variables(file: Any, variables: Iterable[tuple[str, object]], used: se
             pickler.dump(wrapper)
             written.append(name)
         except BaseException:  # An interrupt too: it gives up this variable alone.
-            # The wrapper was the first thing to be memoized, so all from it on is not in the file.
+            # The failed pickle is cut from the file, so drop its memo entries, which begin with the wrapper's.
             memo = pickler.memo.copy()
             first = memo.get(id(wrapper), (len(memo),))[0]
             pickler = reducers.Pickler(file, PROTOCOL, used)
@@ -235,7 +235,7 @@ def load(path: str) -> list[str]:
             process_state.restore(name, job.namespace.pop(name))
         except Exception:
             lost.append(name)
-    for name in index["names"]:  # Back into the order of their making.
+    for name in index["names"]:  # Restore the order in which the variables were defined.
         if name in job.namespace:
             job.namespace[name] = job.namespace.pop(name)
     return lost
@@ -245,7 +245,7 @@ def handle(request: dict[str, Any]) -> list[str]:
     """The `lost` of the answer."""
     work, failure = (save, "SaveFailed") if request["type"] == "save" else (load, "LoadFailed")
     collects = gc.isenabled()
-    gc.disable()  # Making many objects that all stay would set it off again and again.
+    gc.disable()  # Creating many long-lived objects would trigger the collector again and again.
     try:
         lost = sorted(map(job.shortened_name, work(request["path"])))
     except BaseException as error:

@@ -39,7 +39,8 @@ def finish() -> None:
     left = None if not count_threads() or _finishes(_join_threads, LINGER_S) else "threads"
     remaining_s = LINGER_S - (monotonic() - began_s)
 
-    # These two are handlers too. The first would wait for ever, and the second would close the figures unseen.
+    # These two are atexit handlers too. end_children could wait for ever, and close_figures would close the figures
+    # before they are sent.
     end_children = getattr(sys.modules.get("multiprocessing.util"), "_exit_function", None)
     close_figures = getattr(getattr(sys.modules.get("matplotlib._pylab_helpers"), "Gcf", None), "destroy_all", None)
     for handler in filter(None, (end_children, close_figures)):

@@ -10,7 +10,7 @@ import sys
 from ctypes import c_uint32
 from types import CodeType
 
-# Code can put its own objects in these, which must be finalized when they would have been.
+# These stay mortal: code can put its own objects in them, which must be finalized at the usual time.
 CONTAINERS = (dict, list, set)
 LEAST_IMMORTAL_COUNT = 1 << 31
 
@@ -21,7 +21,7 @@ def _mark(one: object, immortal_count: int) -> None:
         if count.value >= LEAST_IMMORTAL_COUNT:
             return
         count.value = immortal_count
-    if not gc.is_tracked(one):  # Only its holder leads to it.
+    if not gc.is_tracked(one):  # gc.get_objects() omits this object, so mark its parts now.
         _mark_parts(one, immortal_count)
 
 

@@ -139,7 +139,7 @@ def _start() -> Any:
     started.ns_table.update(user_global=job.namespace, user_local=job.namespace)
     started.init_user_ns()
     started.builtin_trap.auto_builtins.clear()  # It would hide exit() from the code that a magic runs.
-    started.db = {}  # Without the package pickleshare, its own warns at each %cd.
+    started.db = {}  # Without the package pickleshare, IPython's own db warns at each %cd.
     for name in "script", *started.magics_manager.registry["ScriptMagics"].script_magics:
         _run_directly(started, name)
     started.register_magic_function(_pip, "line", "pip")

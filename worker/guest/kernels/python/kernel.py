@@ -170,7 +170,7 @@ def _report_error(current: job.Job, error: BaseException) -> None:
         if not isinstance(error.code, int):
             _attempt(lambda: streams.output(2).write(f"{report['message']}\n"))
     elif _attempt(add_traceback):
-        _attempt(add_traceback)  # The next interrupt is half a second off.
+        _attempt(add_traceback)  # Try once more: the guest's next interrupt is half a second away.
     if isinstance(error, MemoryError):
         current.fields["status"] = b'"out_of_memory"'
     current.fields["error"] = channel.line_of(**report)
@@ -229,7 +229,7 @@ def _adapt(module: Any) -> None:
 
     try:
         getattr(libraries, ADAPTERS[module.__spec__.name])(module)
-    except Exception:  # A version that is built otherwise, or a cell's own module of that name. Its import must work.
+    except Exception:  # An unexpected version, or a cell's own module of that name. The import must still work.
         return
 
 

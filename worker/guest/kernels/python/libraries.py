@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 MAX_COLUMNS = 500
 ALTAIR_FRONT_ENDS = ("mimetype", "jupyterlab", "nteract", "jupyter", "notebook", "browser", "json")
 CJK_FAMILIES = ("Noto Sans CJK JP", "WenQuanYi Micro Hei", "WenQuanYi Zen Hei", "Droid Sans Fallback")
-# Those that code for Chinese, Japanese or Korean labels asks for by habit.
+# Font names that code commonly asks for when it draws Chinese, Japanese or Korean labels.
 CJK_ALIASES = (
     *CJK_FAMILIES,
     *("SimHei", "SimSun", "Microsoft YaHei", "Microsoft JhengHei", "PingFang SC", "Heiti TC", "Arial Unicode MS"),
