@@ -8,7 +8,9 @@
 #include "common/base/memory.h"
 
 #define MAX_EVICTED 4096
-#define SAVING_MAX_MS 30000   /* The end of the grace that is kept for saving, unless that is over half of it. */
+/* Jobs stop this long before the grace period ends, or halfway through it if that is later, to leave time for
+ * saving. */
+#define SAVING_MAX_MS 30000
 #define SIGNAL_GRACE_MS 20000 /* Assumed: a node that shuts down gives its pods about this long. */
 
 struct evicted {

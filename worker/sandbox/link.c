@@ -59,7 +59,7 @@ struct link {
     frame_fn *recalled; /* While a recall is under way. */
     void *recalled_arg;
     int64_t recalling_ms;
-    struct snapshot_call *snapshot; /* While the guest stands still for one. */
+    struct snapshot_call *snapshot; /* Set while the guest is paused for a snapshot. */
 };
 
 static void end_recall(struct link *link, json_t *journal) {
@@ -86,7 +86,7 @@ static void stop(struct link *link) {
 static void on_ended(void *arg, const struct error *err) {
     struct link *link = arg;
     assert(err->kind);
-    struct error copy = *err; /* It may be the stream's. */
+    struct error copy = *err; /* The error may belong to the stream, which stop() closes. */
     stop(link);
     link->hooks->broken(link->arg, &copy);
 }
@@ -115,7 +115,8 @@ int link_send(struct link *link, const json_t *frame, struct error *err) {
         return -1;
     if (!may_write(link))
         return 0;
-    if (value_has_text(frame, "type", "ack")) { /* A write of its own would wake every process on the way. */
+    /* Hold an ack for the next frame. Writing it alone would wake every process between here and the guest. */
+    if (value_has_text(frame, "type", "ack")) {
         buffer_append(&link->held_acks, bytes.data, bytes.len);
         uv_timer_start(&link->ack_timer, send_acks, ACK_HOLD_MS, 0);
         return 0;
@@ -287,7 +288,7 @@ struct link *link_open(struct sandboxes *all, const struct sandbox_ref *ref, con
         value_pack("{sssisIsO?sIsbsb}", "type", "hello", "version", GUEST_PROTOCOL_VERSION, "epoch",
                    (json_int_t)hello->epoch, "options", hello->options, "linger_ms", (json_int_t)link->lifetime_ms,
                    "ephemeral", settings->embedded, "journal", true);
-    if (hello->observer) /* With an epoch that a guest which does not know the field refuses. */
+    if (hello->observer) /* An old guest that does not know `observer` refuses the epoch -1. */
         json_object_update_new(frame, value_pack("{sbsi}", "observer", true, "epoch", -1));
     if (hello->restoring)
         json_object_set_new(frame, "restoring", json_true());
@@ -349,7 +350,7 @@ static void on_snapshot(void *arg, struct snapshot *snapshot, const struct error
 }
 
 void link_snapshot(struct link *link, int64_t count, snapshot_fn *done, void *arg) {
-    if (link->snapshot) /* Its caller has abandoned it. */
+    if (link->snapshot) /* An earlier snapshot is still under way, but its caller has abandoned it. */
         link->snapshot->link = NULL;
     link->snapshot = memory_zeroed(sizeof *link->snapshot);
     *link->snapshot = (struct snapshot_call){.link = link, .done = done, .arg = arg};

@@ -23,7 +23,8 @@ struct quota {
 static inline struct quota quota_read(const json_t *options) {
     int64_t quota_us = (int64_t)(json_number_value(value_get(options, "cpus")) * CPU_PERIOD_US);
     int64_t memory_bytes = value_get_int(options, "memory_mb", 0) << 20;
-    /* Files are memory that killing a process does not free, so a folder that held it all would kill the guest. */
+    /* Files take memory that killing a process does not free. Cap them below the memory limit, or a full folder would
+     * get the guest killed. */
     int64_t room_bytes = MAX(memory_bytes - MEMORY_RESERVE_BYTES, memory_bytes / 2);
     return (struct quota){.memory_bytes = memory_bytes,
                           .disk_bytes = MIN(value_get_int(options, "disk_mb", 0) << 20, room_bytes),

@@ -45,7 +45,7 @@ char *run_dir_prepare(const char *run_dir, struct error *err) {
     }
     char host[256] = "";
     gethostname(host, sizeof host - 1);
-    stat("/proc/self/ns/pid", &pid_namespace); /* A pid means nothing in another. */
+    stat("/proc/self/ns/pid", &pid_namespace); /* Workers share sandboxes by pid, so they must share a PID namespace. */
     scoped_text char *machine = small_file_read("/etc", "machine-id");
     return text_format("%s %s %llu %s", machine ? machine : "", host, (unsigned long long)pid_namespace.st_ino, path);
 }
@@ -139,7 +139,7 @@ void run_folder_note_oom_kills(const char *folder) {
         small_file_write(folder, "oom_kills", "%lld\n", (long long)kills);
 }
 
-/* Since the last note. */
+/* Whether there have been kills since run_folder_note_oom_kills() last ran. */
 static bool has_new_oom_kills(const char *folder) {
     scoped_text char *noted = small_file_read(folder, "oom_kills");
     return count_oom_kills(folder) > (noted ? strtoll(noted, NULL, 10) : 0);
@@ -151,7 +151,8 @@ static bool kill_first_process(const char *identity) {
     scoped_text char *current = pid > 1 ? identify(pid) : NULL;
     if (!current || strcmp(current, identity) != 0)
         return true;
-    scoped_fd int ending = (int)syscall(SYS_pidfd_open, pid, 0); /* Without one, the caller asks again. */
+    /* Without a pidfd we cannot wait, so we return false and the caller tries again. */
+    scoped_fd int ending = (int)syscall(SYS_pidfd_open, pid, 0);
     kill(pid, SIGKILL);
     return ending >= 0 && poll(&(struct pollfd){.fd = ending, .events = POLLIN}, 1, DEATH_WAIT_MS) > 0;
 }

@@ -27,7 +27,7 @@ struct creation {
     created_fn *created; /* NULL once the caller is answered, which may be before the backend is done. */
     void *arg;
     struct error err;      /* The backend's failure, which waits for a probe. Its kind is 0 until then. */
-    unsigned probes_begun; /* The monitor's, at that failure. */
+    unsigned probes_begun; /* monitor->probes_begun at the time of that failure. */
     struct creation *prev, *next;
 };
 
@@ -57,7 +57,7 @@ static void set_health(struct site_monitor *monitor, const struct error *err) {
     if (monitor->capacity.healthy == !err || monitor->site->context->closing)
         return;
     monitor->capacity.healthy = !err;
-    monitor->list_at_ms = 0; /* What comes back may be another engine. */
+    monitor->list_at_ms = 0; /* List the images again, since the engine may have been replaced. */
     if (err)
         log_warn("site_unhealthy", "{ssss}", "backend", backend, "error", err->message);
     else
@@ -144,7 +144,8 @@ static void answer(struct creation *creation, const struct sandbox_ref *ref, con
     created(creation->arg, ref, err);
 }
 
-/* With the backend's own failure, if it has one. Otherwise the backend still holds the creation. */
+/* Fails the creation with the backend's own error if there is one, and frees it. Otherwise fails it with `why`, and
+ * does not free it, since the backend is still working on it. */
 static void give_up(struct creation *creation, const struct error *why) {
     bool ended = creation->err.kind;
     answer(creation, NULL, ended ? &creation->err : why);

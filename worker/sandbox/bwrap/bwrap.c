@@ -17,7 +17,7 @@ static int start(const struct local_site *local, const struct local_plan *plan, 
     bool may_fork = !plan->writable && !plan->proof && !plan->has_own_environment;
     if (bwrap_start(&local->machine, plan, may_fork ? local->templates : NULL, children, err) == 0)
         return 0;
-    if (strstr(err->message, strerror(EAGAIN))) /* All that Bubblewrap, or fork(), says of it. */
+    if (strstr(err->message, strerror(EAGAIN))) /* Bubblewrap and fork() report a process limit only as EAGAIN. */
         error_wrap(err, "a limit on processes is reached (kernel.pid_max, ulimit -u, or a cgroup's pids.max)");
     return -1;
 }

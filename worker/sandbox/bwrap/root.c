@@ -14,7 +14,7 @@
 #include "worker/sandbox/local/small_file.h"
 #include "worker/sandbox/writable.h"
 
-#define IMAGE_ETC "/.etc" /* As deep as /etc, so that the relative links in it still hold. */
+#define IMAGE_ETC "/.etc" /* At the same depth as /etc, so that relative links in it still resolve. */
 
 /* The entries that are not taken from the image, because a sandbox has its own. */
 static const char *const own_etc[] = {".", "..", "passwd", "group", "hosts", "hostname", "resolv.conf", NULL};

@@ -53,7 +53,8 @@ static long long whole_cpus(const struct quota *quota) {
     return (quota->cpu_quota_us + CPU_PERIOD_US - 1) / CPU_PERIOD_US;
 }
 
-/* What only sessions need makes each fork slower. Beside preloaded modules, it is too little for a second template. */
+/* Single jobs get a leaner template, because what only sessions need makes each fork slower. With preloaded modules,
+ * that saving is too small to be worth a second template. */
 static bool is_for_sessions(const struct templates *all, const struct local_plan *plan) {
     return !plan->for_one_job || all->preload->count;
 }
@@ -183,7 +184,8 @@ pid_t templates_fork(struct templates *all, const struct local_machine *machine,
     close_fd(&theirs);
 
     bool late = sent && !is_readable(report_fd, FORK_TIMEOUT_MS);
-    shutdown(report_fd, SHUT_RDWR); /* A fork that cannot report ends, and so never shares the guest's socket. */
+    /* A late fork now fails to report and exits, so it never shares the guest's socket with its replacement. */
+    shutdown(report_fd, SHUT_RDWR);
     char text[ANSWER_MAX_BYTES];
     pid_t pid = read_answer(report_fd, text);
     if (pid && strcmp(text, "ok") == 0)

@@ -15,7 +15,7 @@
 
 struct docker_call {
     struct docker_site *docker;
-    struct docker_request request; /* Its texts are ours. */
+    struct docker_request request; /* The call owns the strings in it. */
     char *body;
     struct http_call *http;
     size_t uploaded_bytes;

@@ -205,7 +205,8 @@ void docker_add_mounts(json_t *container_config, const struct docker_mounts *mou
     json_t *host = value_get(container_config, "HostConfig");
     add_mount(host, mounts->folder, SANDBOX_RECEIVERS_PATH);
     add_mount(host, mounts->guest, SANDBOX_GUEST_PATH);
-    /* The runtime still makes a namespace with only loopback. Of the engine's files in /etc, only hosts is missed. */
+    /* With NetworkDisabled, the runtime still makes a namespace with only loopback. The engine then omits its files in
+     * /etc, of which only `hosts` is needed. */
     if (value_has_text(host, "NetworkMode", "none")) {
         add_mount(host, mounts->hosts, "/etc/hosts");
         json_object_set_new(container_config, "NetworkDisabled", json_true());

@@ -14,7 +14,7 @@
 struct creation {
     struct docker_site *docker;
     const struct sandbox_spec *spec;
-    struct error err, mount_error; /* mount_error ended a try with the mounts. */
+    struct error err, mount_error; /* mount_error is why the attempt with mounts failed. */
     bool mounted, has_guest;
     char *unchecked_image_id; /* Its /mnt must be looked into before the container starts. */
     created_fn *created;

@@ -10,7 +10,7 @@
 #define EXIT_KILLED "137"
 
 char *docker_death_path(const char *id) {
-    long long until_ms = clock_wall_ms() + 1; /* Without an end, the engine would wait for more. */
+    long long until_ms = clock_wall_ms() + 1; /* Without `until`, the engine would wait for future events. */
     scoped_text char *path = text_format("/events?since=1&until=%lld.%03lld", until_ms / 1000, until_ms % 1000);
     return docker_filtered_path(path, value_pack("{s[s]s[sss]}", "container", id, "event", "oom", "kill", "die"));
 }

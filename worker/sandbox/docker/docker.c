@@ -47,10 +47,12 @@ static struct site *docker_open(struct backend_context *context, const char *add
 
 static int check_runtime(const struct settings *settings, const json_t *info, struct error *err) {
     const char *runtime = settings->docker_runtime, *usual = value_get_text(info, "DefaultRuntime");
-    /* The name of a shim has dots, and the engine does not list it. */
+    /* A name with dots is a containerd shim, which the engine does not list among its runtimes. */
     if (runtime && !strchr(runtime, '.') && !value_get(value_get(info, "Runtimes"), runtime))
         return error_set(err, ERROR_INVALID, "--docker-runtime: the engine has no runtime named %s", runtime);
-    if (!runtime && gvisor_is_runtime(usual)) /* A sandbox's id, which is chosen without the engine, depends on it. */
+    /* gVisor must be stated: a sandbox's id says whether it needs proof (proof.h), and is chosen without asking the
+     * engine. */
+    if (!runtime && gvisor_is_runtime(usual))
         return error_set(err, ERROR_INVALID, "the engine's default runtime is gVisor: say so with --docker-runtime %s",
                          usual);
     if (settings->nested_bwrap && gvisor_is_runtime(runtime))

@@ -20,7 +20,7 @@ struct search {
     struct docker_site *docker;
     char *image;
     bool may_pull, pulled;
-    unsigned pulls_done; /* The site's, when the engine was last asked. */
+    unsigned pulls_done; /* docker->pulls_done when the engine was last asked for the image. */
     docker_answered_fn *found;
     void *arg;
     struct search *next;
@@ -164,7 +164,7 @@ static void begin_pull(struct docker_pull *pull) {
                 on_pulled, pull);
 }
 
-/* At closing, a pull that begins fails at once, so the queue empties in the same way. */
+/* While the worker closes, each pull fails as soon as it begins, so this also empties the queue then. */
 static void begin_waiting_pulls(struct docker_site *docker) {
     int64_t under_way = 0;
     for (struct docker_pull *pull = docker->pulls; pull; pull = pull->next)

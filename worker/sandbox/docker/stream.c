@@ -203,7 +203,7 @@ static void on_data(void *arg, const char *bytes, size_t len) {
         on_ended(stream, &(struct error){.message = "the engine's answer is unreadable"});
         return;
     }
-    /* The engine loses what comes before its 101. */
+    /* The engine drops input that is sent before its 101 response, so the early bytes go only now. */
     if (!was_upgraded && stream->output.upgraded)
         duplex_write(stream->duplex, stream->early.data, stream->early.len);
     if (said.len == 0)

@@ -15,8 +15,8 @@
 #define MAX_ATTEMPTS 4
 #define MAX_BACKOFF_MS 2000
 
-/* An upload has no mode. The line on stdout means that the guest listens, so from then on one that does not is gone.
- * The machine is the sandbox, so its own count of kills for lack of memory is the sandbox's. */
+/* Uploads carry no file mode, so the script sets it. It prints a line once the guest listens; after that, a guest that
+ * does not listen has exited. The sandbox is a whole machine, so the OOM kills in /proc/vmstat are all its own. */
 #define START_SCRIPT                                                                                                   \
     "chmod 755 \"$0\" || exit\n"                                                                                       \
     "(\"$0\" attach \"$1\" \"$2\" >/dev/null 2>&1 && echo listening) &\n"                                              \
@@ -212,7 +212,8 @@ static void inspect(struct creation *creation, const json_t *sandbox) {
     creation->failures = 0;
     if (e2b_envd_read(&creation->envd, creation->e2b, sandbox, &err) < 0)
         fail(creation, &err, NULL);
-    else if (stated_idle_ms(creation) > (int64_t)FIRST_TIMEOUT_S * 1000) /* Only trying shows the plan's limit. */
+    else if (stated_idle_ms(creation) > (int64_t)FIRST_TIMEOUT_S * 1000)
+        /* Only an attempt to extend the sandbox reveals the time limit of the account's plan. */
         e2b_extend(creation->e2b, creation->ref.handle, stated_idle_ms(creation), on_idle_time_granted, creation);
     else
         e2b_describe(creation->e2b, creation->ref.handle, false, on_described, creation);

@@ -16,7 +16,7 @@ struct e2b_stream {
     struct e2b_envd envd;
     struct e2b_process *relay, *probe;
     int64_t pid;           /* The relay's, while it may be running. */
-    struct e2b_call *call; /* The one request that is under way, besides those two. */
+    struct e2b_call *call; /* The one request under way, apart from `relay` and `probe`. */
     struct buffer out;
     size_t sending_bytes;
     bool ending;
@@ -122,7 +122,7 @@ static void on_input_sent(void *arg, const struct e2b_answer *answer, const stru
     struct e2b_stream *stream = arg;
     stream->call = NULL;
     if (err) {
-        /* envd's own errors have a name for a code, and mean that the relay's stdin is closed. */
+        /* An error with a textual `code` comes from envd itself, and means that the relay's stdin is closed. */
         begin_ending(stream, err, value_get_text(answer->json, "code") != NULL);
         return;
     }

@@ -118,8 +118,9 @@ static json_t *describe_process(const struct local_plan *plan, bool trial) {
                       "RLIMIT_NOFILE", "soft", MAX_OPEN_FILES, "hard", MAX_OPEN_FILES, "noNewPrivileges", true);
 }
 
-/* runsc makes a user namespace for itself only if it has no access to the host's network. One is wanted there too, so
- * that it has no privilege over that network, and an embedded stack can tell its connections from the owner's. */
+/* runsc makes a user namespace by itself only for a sandbox without the host's network. We ask for one with that
+ * network too, so that the sandbox has no privilege over the network, and so that an embedded stack can tell the
+ * sandbox's connections from its owner's. */
 static json_t *describe_namespaces(const struct local_plan *plan) {
     if (!plan->quota.network)
         return must(json_object());

@@ -20,7 +20,7 @@ int inbox_bind(const char *folder, struct error *err) {
     return run_folder_bind(folder, SOCK_DGRAM, err);
 }
 
-/* The lock is on the folder, so that it goes with a worker that dies. */
+/* Uses flock() on the folder, so the lock is released if the worker dies. */
 static int try_lock(const char *folder, int kind, struct error *err) {
     scoped_fd int fd = open(folder, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (fd < 0 && errno == ENOENT)

@@ -39,8 +39,8 @@ void gvisor_templates_close(void *templates) {
     free(all);
 }
 
-/* The guest takes its options once, so they are the key, but for those that it never reads. NULL if no template can
- * serve. Variables and hosts are seldom the same twice, and may be secret. */
+/* Returns NULL if no template can serve. The guest reads its options only once, so all those that it reads are part of
+ * the key. Sandboxes with `env` or `hosts` get no template: these are seldom the same twice, and may be secret. */
 static struct template *find(struct gvisor_templates *all, const struct local_plan *plan) {
     if (plan->snapshot || plan->quota.network || value_get(plan->options, "env") || value_get(plan->options, "hosts"))
         return NULL;
@@ -74,7 +74,9 @@ static int start_first(const struct gvisor_templates *all, struct template *temp
         template->failed = true;
         return 0;
     }
-    plan.from_template = true; /* The renewal then reseeds it, or every copy would have its random seeds. */
+    /* Makes the renewal reseed this sandbox too. Otherwise the template would hold the random seeds that it goes on
+     * using. */
+    plan.from_template = true;
     scoped_json json_t *renewal = gvisor_snapshot_renewal(&plan);
     return inbox_ask(plan.folder, renewal, RENEW_TIMEOUT_MS, err);
 }

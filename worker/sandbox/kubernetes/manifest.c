@@ -11,7 +11,9 @@
 #define PACKAGED_GUEST "/usr/lib/sandfleet/guest"
 #define DEFAULTS_PATH SANDBOX_GUEST_FOLDER "/defaults"
 #define ADDRESS_VARIABLE "SANDFLEET_POD_ADDRESS"
-#define OWN_FOLDER "own" /* In a volume, whose top is root's. Git refuses a workspace that is not the user's. */
+/* A subfolder of each volume. The volume's top belongs to root, and Git refuses a workspace that the user does not
+ * own. */
+#define OWN_FOLDER "own"
 #define HELLO_MS "120000"
 #define FIXED_STORAGE_BYTES ((int64_t)64 << 20) /* For the guest's copy and the containers' logs. */
 
@@ -85,7 +87,7 @@ static void add_mount(json_t *container, const char *volume, const char *path, c
         value_pack("{ssssss*sb}", "name", volume, "mountPath", path, "subPath", folder, "readOnly", read_only));
 }
 
-/* With a size, it is in memory. */
+/* Adds an emptyDir volume, which is in memory unless `bytes` is 0. */
 static void add_volume(json_t *pod, const char *name, int64_t bytes) {
     json_t *source =
         bytes ? value_pack("{ssso}", "medium", "Memory", "sizeLimit", bytes_quantity(bytes)) : json_object();

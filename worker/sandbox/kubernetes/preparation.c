@@ -30,7 +30,8 @@ static void hang_up(struct preparation *preparation) {
 }
 
 static void finish(struct preparation *preparation, const json_t *answer, const struct error *failure) {
-    struct error err = failure ? *failure : (struct error){0}; /* It may be the stream's. */
+    /* Copy the error, since it may belong to the stream that hang_up() closes. */
+    struct error err = failure ? *failure : (struct error){0};
     hang_up(preparation);
     backend_wait_cancel(preparation->deadline);
     backend_wait_cancel(preparation->retry);

@@ -92,8 +92,8 @@ static void on_polled(void *arg, const struct kube_answer *answer, const struct 
     }
 }
 
-/* No refusal shows that there is no pod. After a lost answer, even libcurl may send the request again, and that is
- * refused for the name, or for a quota that the pod itself has filled. */
+/* A refusal does not prove that the pod is absent. After a lost answer, libcurl itself may repeat the request. The API
+ * then refuses the repeat, because the name is taken or because the pod has filled the quota. */
 static void on_posted(void *arg, const struct kube_answer *answer, const struct error *err) {
     struct kube_start *start = arg;
     start->call = NULL;

@@ -161,7 +161,7 @@ bool pod_has_ended(const json_t *pod, struct error *why) {
         explain(why, ERROR_GONE, "the pod was deleted", find_condition(pod, "DisruptionTarget"));
     else if (value_has_text(ended, "reason", "OOMKilled") && exit_code >= 128)
         sandbox_set_out_of_memory(why);
-    else /* Not with its message, which root's code can write. */
+    else /* Leave out the termination message, which code that runs as root can write. */
         error_set(why, ERROR_GONE, "the pod's guest exited with code %lld", (long long)exit_code);
     return true;
 }

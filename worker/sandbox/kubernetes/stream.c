@@ -93,7 +93,9 @@ static void on_data(void *arg, const char *bytes, size_t len) {
 static void on_ended(void *arg, const struct error *err) {
     struct kube_stream *stream = arg;
     error_set(&stream->cause, ERROR_TRANSIENT, "the stream to the pod broke: %s", err->message);
-    if (stream->heard) /* At once, or a job could be sent into it. The next connection finds the cause. */
+    /* If the guest has spoken, end at once, or a job could be written to the dead stream. The next connection finds the
+     * cause. */
+    if (stream->heard)
         end(stream, &stream->cause);
     else
         ask_why(stream);

@@ -99,7 +99,8 @@ static _Noreturn void exec_child(const struct launch *launch, char *const *argv)
         enter_folder(launch);
     else if (geteuid() == 0 && !launch->user_namespace)
         drop_root(launch);
-    prctl(PR_CAP_AMBIENT, PR_CAP_AMBIENT_CLEAR_ALL, 0, 0, 0); /* Bubblewrap refuses to start with any. */
+    /* Bubblewrap refuses to start with ambient capabilities. */
+    prctl(PR_CAP_AMBIENT, PR_CAP_AMBIENT_CLEAR_ALL, 0, 0, 0);
     for (int number = 1; number < NSIG; number++)
         sigaction(number, &(struct sigaction){.sa_handler = SIG_DFL}, NULL);
     sigset_t none;

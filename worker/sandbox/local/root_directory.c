@@ -74,7 +74,8 @@ void root_directory_identify(const char *image, char id[65]) {
         "etc", "usr/bin", "usr/lib", "usr/local/bin", "usr/local/lib", "var/lib/dpkg/status", "lib/apk/db/installed"};
     scoped_buffer struct buffer facts = {0};
     buffer_printf(&facts, "1\n");
-    bool is_host = strcmp(image, HOST_IMAGE) == 0; /* A sandbox sees next to nothing of its /etc and its top. */
+    /* Skip the host's /etc and top-level entries, of which a sandbox sees almost nothing. */
+    bool is_host = strcmp(image, HOST_IMAGE) == 0;
     for (size_t i = is_host; i < COUNT_OF(changed_by_installs); i++)
         note_entry(&facts, is_host ? "" : image, changed_by_installs[i]);
     struct dirent **entries = NULL;

@@ -43,7 +43,7 @@ static const char ordinary_calls[] =
     "getuid geteuid getresuid getgid getegid getresgid getgroups setuid setreuid setresuid setfsuid setgid setregid "
     "setresgid setfsgid setgroups capget capset seccomp landlock_create_ruleset landlock_add_rule "
     "landlock_restrict_self "
-    /* For package managers, which run scripts in it. Only root of a writable sandbox has the capability. */
+    /* Package managers run scripts in a chroot. Only root in a writable sandbox has the capability for it. */
     "chroot "
     /* Signals and time */
     "kill tkill tgkill pidfd_send_signal rt_sigaction rt_sigprocmask rt_sigreturn rt_sigpending rt_sigsuspend "
@@ -103,7 +103,9 @@ int seccomp_filter_compile(struct buffer *program, struct error *err) {
     if (fd < 0)
         return error_errno(err, "compile the seccomp filter");
     scmp_filter_ctx filter = must(seccomp_init(SCMP_ACT_ERRNO(ENOSYS)));
-    seccomp_attr_set(filter, SCMP_FLTATR_CTL_OPTIMIZE, 2); /* A tree. To load it, Linux runs it for every call. */
+    /* Build the filter as a binary tree. That also loads faster, since Linux runs it for every system call number
+     * then. */
+    seccomp_attr_set(filter, SCMP_FLTATR_CTL_OPTIMIZE, 2);
     int code = add_rules(filter);
     if (!code)
         code = seccomp_export_bpf(filter, fd);

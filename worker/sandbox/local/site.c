@@ -49,7 +49,8 @@ static void reap(uv_timer_t *timer) {
     struct local_site *local = timer->data;
     pid_t *pids = (pid_t *)local->children.data;
     size_t left = 0;
-    siginfo_t ended = {0}; /* This one call saves a waitpid() for each of thousands of sandboxes. */
+    /* First ask whether any child has ended, to avoid a waitpid() for each of thousands of sandboxes. */
+    siginfo_t ended = {0};
     if (waitid(P_ALL, 0, &ended, WEXITED | WNOHANG | WNOWAIT) == 0 && !ended.si_pid)
         return;
     for (size_t i = 0; i < local->children.len / sizeof *pids; i++)
