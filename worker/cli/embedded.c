@@ -76,7 +76,7 @@ static void *watch(void *unused) {
     _exit(child.failure_status);
 }
 
-/* An image that was asked for decides: the job must not quietly run on another. */
+/* If the user named an image, its form decides the backend, so that the job never silently runs on another image. */
 void embedded_choose_backend(struct settings *settings) {
     struct error why;
     if (settings->backend_stated)
@@ -140,7 +140,8 @@ int embedded_start(struct settings *settings, struct error *err) {
     embedded_choose_backend(settings);
     settings->embedded = true;
     settings->caps.writable |= !settings->writable_cap_stated;
-    if (!settings->headroom_stated) /* No other worker could take the job, and a small machine would run none. */
+    /* Keep no headroom by default: a small machine would then run no job, and there is no other worker to take it. */
+    if (!settings->headroom_stated)
         settings->memory_headroom_mb = 0;
     if (make_store_private(settings, err) < 0 || spawn(settings, err) < 0)
         return error_wrap(err, "start the embedded stack");

@@ -10,7 +10,7 @@
 struct reorder_limits {
     size_t places;
     size_t memory_bytes;
-    int64_t waiting_bytes; /* No place is given beyond it; those that were given may still be filled. */
+    int64_t waiting_bytes; /* Above this, no new place may be reserved. Reserved places may still be filled. */
 };
 
 struct reorder;

@@ -23,7 +23,8 @@ static bool is_invisible(uint32_t code) {
     return false;
 }
 
-/* Negative if it must be escaped, as all but ASCII is on a machine without that locale. */
+/* Returns the character's width, or a negative number if it must be escaped. On a machine without the C.UTF-8 locale,
+ * everything but ASCII is escaped. */
 static int width_of(uint32_t code) {
     static locale_t utf8;
     if (code < 0xa0)

@@ -34,7 +34,7 @@ struct submission {
     enum op op;
     struct holding place, bytes;
     struct buffer held;    /* The job, while it is in the tenant's list. */
-    struct client *client; /* The call's, which the tenant forgets before it is closed. */
+    struct client *client; /* The client that has the call. tenant->client is cleared before that client closes. */
     struct client_call *call;
     struct submission *prev, *next;
 };

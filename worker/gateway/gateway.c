@@ -178,7 +178,8 @@ static void on_request(void *arg, struct exchange *exchange) {
     }
     struct span parts[2];
     const struct route_table *e2b_routes = e2b_open(request);
-    bool has_token = e2b_is_for_sandbox(request); /* In place of a key. It has its own rules for Host and Origin. */
+    /* A request to an E2B sandbox has a token instead of an API key, and its own rules for Host and Origin. */
+    bool has_token = e2b_is_for_sandbox(request);
     if (!(has_token || check_origin(request)) || !find_route(request, e2b_routes ? e2b_routes : &own_routes, parts) ||
         !(has_token ? e2b_authenticate(request) : authenticate(request)) || !take_parts(request, parts))
         return;
@@ -330,7 +331,7 @@ static void on_drain_tick(uv_timer_t *timer) {
     dispatcher_stop(gateway->dispatcher);
     httpd_close(gateway->httpd);
     gateway->httpd = NULL;
-    mcp_abandon_disconnected(&gateway->mcp); /* Those that were still fetching images from the store. */
+    mcp_abandon_disconnected(&gateway->mcp); /* Ends the calls that were still fetching images from the store. */
     dispatcher_close(gateway->dispatcher);
     uv_close((uv_handle_t *)timer, NULL);
 }

@@ -72,7 +72,9 @@ int scope_job(const struct identity *identity, json_t *job, const struct job *re
     json_object_set_new(job, "id", take_text(scope_id(identity, read->id)));
     if (target)
         json_object_set_new(job, "target", take_text(scope_id(identity, target)));
-    if (read->op == OP_SPAWN || read->op == OP_WATCH) /* By default it is named after the id that the user knows. */
+    /* A program's name defaults to its job's id. State the name, so that it comes from the user's id and not the scoped
+     * one. */
+    if (read->op == OP_SPAWN || read->op == OP_WATCH)
         json_object_set(job, "process", value_get(read->body, "process"));
     if (read->session && json_object_set_new(job, "session", session_value(identity, "session", read->session, err)))
         return -1;
@@ -105,7 +107,8 @@ void scope_strip_field(const struct identity *identity, json_t *map, const char 
         json_object_set_new(map, field, json_string(strip(identity, name)));
 }
 
-/* Only where the worker puts artifacts: `value` and `meta` are the user's own, who could have any uri signed there. */
+/* Signs uris only in the fields where the worker puts artifacts. The user controls `value` and `meta`, and could
+ * otherwise get any uri signed by putting it there. */
 static void rewrite(const struct identity *identity, json_t *reply) {
     static const char *const refs[] = {"stdout_ref", "stderr_ref", "value_ref", "repr_ref", "artifacts_ref"};
     scope_strip_field(identity, reply, "id");

@@ -77,7 +77,7 @@ static void take_line(struct server *server) {
         mcp_receive(&server->mcp, &server->peer, message);
         return;
     }
-    /* With its id if at all possible, or the client would wait for ever. */
+    /* Recover the request's id for the error if possible. Without it, the client would wait for ever. */
     scoped_json json_t *remains = codec_salvage(ENCODING_JSON, line.data, line.len, (const char *const[]){"id", NULL});
     scoped_json json_t *refusal = mcp_error(remains, MCP_PARSE_ERROR, "%s", err.message);
     send_message(server, refusal, true);
@@ -128,7 +128,7 @@ static void on_tick(uv_timer_t *tick) {
 }
 
 static void start(struct server *server, uv_loop_t *loop) {
-    /* Its own, because other programs may use the same fleet. */
+    /* The default session gets a random name, because other programs may use the same fleet. */
     memcpy(server->session, "mcp-", 4);
     random_hex(server->session + 4, 16);
     server->peer = (struct mcp_peer){.identity = &server->identity,

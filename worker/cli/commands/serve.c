@@ -37,7 +37,8 @@ static int read_keys(struct keys *keys, const struct settings *settings, struct 
     if (path && (text_file_read(path, KEYS_FILE_MAX_BYTES, &text, err) < 0 ||
                  keys_add_lines(keys, text.data ? text.data : "", err) < 0))
         return error_wrap(err, "--api-keys-file");
-    if (path && !keys->count) /* Or a secret that failed to mount would open the gateway to everyone. */
+    /* Refuse a file without keys. Otherwise a secret that failed to mount would open the gateway to everyone. */
+    if (path && !keys->count)
         return error_set(err, ERROR_INVALID, "--api-keys-file: %s has no key", path);
     keys_derive_secrets(keys, settings->link_secret);
     return 0;

@@ -15,8 +15,9 @@
 
 #define CELL_TIMEOUT_MS 15000
 #define RESULT_TIMEOUT_MS (CELL_TIMEOUT_MS + 45000)
-#define MAX_OVERCOMMIT 2  /* Of unmeasured memory: the sum of the limits, over what the machine has. */
-#define TRIAL_IDLE_S 30.0 /* So that it soon ends itself if the doctor is stopped. */
+/* If free memory cannot be measured, warn when the sandboxes' limits exceed this multiple of the machine's memory. */
+#define MAX_OVERCOMMIT 2
+#define TRIAL_IDLE_S 30.0 /* Short, so that the trial sandbox soon exits if the doctor is killed. */
 
 struct trial {
     struct doctor *doctor;
@@ -169,5 +170,5 @@ void doctor_check_backend(struct doctor *doctor, const char *name) {
         doctor_report(doctor, check, VERDICT_SKIP, NULL, "none was made, because of the above");
     check_memory(doctor, site);
     sandboxes_close(trial.sandboxes);
-    uv_run(doctor->loop, UV_RUN_DEFAULT); /* What is still closing has borrowed the settings. */
+    uv_run(doctor->loop, UV_RUN_DEFAULT); /* Let the closing finish here, since it still uses the settings. */
 }

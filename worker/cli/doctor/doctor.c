@@ -43,7 +43,8 @@ void doctor_report(struct doctor *doctor, const char *check, enum verdict verdic
             terminal_line(&out, remedy);
         }
     }
-    command_write(STDOUT_FILENO, out.data, out.len, &(struct error){0}); /* It still cleans up after itself. */
+    /* A failed write is ignored, so that the doctor goes on and cleans up what it has created. */
+    command_write(STDOUT_FILENO, out.data, out.len, &(struct error){0});
 }
 
 static void on_stored(void *answer, const char *uri, const struct error *err) {
@@ -130,7 +131,7 @@ static void check_image(struct doctor *doctor) {
                       err.message);
 }
 
-/* It dials nothing. */
+/* Checks only the egress settings, and opens no connection. */
 static void check_egress(struct doctor *doctor) {
     const struct settings *settings = doctor->settings;
     struct upstreams upstreams;

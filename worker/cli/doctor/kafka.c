@@ -47,7 +47,8 @@ static void judge_setting(struct doctor *doctor, const rd_kafka_metadata_topic_t
     if (strcmp(name, "min.insync.replicas") == 0)
         judge_min_in_sync(doctor, described, number);
     const char *suffix = strrchr(topic, '.');
-    bool is_audit = strcmp(suffix, ".audit") == 0; /* Its records are small, and each id has one. */
+    /* The audit topic needs no large messages and may be compacted: its records are small, one for each id. */
+    bool is_audit = strcmp(suffix, ".audit") == 0;
     enum verdict verdict = VERDICT_FAIL;
     const char *harm, *wanted;
     if (strcmp(name, "max.message.bytes") == 0 && number < MESSAGE_MIN_BYTES && !is_audit) {

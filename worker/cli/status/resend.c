@@ -84,7 +84,8 @@ static int resend_record(struct resending *resending, const struct letter *lette
     struct message message = letter->message;
     message.value = flags->job ? resending->job.data : message.value;
     message.value_len = flags->job ? resending->job.len : message.value_len;
-    /* An id is not made up for it: nobody would be waiting for that one, and each resend would run the job anew. */
+    /* A job without an id is not given one: nobody would be waiting for that id, and each resend would run the job
+     * again. */
     __attribute__((cleanup(job_clear))) struct job job;
     struct job_source source = {.namespace = namespace, .value = message.value, .value_len = message.value_len};
     if (job_read(&job, &source, err) == JOB_UNREADABLE)

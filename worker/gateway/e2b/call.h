@@ -10,7 +10,7 @@
 #define E2B_DEFAULT_USER "user"
 #define E2B_MESSAGE_MAX_BYTES (8 * MIB)
 #define E2B_STREAM_PATIENCE_S 120 /* For how long a stream that has begun waits for a worker. */
-/* A session's labels are the sandbox's metadata, and these. */
+/* A session's labels hold the sandbox's metadata, plus the gateway's own labels below. */
 #define E2B_LABEL_PREFIX "sandfleet.e2b."
 #define E2B_LABEL_TEMPLATE E2B_LABEL_PREFIX "template"
 #define E2B_LABEL_AUTO_RESUME E2B_LABEL_PREFIX "auto_resume_s" /* How long it runs once a request has resumed it. */
@@ -28,7 +28,7 @@ struct e2b_call {
     void *state;
     void (*free_state)(void *state);
     result_fn *on_event;   /* Gets a job's events. May be NULL. */
-    request_fn *on_paused; /* Answers if a job finds the sandbox paused. NULL is as if it were gone. */
+    request_fn *on_paused; /* Answers if a job finds the sandbox paused. NULL for the default handling. */
     request_fn *on_ended;  /* Runs when the exchange has ended, before its job is abandoned. May be NULL. */
     int64_t patience_ms;   /* For how long a job is sent again, on request->timer, while the fleet is unavailable. */
 
@@ -71,7 +71,7 @@ void e2b_submit_for_value(struct request *request, json_t *job, e2b_json_fn *on_
 void e2b_send_and_forget(struct request *request, json_t *job);
 /* Looks the sandbox up in Redis, and answers if there is none. The session is in the form of view_session(). */
 void e2b_find(struct request *request, e2b_json_fn *on_session);
-bool e2b_is_owned(const struct identity *identity, const json_t *session); /* And not lost. */
+bool e2b_is_owned(const struct identity *identity, const json_t *session); /* Also false if the session is lost. */
 bool e2b_is_paused(const json_t *session);
 
 /* The bytes of an artifact, from the reply or the store. Failures are answered. It may call back before it returns. */

@@ -58,7 +58,8 @@ const char *e2b_host_read(const char *host, int *port, char id[E2B_ID_SIZE]) {
     return host + digits + E2B_ID_SIZE + 1;
 }
 
-/* The same secret signs uris, which have no line break, and grants, which begin with another word. */
+/* The same secret signs uris and grants. A token's text cannot pass for either: uris have no line break, and grants
+ * begin with another word. */
 void e2b_token_make(char out[E2B_TOKEN_SIZE], enum e2b_token kind, const struct identity *owner, const char *id) {
     unsigned char digest[DIGEST_BYTES];
     scoped_text char *text = text_format("e2b-%s\n%s", kind == E2B_ACCESS_TOKEN ? "access" : "traffic", id);

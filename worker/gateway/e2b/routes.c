@@ -147,7 +147,8 @@ static bool is_open_to_all(const struct request *request) {
            (!request->gateway->keys->count || browser_is_under_ports_origin(request));
 }
 
-/* The traffic token is for a web app's visitors, so it runs no code. The SDKs send no other with calls on contexts. */
+/* The traffic token is given to a web app's visitors, so it must not allow running code. Calls on contexts still accept
+ * it, because the SDKs send no other token with them. */
 static bool needs_access_token(const struct request *request) {
     return request->e2b->port == E2B_ENVD_PORT || request->route->handle == e2b_route_execute;
 }

@@ -14,7 +14,7 @@
 struct e2b_search {
     struct e2b_signed url;
     request_fn *on_valid;
-    struct gateway *gateway; /* Set while it counts as one of its searches. */
+    struct gateway *gateway; /* Set while this search is counted in gateway->e2b_searches. */
     size_t key, seen;
 };
 

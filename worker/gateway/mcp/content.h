@@ -9,7 +9,8 @@
 #define MCP_IMAGES_MAX_BYTES                                                                                           \
     (600 * KIB) /* Together. Clients refuse a message of over 1 MiB, and base64 adds a third. */
 
-/* Lends an artifact that would be shown if it had `data`, or NULL. Give it that, or take its `uri` away. */
+/* Lends the next artifact that would be shown but lacks `data`, or returns NULL. Before calling again, the caller must
+ * add the `data` or remove the `uri`. */
 json_t *mcp_content_missing_image(const json_t *result);
 /* The result is as MessagePack gave it. `job` has the name of the `tool`, and the job's `offset` and `length`. */
 json_t *mcp_content_of(const json_t *job, const json_t *result);

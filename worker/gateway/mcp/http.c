@@ -84,7 +84,9 @@ static void on_body(struct exchange *exchange, const char *bytes, size_t len, bo
         return;
     }
     if (value_has_text(message, "method", "initialize")) {
-        char channel[33]; /* Kept nowhere, so any gateway takes it. It only tells one client's ids from another's. */
+        /* The gateway does not store this session id, so any gateway accepts it. It only keeps different clients'
+         * request ids apart. */
+        char channel[33];
         random_hex(channel, sizeof channel - 1);
         exchange_add_header(exchange, SESSION_HEADER, channel);
     }

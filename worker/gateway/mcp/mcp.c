@@ -23,7 +23,7 @@ static const char instructions[] =
 
 struct mcp_call {
     struct mcp *mcp;
-    struct mcp_reply *reply; /* It lives at least until this call has been added to it. */
+    struct mcp_reply *reply; /* Valid at least until this call's response has been added to it. */
     json_t *request;         /* Its id and _meta, without the arguments. */
     json_t *job;             /* Only what the answer needs of it. */
     json_t *result;          /* While its images are being fetched. */
@@ -236,7 +236,7 @@ void mcp_cancel_all(struct mcp *mcp) {
 }
 
 const char *mcp_agreed_revision(const json_t *initialize) {
-    for (size_t i = 1; i < COUNT_OF(revisions); i++) /* The current one has no `initialize`. */
+    for (size_t i = 1; i < COUNT_OF(revisions); i++) /* Skip the current revision, which has no `initialize`. */
         if (value_has_text(value_get(initialize, "params"), "protocolVersion", revisions[i]))
             return revisions[i];
     return revisions[1];

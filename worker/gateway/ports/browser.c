@@ -11,7 +11,9 @@
 #define ENTER_PATH "/.sandfleet/enter"
 #define TTL_DEFAULT_S 3600
 #define TTL_MAX_S 86400
-#define COOKIES_MAX 8 /* With the grant's name, which on plain HTTP a sibling origin can also set. */
+/* How many cookies with the grant's name are tried. On plain HTTP, a sibling origin can set cookies of that name
+ * too. */
+#define COOKIES_MAX 8
 
 /* DOMAIN or DOMAIN:PORT, from --ports-origin. NULL if that is not valid. */
 static const char *stated_authority(const char *origin) {

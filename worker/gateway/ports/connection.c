@@ -34,7 +34,7 @@ struct port_connection {
 
     bool open;
     struct buffer unsent;
-    size_t credit, received; /* The second has yet to be granted again. */
+    size_t credit, received; /* `received` counts bytes for which the worker has yet to get credit back. */
     const struct port_connection_hooks *hooks;
     void *arg;
 };

@@ -11,7 +11,7 @@
 #define HEX_DIGITS "0123456789abcdef"
 #define OWNER_MAX_BYTES (NAMESPACE_MAX_BYTES + USER_MAX_BYTES + NAME_MAX_BYTES + 2)
 
-/* The same secret signs uris, none of which has a line break. */
+/* The same secret signs uris. They have no line break, so this text cannot pass for one. */
 static void sign(char out[SIGNATURE_DIGITS + 1], const struct grant *grant, const char *purpose, int64_t expires_s) {
     unsigned char digest[DIGEST_BYTES];
     scoped_text char *text =
@@ -49,7 +49,7 @@ static const char *after_identity(const char *owner, const struct identity *iden
     return strncmp(owner, prefix, strlen(prefix)) == 0 ? owner + strlen(prefix) : NULL;
 }
 
-/* It takes the fields loosely, and then compares the text with the one that they would give. */
+/* Parses the fields loosely, rebuilds the grant from them, and accepts the text only if the two are equal. */
 bool grant_read(struct grant *grant, const char *text, const char *host, const struct keys *keys,
                 const struct identity *anyone, int64_t now_s) {
     char owner[OWNER_MAX_BYTES + 1] = "", *hex = NULL;

@@ -144,7 +144,8 @@ static void add_cookie(struct buffer *out, const char *cookie) {
 void headers_filter_response(struct buffer *out, const struct port_request *request, const struct buffer *headers) {
     const char *connection = headers_find(headers, "Connection");
     scoped_buffer struct buffer caching = {0};
-    buffer_printf(&caching, request->prefix ? "no-store" : "private"); /* A shared cache would not ask who wants it. */
+    /* Forbid shared caches, which would serve the response without checking who is asking. */
+    buffer_printf(&caching, request->prefix ? "no-store" : "private");
     FOR_HEADERS(headers, name, value) {
         if (!*value || header_is_hop_by_hop(name, connection) || header_is_among(name, not_for_clients) ||
             (request->prefix && header_is_among(name, only_for_own_origin)))

@@ -40,7 +40,8 @@ static void on_session(void *arg, json_t *answer, const struct error *err) {
         exchange_fail(request->exchange, 404, "SessionUnknown", "there is no such session");
 }
 
-/* Looking must not create a session, nor leave its name marked as lost, which `continues` would. */
+/* Asks Redis first, because reading files must not create a session. Sending the job with `continues` would not do: it
+ * would leave an unknown name marked as lost. */
 static void submit_if_session_exists(struct request *request, result_fn *on_result) {
     struct view *view = request->gateway->dispatcher->view;
     if (!view) {

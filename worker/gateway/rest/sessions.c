@@ -82,7 +82,7 @@ static void format_times(json_t *session) {
     }
 }
 
-/* Never NULL. Over Kafka, anyone can make a session under a user's prefix: those are left out. */
+/* Never returns NULL. Leaves out other users' sessions, since a Kafka client can create one under any user's prefix. */
 static json_t *present(const struct request *request, const json_t *answer) {
     json_t *sessions = must(json_array()), *session;
     size_t i;

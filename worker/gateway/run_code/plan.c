@@ -103,7 +103,8 @@ static json_t *limit(json_t *job, json_t *timeout) {
     return job;
 }
 
-/* A later job must find the session, or else a lost one would look like a program that wrote no file. */
+/* Later jobs get `continues`, so they fail if the session is lost. Otherwise the loss would look like a program that
+ * wrote no file. */
 static void join_session(json_t *job, const json_t *first, const char *session) {
     json_object_set_new(job, "session", json_string(session));
     if (job != first)
@@ -125,7 +126,7 @@ int run_plan_make(struct run_plan *plan, const json_t *request, const char *sess
     plan->run = limit(language->script ? value_pack("{sOsssb}", "code", code, "language", language->script, "script", 1)
                                        : make_command(language->run),
                       value_get(request, "run_timeout"));
-    /* With a compiler, a file spares the gateway from keeping the input until the second job. */
+    /* If there is a compile job, stdin goes with it as a file, so that the gateway need not keep it for the run job. */
     if (input && (plan->compile || json_string_length(input) > RUN_CODE_INLINE_BYTES)) {
         add_text_file(files, STDIN_PATH, input);
         json_object_set_new(plan->run, "stdin_path", json_string(STDIN_PATH));

@@ -36,7 +36,7 @@ static void send_answer(struct request *request) {
                         value_text(run->message.len ? run->message.data : "", run->message.len));
     request_send(request, 200, run->answer);
     json_object_clear(run->answer);
-    limits_give_back(&request->body); /* The response counts by itself from now on. */
+    limits_give_back(&request->body); /* From here on, the response's memory is counted separately. */
 }
 
 static void send_sandbox_error(struct request *request, const char *name, const char *message) {
@@ -132,7 +132,7 @@ static json_t *describe(const json_t *result) {
     bool timed_out = value_has_text(result, "status", "timeout");
     int64_t exit_code = value_get_int(result, "exit_code", EXIT_KILLED);
     if (!exit_code && !value_has_text(result, "status", "ok"))
-        exit_code = EXIT_KILLED; /* It passed a limit, and clients judge it by this number alone. */
+        exit_code = EXIT_KILLED; /* The program exceeded a limit. Clients look only at the exit code. */
     const json_t *cpu_ms = value_get(value_get(result, "metrics"), "cpu_ms");
     return value_pack("{sssO?so?so?sO?sO?}", "status", timed_out ? "TimeLimitExceeded" : "Finished", "execution_time",
                       value_get(result, "execution_time"), "cpu_time",
@@ -268,7 +268,7 @@ void code_run_close(struct request *request) {
     struct code_run *run = request->code_run;
     if (!run)
         return;
-    submission_cancel(&request->submission); /* Nobody else could ask for its result. */
+    submission_cancel(&request->submission); /* Cancel the job, since no other request could fetch its result. */
     if (run->opened_session) {
         scoped_json json_t *job = value_pack("{ssss}", "op", "close", "session", run->session);
         dispatcher_submit(request->gateway->dispatcher, request->identity, request->trace, job, ENCODING_JSON, NULL,

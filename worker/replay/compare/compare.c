@@ -62,7 +62,8 @@ static bool check_exactly(struct comparison *comparison, const char *field, cons
     return check(comparison, &exactly, field, &pair);
 }
 
-/* A reply leaves out a value that there is none of. Any other recording may just not know it. */
+/* Whether the recording knows the field. In a worker's reply, an absent field is known to be empty. In any other
+ * recording, it may just not have been recorded. */
 static bool is_known(const struct comparison *comparison, const char *field) {
     return json_object_get(comparison->recorded, field) || result_ref(comparison->recorded, field) ||
            value_has_text(comparison->recorded, "type", "result");
@@ -278,7 +279,7 @@ static void check_result(struct comparison *comparison, bool echoes) {
         check_exactly(comparison, "status", failed, new_status);
     }
     if (json_equal(status, new_status) && word_is_in(json_string_value(status), "timeout out_of_memory"))
-        return; /* How far it got is chance. */
+        return; /* Both were stopped at a limit, so how much output they have is down to chance. */
     if (same_status && value_get(recorded, "exit_code"))
         check_exactly(comparison, "exit_code", value_get(recorded, "exit_code"), value_get(reply, "exit_code"));
     check_error(comparison);

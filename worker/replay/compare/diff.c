@@ -55,7 +55,7 @@ static void find_edits(const struct rules *rules, struct work *work) {
             *edit = (struct edit){' ', a->lines[i++]};
             j++;
         } else if ((i == a->count && a->rest.len) || (j == b->count && b->rest.len)) {
-            break; /* Their partners may lie beyond the window. */
+            break; /* The remaining lines may have matches beyond the window. */
         } else if (j == b->count || (i < a->count && work->common[i + 1][j] >= work->common[i][j + 1])) {
             *edit = (struct edit){'-', a->lines[i++]};
         } else {

@@ -48,7 +48,8 @@ static struct slice take_ipython_traceback(struct slice *text) {
     return name;
 }
 
-/* That of a SyntaxError has no header. *searched is how far an earlier call looked in vain. */
+/* A SyntaxError's traceback has no header line. *searched marks how far earlier calls have scanned, so that no text is
+ * scanned twice. */
 static struct slice take_python_traceback(struct slice *text, const char **searched) {
     struct slice rest = *text, line;
     if (text->at < *searched || !(slice_starts(rest, HEADER ":") || slice_starts(rest, "  File \"") ||

@@ -74,7 +74,8 @@ bool edit_from_shell(json_t *step, const json_t *code) {
     if (!slice_starts(rest, PATCH_BEGIN) || !end)
         return false;
     struct slice patch = slice_before(rest, end + strlen("\n" PATCH_END));
-    if (!pattern_is(slice_trim(slice_from(rest, patch.len)), "*", NULL)) /* More than the document's closing word. */
+    /* Only the here-document's closing line may follow the patch. */
+    if (!pattern_is(slice_trim(slice_from(rest, patch.len)), "*", NULL))
         return false;
     make_edit(step, "patch",
               value_pack("{soso}", "input", value_text(patch.at, patch.len), "cd",

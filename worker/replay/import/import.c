@@ -79,7 +79,8 @@ void import_emit(struct import *import, json_t *run) {
     json_array_foreach (value_get(run, "steps"), index, step) {
         if (!value_get(step, "job") || !is_too_large(value_get(step, "job")))
             continue;
-        if (!value_get_flag(step, "setup")) /* That one has been reported in the run that it was forked from. */
+        /* A set-up step was already reported in the run from which this one was forked. */
+        if (!value_get_flag(step, "setup"))
             import_problem(import, value_get_int(run, "line", 0), "%s: its job is larger than the limit of %zu KiB",
                            value_get_text(step, "place"), RECORD_MAX_BYTES / KIB);
         json_object_del(step, "job");
@@ -170,7 +171,8 @@ static bool is_session_line(const json_t *value) {
            agent_by_marks(value);
 }
 
-/* Codex's logs begin with it, so it parts logs that were joined. Before 0.34 it had no `type`. */
+/* Each Codex log begins with this header, so it separates logs that were concatenated. Before Codex 0.34, the header
+ * had no `type`. */
 static bool is_session_header(const json_t *value) {
     return value_has_text(value, "type", "session_meta") ||
            (json_object_get(value, "instructions") && value_get(value, "timestamp") && value_get(value, "id") &&

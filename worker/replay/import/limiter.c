@@ -42,7 +42,7 @@ static struct action read_in_string(struct limiter *limiter, unsigned unit) {
     limiter->files_matched = matched >= 0 && unit && unit == (unsigned)files_key[matched] ? matched + 1 : -1;
     bool begins_character = limiter->width == 2 || (unit & 0xC0) != 0x80;
     size_t max_bytes = limiter->in_files ? limiter->max_files_bytes : limiter->max_text_bytes;
-    /* Three more allow for the rest of a character, and no more, so that invalid UTF-8 is cut too. */
+    /* Allow up to three extra bytes to finish a UTF-8 character. The bound makes sure that invalid UTF-8 is cut too. */
     if (++limiter->used <= max_bytes + (begins_character ? 0 : 3) || limiter->cutting)
         return usual;
     limiter->cutting = true;

@@ -52,7 +52,8 @@ static void on_run(void *arg, json_t *run) {
     value_file_append(&plan->runs, run);
     scoped_buffer struct buffer chained = {0};
     buffer_printf(&chained, "%s", plan->digest);
-    scoped_json json_t *digested = must(json_copy(run)); /* Release 0.1.0's journals did not know these two. */
+    /* Leave two fields out of the digest, so that it still matches the journals of release 0.1.0, which lacked them. */
+    scoped_json json_t *digested = must(json_copy(run));
     json_object_del(digested, "agent");
     json_object_del(digested, "sessionless");
     codec_encode(ENCODING_JSON, digested, &chained);

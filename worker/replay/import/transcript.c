@@ -82,7 +82,8 @@ json_t *transcript_call(struct import *import, const char *place, const char *id
         report(import, step, "it has no name", "the call is broken");
     else if (code_tool_read(step, import->hooks->tools, tool, arguments, raw, &err) < 0)
         report(import, step, err.message, "the call is broken");
-    /* Once a call has come before its answer, an answer without a call is for one from before the log began. */
+    /* Once the log is known to run oldest first, an earlier answer cannot be this call's. It belongs to a call from
+     * before the log began. */
     scoped_json json_t *early = id && !transcript->oldest_first ? take_under(transcript->early, id) : NULL;
     transcript->newest_first |= early != NULL;
     if (early)

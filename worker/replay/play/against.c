@@ -8,7 +8,7 @@
 #define PASSES_MAX 6
 
 struct against_step {
-    int64_t offsets[2]; /* Of how it ended in the first pass on each image. */
+    int64_t offsets[2]; /* Where context->replies holds the step's end in the first pass on each image. */
     unsigned differing; /* A bit for each field in which those two differ. */
     unsigned unstable;  /* And for each in which an image has differed from itself. */
 };

@@ -88,7 +88,8 @@ static void answer_tool(struct pass *pass, json_t *event) {
     struct error err;
     json_object_set_new(answer, "op", json_string("tool_result"));
     json_object_set(answer, "call", value_get(event, "call"));
-    if (send_control(pass, answer, &err) < 0 && err.kind != ERROR_FULL) { /* If full, the event comes again. */
+    /* ERROR_FULL is no failure: the worker repeats the event until it is answered. */
+    if (send_control(pass, answer, &err) < 0 && err.kind != ERROR_FULL) {
         error_wrap(&err, "answer a tool call");
         fail(pass, &err);
         pass_cancel(pass);
@@ -161,7 +162,8 @@ static void on_reply(void *arg, const struct client_reply *reply, const struct e
     }
     struct error failure;
     if (err) {
-        pass->has_session &= err->kind != ERROR_TRANSIENT; /* A close would wait as long again. */
+        /* After a timeout, skip closing the session, since the `close` job would wait just as long. */
+        pass->has_session &= err->kind != ERROR_TRANSIENT;
         fail(pass, context->halt.kind ? &context->halt : err);
     } else {
         pass->reply = json_incref(reply->body);
@@ -228,7 +230,8 @@ static void state_sandbox(json_t *job, const struct pass_order *order) {
         json_object_set_new(sandbox, "image", json_string(order->image));
 }
 
-/* Takes the job. One that had no session ends as a script does, which a session would put off. */
+/* Takes the job. A job that was recorded without a session is sent without one, unless sessions are being kept. It then
+ * ends as a script does, whereas a session would keep its interpreter running. */
 static void begin_job(struct pass *pass, json_t *job) {
     scoped_text char *id = text_format("%s-%zu", pass->session, pass->next + 1);
     bool alone = value_get_flag(pass->order.run, "sessionless") && !pass->order.context->options->keep;

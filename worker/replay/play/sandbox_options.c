@@ -65,7 +65,7 @@ static bool give_up_one(struct sandbox_options *options, const json_t *reply) {
     struct slice message = slice_of_value(value_get(error, "message"));
     for (const char *const *name = (const char *[]){"writable", "workdir", "image", NULL}; *name; name++) {
         scoped_text char *field = text_format("sandbox.%s", *name);
-        /* The bare word "image" may also be in a refusal of the other two. */
+        /* Look for "sandbox.image", since a refusal of `writable` or `workdir` may also say "image". */
         bool is_named = slice_find(message, strcmp(*name, "image") == 0 ? field : *name);
         if (!is_named || !value_get(options->optional, *name))
             continue;

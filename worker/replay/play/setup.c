@@ -6,8 +6,8 @@
 /* Under Jupyter pandas shows 20 columns, and sandfleet's kernel shows more. */
 #define LIMIT_COLUMNS "__import__('pandas').set_option('display.max_columns', 20)"
 
-/* What the machines of agents have and an image may lack. `missing` is how a recorded output shows that it was lacking
- * then too. */
+/* Things that agents' machines usually have, but an image may lack. `missing` has the messages which show that the
+ * recorded machine lacked the thing too. */
 static const struct prerequisite {
     const char *use, *missing[2], *command;
 } prerequisites[] = {

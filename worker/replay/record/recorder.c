@@ -8,7 +8,7 @@
 #include "worker/replay/run.h"
 #include "worker/replay/slice.h"
 
-#define CLOCK_SKEW_MS (5L * 60 * 1000) /* A client stamps a job, and a worker its reply. */
+#define CLOCK_SKEW_MS (5L * 60 * 1000) /* Jobs are stamped by a client's clock, and replies by a worker's. */
 #define RANKS_PER_MS 1000000
 #define LATEST_MS (INT64_MAX / RANKS_PER_MS / 2)
 

@@ -59,7 +59,7 @@ static int set_from_file(json_t *job, const char *field, const char *path, struc
 static int set_code(json_t *job, const struct run_flags *flags, const char *file, struct error *err) {
     if (flags->code && file)
         return error_set(err, ERROR_INVALID, "give the code with -c or in a file, not both");
-    /* Their JSON is often valid Python, which would do nothing and succeed. */
+    /* Refuse notebooks and job files: JSON is often valid Python, so running them would do nothing and succeed. */
     if (has_ending(file, ".ipynb"))
         return error_set(err, ERROR_INVALID, "%s is a notebook: use `sandfleet replay`", file);
     if (has_ending(file, ".json") || has_ending(file, ".jsonl"))

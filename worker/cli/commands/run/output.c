@@ -77,7 +77,7 @@ static bool fetch_artifact(const struct run_output *output, const json_t *artifa
         return base64_decode(bytes, data, strlen(data));
     struct error err;
     struct settings reading = *output->settings;
-    reading.artifact_ttl_ms = 0; /* What expires is for the fleet to say. */
+    reading.artifact_ttl_ms = 0; /* Only the fleet decides when artifacts expire. */
     struct fetch fetch = {uri ? store_open(output->loop, &reading, &err) : NULL, bytes, false};
     if (!fetch.store)
         return false;
@@ -98,7 +98,8 @@ static const json_t *ref_of(const json_t *map, const char *field) {
     return value_get(map, name);
 }
 
-/* The whole of a field that may have been cut. If that cannot be had, says where it is and gives what there is. */
+/* Appends a field in full, fetching it if the reply holds only a part. If the fetch fails, tells the user where the
+ * full field is, and appends the part. */
 static void read_field(struct run_output *output, const json_t *map, const char *field, struct buffer *bytes) {
     const json_t *ref = ref_of(map, field);
     if (ref && fetch_artifact(output, ref, bytes))

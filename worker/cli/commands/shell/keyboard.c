@@ -31,7 +31,7 @@ static void restore_on_fatal_signals(void) {
             sigaction(number, &action, NULL);
 }
 
-/* As in ssh, ~ is special at the start of a line: ~. disconnects, and ~~ types one ~. False for the first. */
+/* As in ssh, ~ is special at the start of a line: ~. disconnects, and ~~ types one ~. Returns false to disconnect. */
 static bool translate(struct keyboard *keyboard, char key, struct buffer *typed) {
     bool after_tilde = keyboard->after_tilde;
     if (after_tilde && key == '.')

@@ -210,7 +210,7 @@ static void on_leave_timeout(uv_timer_t *timer) {
 
 static void on_cancelled(void *arg, const struct client_reply *reply, const struct error *err) {}
 
-/* The terminal is the user's again at once. A second signal does not wait for the worker. */
+/* Gives the terminal back to the user at once. After a second signal, the shell ends without waiting for the worker. */
 static void leave(struct shell *shell, int signal) {
     if (shell->signal || !shell->client) {
         finish(shell);

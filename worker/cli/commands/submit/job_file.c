@@ -16,7 +16,7 @@ struct job_file {
     int fd;
     struct json_stream *stream;
     uv_poll_t poll;
-    bool polled;    /* A regular file cannot be, and need not. */
+    bool polled;    /* False for a regular file, which cannot be polled and is always readable. */
     bool has_bytes; /* So that a read will not block. */
     bool begun;
     int64_t line;

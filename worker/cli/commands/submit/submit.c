@@ -160,7 +160,9 @@ static bool step(struct submission *submission) {
                                    : job_file_next(submission->file, &submission->job, &submission->job_line, &err);
     if (found == JOB_FILE_JOB && !submission->fleet_failed)
         return send_job(submission);
-    if (found == JOB_FILE_JOB) /* Each further batch would wait as long, and a session's jobs would run with gaps. */
+    /* Stop once the fleet has failed. Every later batch would wait for the same timeout, and a session's later jobs
+     * could run without its earlier ones. */
+    if (found == JOB_FILE_JOB)
         error_set(&err, ERROR_TRANSIENT, "this job and all after it were not sent");
     if (found == JOB_FILE_JOB || found == JOB_FILE_ERROR)
         fail_line(submission, reorder_reserve(submission->outcomes), submission->job_line, &err);

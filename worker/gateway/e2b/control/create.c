@@ -10,7 +10,8 @@
 
 #define OLD_DEFAULT_TIMEOUT_S 15
 
-/* Whether it is an alias. If so, *image is NULL for the fleet's own image. Otherwise it is the template itself. */
+/* Returns whether the template is an alias, and sets *image to what it stands for. NULL is the fleet's default image. A
+ * template that is no alias is itself the image. */
 static bool find_image(const struct settings *settings, const char *template, const char **image) {
     for (size_t i = 0; i < settings->e2b_templates.count; i++) {
         const char *rest = text_after(settings->e2b_templates.items[i], template);

@@ -9,7 +9,7 @@
 
 #define ENVD_VERSION "0.6.4" /* The SDKs use every feature that the gateway has from this version on. */
 #define PAGE_MAX 100
-#define QUERIES_MAX 20 /* For one page. Each looks at some thousands of names. */
+#define QUERIES_MAX 20 /* Redis queries for one page. Each scans some thousands of names. */
 
 /* The SDKs put E2B's own domain in place of a missing one, and would send the tokens there. */
 static char *domain_of(const struct request *request) {

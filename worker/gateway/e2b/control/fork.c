@@ -63,7 +63,8 @@ static void on_abandoned_update(void *arg, const struct job_update *update) {
     free(fork);
 }
 
-/* The copies cannot be closed before they exist. The same job again takes no effect, and tells when that is. */
+/* Closes the copies of an abandoned fork. If they may not exist yet, it first sends the same job again: the repeat has
+ * no further effect, and its result shows that the fork is over. */
 static void undo(struct request *request) {
     const struct forking *forking = request->e2b->state;
     struct abandoned fork = {request->gateway->dispatcher, request->identity, request->e2b->job};

@@ -139,7 +139,7 @@ void e2b_route_kill(struct request *request) {
 }
 
 static void report_health(struct request *request, json_t *session) {
-    if (e2b_is_paused(session)) /* That fails, unless the sandbox resumes by itself. */
+    if (e2b_is_paused(session)) /* The `open` job fails, unless the sandbox is set to resume by itself. */
         e2b_submit(request, value_pack("{ss}", "op", "open"), on_done);
     else
         exchange_respond(request->exchange, 204, NULL, "", 0);

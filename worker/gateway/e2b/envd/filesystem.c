@@ -12,8 +12,8 @@ static const char *user_of(const struct request *request) {
     return request->e2b->user ? request->e2b->user : E2B_DEFAULT_USER;
 }
 
-/* Only the guest knows a home folder, and a job's path cannot climb out of it. One that does starts from the usual
- * place of that folder. */
+/* A relative path becomes ~/PATH, since only the guest knows where the home folder is. A job's path may not climb out
+ * of ~, so a path that does is joined to /home/USER or /root instead. */
 json_t *e2b_path(const struct request *request, const char *path) {
     path = path ? path : "";
     if (*path == '/')

@@ -134,7 +134,7 @@ static struct writer *open_writer(struct request *request) {
 
 static void send_input(struct request *request, json_t *message) {
     open_writer(request)->has_arrived = true;
-    json_decref(request->kept); /* Only its bytes are needed after this call. */
+    json_decref(request->kept); /* After this call, only the message's input bytes are needed. */
     request->kept = NULL;
     if (add_input(request, message))
         e2b_select(request, message, on_selected);

@@ -16,7 +16,7 @@
 struct follower {
     json_t *selected;
     int64_t offsets[2];
-    int64_t wait_s, deadline_ms; /* The second is 0 for none. */
+    int64_t wait_s, deadline_ms; /* deadline_ms is 0 if there is no deadline. */
     bool is_terminal, is_start;
 };
 

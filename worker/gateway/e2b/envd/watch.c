@@ -8,7 +8,7 @@
 
 #define NAME_PREFIX "e2b-watch-"
 #define WAIT_S 20
-#define POLL_MAX_EVENTS 10000 /* Then the rest wait for the next poll. */
+#define POLL_MAX_EVENTS 10000 /* Further events wait for the next poll. */
 
 struct watcher {
     json_t *selected; /* The field that names it in a job. */

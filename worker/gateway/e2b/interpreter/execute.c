@@ -8,7 +8,7 @@
 #include "worker/gateway/e2b/interpreter/lines.h"
 #include "worker/gateway/e2b/routes.h"
 
-#define TIMEOUT_S 3600 /* The SDKs stop a cell by leaving. */
+#define TIMEOUT_S 3600 /* Long, because the SDKs stop a cell by disconnecting. */
 #define PART_MAX_BYTES ((int64_t)16 << 20)
 #define TAIL_BYTES (16 * KIB)
 #define CUT_MARKER "\n[... the rest is not streamed: see the result ...]\n"
@@ -23,7 +23,7 @@ struct execution {
     bool has_gap;   /* An event was missed or left out, so no later one is passed on. */
     size_t sent[2]; /* Of each stream, in bytes of valid text. */
 
-    json_t *result, *main; /* The second is the line for the cell's value. */
+    json_t *result, *main; /* `main` is the line for the cell's value. */
     enum stage stage;
     size_t next_display;
     bool advancing, loading;
@@ -66,8 +66,8 @@ static void end(struct request *request) {
     exchange_end(request->exchange, true);
 }
 
-/* The SDKs take an answer that merely ends for a success. One that breaks makes them ask whether the sandbox is gone.
- */
+/* The SDKs treat a response that ends normally as a success. So a 502 breaks the response off, which makes them ask
+ * whether the sandbox is gone. Any other error is sent as a line. */
 static void write_error(struct exchange *exchange, int status, const char *name, const char *message) {
     struct request *request = exchange_data(exchange);
     if (status == 502) {

@@ -8,7 +8,7 @@
 #include "common/base/text.h"
 #include "common/wire/codec.h"
 
-#define CUT_MESSAGE_BYTES 4000 /* A message that was cut has at least this many of its own. */
+#define CUT_MESSAGE_BYTES 4000 /* A truncated message keeps at least this many bytes of the original. */
 
 json_t *line_of_output(const char *stream, const char *bytes, size_t len) {
     char now[CLOCK_TEXT_SIZE];
