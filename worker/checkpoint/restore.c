@@ -9,7 +9,7 @@
 #define LOST_NAME_MAX_BYTES 800
 #define LOST_TAIL_BYTES 64 /* Room for the entry that counts the rest. */
 #define FETCH_MAX_PIECES 16
-#define FETCH_TOTAL_PIECES 32 /* For all transfers, unless their windows add up to more. */
+#define FETCH_TOTAL_PIECES 32 /* Read-ahead shared by all transfers. Each still gets at least its window. */
 
 struct slot {
     struct restore *restore;

@@ -43,7 +43,7 @@ static void write_free(struct write *write) {
     free(write);
 }
 
-/* Nobody was told of an undelivered checkpoint, so what was stored for it alone can go. */
+/* If the checkpoint was never delivered, nothing refers to it, so the objects stored only for it are deleted. */
 static void clean_up(struct transfer *transfer) {
     struct save *save = (struct save *)transfer;
     for (struct write *next; save->failed; save->failed = next) {
@@ -103,7 +103,7 @@ static void deliver(struct save *save, const char *uri) {
     transfer_end(&save->transfer, &(struct transfer_outcome){.uri = uri, .snapshot = save->made->snapshot}, NULL);
 }
 
-/* Equal archives say nothing of memory, so a snapshot never stands for a later state. */
+/* Equal archives do not imply equal memory, so the base is never reused if either checkpoint has a snapshot. */
 static bool is_same_as_base(const struct save *save) {
     const struct manifest *base = save->base;
     return base && !save->renewed && (base->shared || !save->made->shared) && !base->snapshot &&
@@ -191,7 +191,8 @@ static struct piece *store_piece(struct save *save, const char *key, const char 
     return piece;
 }
 
-/* NULL if the base does not have it. Pieces that last move out of the manifest, to leave room for those that change. */
+/* Reuses a piece of the base, or returns NULL if the base lacks it. Unchanged inline pieces move to the store when the
+ * manifest is nearly full, to leave room for pieces that change. */
 static struct piece *inherit(struct save *save, const char *key) {
     const struct piece *old = manifest_find(save->base, key);
     if (!old)

@@ -5,7 +5,7 @@
 #include "worker/checkpoint/snapshot_cache.h"
 #include "worker/offload/files.h"
 
-#define RUNTIME_BYTES ((int64_t)256 << 20) /* What a snapshot may have beyond the limit of a checkpoint. */
+#define RUNTIME_BYTES ((int64_t)256 << 20) /* How far a snapshot may exceed a checkpoint's size limit. */
 
 struct snapshot_save {
     struct checkpoints *all;

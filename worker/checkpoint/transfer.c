@@ -8,7 +8,7 @@
 #include "common/base/clock.h"
 #include "common/base/memory.h"
 
-#define KERNELS_MS 360000 /* For each of the guest's kernels to use all the time that it gives them. */
+#define KERNELS_MS 360000 /* Long enough for every kernel to use all the time that the guest allows it. */
 #define SLOWEST_MS_PER_MB 100
 
 void *transfer_hold(struct transfer *transfer) {
@@ -103,7 +103,7 @@ void transfer_wake_in(struct transfer *transfer, int64_t delay_ms) {
 
 struct transfer *transfer_start(struct transfer *transfer, const struct transfer_kind *kind, struct checkpoints *all,
                                 const struct transfer_order *order, transfer_fn *done, void *arg) {
-    /* The workspace and the state folder each have disk_mb, and names and empty files take only memory. */
+    /* The workspace and the state folder may each hold disk_mb. File names and empty files count towards memory_mb. */
     int64_t max_mb = 2 * order->disk_mb + order->memory_mb;
     *transfer = (struct transfer){.kind = kind,
                                   .all = checkpoints_hold(all),

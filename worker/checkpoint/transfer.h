@@ -18,7 +18,7 @@ struct transfer {
     uv_timer_t timer;
     const struct transfer_kind *kind;
     struct checkpoints *all;
-    struct transfer_order order; /* Without its texts. */
+    struct transfer_order order; /* Use the copies of its strings below. */
     char *namespace, *space, *base;
     int64_t id, max_bytes, deadline_ms;
     unsigned holds;
@@ -30,7 +30,7 @@ struct transfer {
 struct transfer *transfer_start(struct transfer *transfer, const struct transfer_kind *kind, struct checkpoints *all,
                                 const struct transfer_order *order, transfer_fn *done, void *arg);
 void *transfer_hold(struct transfer *transfer);               /* For a call to the store. Returns transfer. */
-bool transfer_release(struct transfer *transfer);             /* False if it has ended, and so may be gone. */
+bool transfer_release(struct transfer *transfer);             /* False if the transfer has ended; it may be freed. */
 void transfer_send(struct transfer *transfer, json_t *frame); /* Takes frame. */
 void transfer_wake_in(struct transfer *transfer, int64_t delay_ms);
 

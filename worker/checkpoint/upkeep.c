@@ -16,7 +16,8 @@ struct upkeep {
     char *space, *uri, *successor;
     struct manifest *manifest;
     int64_t began_ms;
-    struct upkeep *follower; /* It retires this one's successor, and so waits until this one has read that. */
+    /* The upkeep that retires our successor. It starts only after we have read the successor's manifest. */
+    struct upkeep *follower;
     struct upkeep *prev, *next;
 };
 
@@ -112,7 +113,7 @@ static void on_renewed(void *arg, const struct error *err) {
     struct upkeep *upkeep = arg;
     if (!err)
         upkeep->manifest->fresh_ms = upkeep->began_ms;
-    /* A successor may have replaced it meanwhile. If not, the restore tells. */
+    /* ERROR_GONE is not logged: a successor may have replaced the checkpoint. A real loss shows up at a restore. */
     upkeep_end(upkeep, "renew_failed", err && err->kind != ERROR_GONE ? err : NULL);
 }
 

@@ -8,7 +8,7 @@
 #define VERSION_AND_RANDOM_BYTES 34
 #define RECORDS_MAX_COUNT 64
 
-/* Reading past the end gives nothing, and marks it. */
+/* Reading past the end returns no bytes, and sets `overrun`. */
 struct cursor {
     const uint8_t *at;
     size_t left;

@@ -24,7 +24,7 @@ struct connection {
     struct relay relay;
     struct lookup *lookup;
     struct duplex *server;
-    struct buffer unsent; /* For the client, beyond its credit. */
+    struct buffer unsent; /* Bytes for the client that wait for more credit. */
     size_t credit, ungranted, burst_bytes;
     bool has_socket; /* It counts towards the worker's limit. */
     bool client_ended, ended;
@@ -260,7 +260,7 @@ static void on_client_data(void *arg, const char *bytes, size_t len) {
     struct connection *connection = arg;
     if (!spend(connection, len))
         return;
-    set_burst(connection, 0); /* The answer to this may be short. */
+    set_burst(connection, 0); /* Stop batching reads, since the server's answer to these bytes may be short. */
     connection->ungranted += len;
     relay_from_client(&connection->relay, bytes, len);
     advance(connection);

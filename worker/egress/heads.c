@@ -71,7 +71,8 @@ void heads_write_request(struct buffer *out, const struct http1 *request, const 
     write_framing(out, request->size, request->chunked, heads_ask_for_websocket(request));
 }
 
-/* By each long word of the operator's headers, as in `Bearer TOKEN` or `key="TOKEN"`. */
+/* Whether the text contains any long word of the operator's headers, such as TOKEN in `Bearer TOKEN` or
+ * `key="TOKEN"`. */
 static bool holds_secret(const struct upstream *upstream, const char *text) {
     FOR_HEADERS(&upstream->headers, name, value) {
         const char *word = header_is_among(name, never_secret) ? "" : value;
@@ -107,7 +108,8 @@ void heads_write_response(struct buffer *out, const struct http1 *response, bool
         const char *rest = redirects ? within_upstream(upstream, value) : NULL;
         if (rest)
             buffer_printf(out, "%s: http://%s%s\r\n", name, upstream->host.name, rest);
-        else if (redirects && is_path(value)) /* The client would take it for a path of the upstream's. */
+        else if (redirects && is_path(value))
+            /* Make the path absolute, or the client would resolve it under the upstream's URL. */
             buffer_printf(out, "%s: %s%s\r\n", name, upstream->origin, value);
         else
             buffer_printf(out, "%s: %s\r\n", name, value);

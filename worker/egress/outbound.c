@@ -35,7 +35,8 @@ int outbound_check(const struct settings *settings, struct error *err) {
     const char *proxy = outbound_proxy(settings);
     if (!proxy && settings->egress.proxy_resolves)
         return error_set(err, ERROR_INVALID, "--egress-proxy-resolves needs --egress-proxy");
-    if (settings->egress.proxy_resolves && has_scheme(proxy, "socks5:")) /* libcurl would resolve, with no check. */
+    /* With socks5, libcurl resolves names itself, and nothing would check the addresses. */
+    if (settings->egress.proxy_resolves && has_scheme(proxy, "socks5:"))
         return error_set(err, ERROR_INVALID, "--egress-proxy-resolves needs socks5h in place of socks5");
     if (proxy && (settings->egress.proxy || settings->allowed_hosts.count) && !is_proxy_url(proxy))
         return error_set(err, ERROR_INVALID, "%s: expected a URL of http, https, socks5 or socks5h",
@@ -72,7 +73,8 @@ struct duplex *outbound_dial(uv_loop_t *loop, const struct settings *settings, c
     scoped_text char *url =
         upstream ? text_copy(upstream->origin) : text_format("http://%s:%d", host->name, host->port);
     scoped_buffer struct buffer checked = {0};
-    for (int late = 0; late <= 1; late++) /* A proxy is told only the first, and may lack IPv6. */
+    /* With a proxy, IPv6 addresses go last: the proxy is given only the first address, and may lack IPv6. */
+    for (int late = 0; late <= 1; late++)
         for (size_t i = 0; i < count; i++)
             if (late == (target.proxy && addresses[i].any.sa_family == AF_INET6))
                 buffer_printf(&checked, "%s%s", checked.len ? "," : "", address_to_host(&addresses[i]).name);

@@ -158,7 +158,8 @@ static void read_request(struct relay *relay, struct piece *input) {
         relay_fail(relay, 400, "the request is not valid: %s", err.message);
 }
 
-/* Servers on the web's ports often serve many names, so there the name must be seen, in TLS or in HTTP. */
+/* A server on port 80 or 443 often serves many host names. So on those ports the relay must see which name the client
+ * asks for, in a TLS hello or an HTTP request. */
 static void choose_protocol(struct relay *relay, char first) {
     int port = relay->destination.host.port;
     if (client_hello_may_begin(first) && !relay->destination.upstream)

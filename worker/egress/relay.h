@@ -53,7 +53,8 @@ void relay_from_client(struct relay *relay, const char *bytes, size_t len);
 void relay_connected(struct relay *relay);
 void relay_from_server(struct relay *relay, const char *bytes, size_t len);
 void relay_server_ended(struct relay *relay);
-bool relay_needs_client(const struct relay *relay); /* The request or the hello is not whole, and none of it waits. */
+/* Whether the relay is waiting for the client to send more of its request or its TLS hello. */
+bool relay_needs_client(const struct relay *relay);
 
 /* Each ends it, and tells the client why if that can still be done. The reason is one line of printable text. */
 PRINTF(3) void relay_fail(struct relay *relay, int status, const char *format, ...);

@@ -90,7 +90,7 @@ static int read_upstream(struct upstream *upstream, const char *name, json_t *fi
 }
 
 int upstreams_parse(struct upstreams *all, const char *json, size_t len, struct error *err) {
-    json_error_t problem; /* Its text would quote the file. */
+    json_error_t problem; /* Only the line number is reported, since the text could quote a secret. */
     scoped_json json_t *map = json_loadb(json, len, JSON_REJECT_DUPLICATES, &problem);
     *all = (struct upstreams){0};
     if (!map)

@@ -134,7 +134,8 @@ int fetch_perform(struct fetch *fetch, struct error *err) {
     CURLcode code = curl_easy_perform(transfer.easy);
     if (transfer.failed)
         return -1;
-    if (code != CURLE_OK && code != CURLE_WRITE_ERROR) /* The latter is a long error page, cut short. */
+    /* CURLE_WRITE_ERROR means that we cut a long error page short. Its status is still good. */
+    if (code != CURLE_OK && code != CURLE_WRITE_ERROR)
         return error_set(err, ERROR_TRANSIENT, "%s", curl_easy_strerror(code));
     curl_easy_getinfo(transfer.easy, CURLINFO_RESPONSE_CODE, &fetch->status);
     if (code != CURLE_OK && fetch->status / 100 == 2)

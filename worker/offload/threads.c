@@ -139,7 +139,8 @@ void threads_run_after(struct threads *threads, int64_t delay_ms, task_fn *work,
         start_thread(threads);
     pthread_mutex_lock(&threads->lock);
     DL_APPEND(threads->waiting, task);
-    if (delay_ms > 0) /* Every idle thread must know of it, since any one of them may be busy by then. */
+    /* Wake every idle thread for a delayed task, since any single one may be busy by the time it is due. */
+    if (delay_ms > 0)
         pthread_cond_broadcast(&threads->changed);
     else
         pthread_cond_signal(&threads->changed);

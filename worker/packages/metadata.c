@@ -87,7 +87,7 @@ int metadata_extract(int wheel_fd, const char *name, struct buffer *out, struct 
     struct archive_entry *entry;
     do {
         int status = archive_read_next_header(zip, &entry);
-        if (status != ARCHIVE_OK && status != ARCHIVE_WARN) /* A warning is for a name that is not ASCII. */
+        if (status != ARCHIVE_OK && status != ARCHIVE_WARN) /* libarchive warns of names that are not ASCII. */
             return error_set(err, ERROR_INVALID, "it has no readable METADATA file");
     } while (!is_metadata_of(archive_entry_pathname(entry), name));
     for (;;) {

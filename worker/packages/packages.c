@@ -112,7 +112,7 @@ static bool names_a_place(const char *text) {
 }
 
 static json_t *refuse_form(const char *text, const char *why) {
-    /* Up to where a URL's password could begin. */
+    /* Quote the text only up to its first colon, since a URL's password could follow. */
     int len = (int)strcspn(text, ":");
     scoped_text char *message = text_format("`%.*s%s`: %s", len < 200 ? len : 200, text, text[len] ? "..." : "", why);
     return error_of("rejected", "InvalidRequirement", message);
@@ -155,7 +155,8 @@ static json_t *add_wanted(struct install *install, const json_t *item) {
 
 static json_t *read_request(struct install *install, const json_t *wanted, const json_t *python) {
     struct error err;
-    if (target_read(&install->target, python, &err) < 0) /* The kernel wrote it, and may have run code. */
+    /* Not `rejected`: the kernel wrote `python`, and may already have run the job's code. */
+    if (target_read(&install->target, python, &err) < 0)
         return error_of("error", "InstallError", err.message);
     if (!json_array_size(wanted) || json_array_size(wanted) > WANTED_MAX_COUNT)
         return error_of("rejected", "InvalidRequirement", "give 1 to 100 of them");

@@ -12,7 +12,7 @@ static const char *after_blanks(const char *at) {
     return at + strspn(at, BLANKS);
 }
 
-/* From after the bracket. Returns what follows its partner, or NULL. */
+/* `at` points just after the `[`. Returns what follows the `]`, or NULL if the list is malformed. */
 static const char *take_extras(const char *at, struct text_list *extras) {
     for (at = after_blanks(at); *at != ']' || extras->count; at = after_blanks(at + 1)) {
         size_t len = name_length(at);

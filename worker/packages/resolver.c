@@ -51,7 +51,7 @@ struct search {
     size_t count, steps, examined;
     struct error *err;
     bool keep_installed_working; /* No version may break the needs of a package that stays installed. */
-    bool any_prerelease;         /* One may be tried once a project's final versions have all failed. */
+    bool any_prerelease;         /* A pre-release may be tried once a project's final versions have all failed. */
     bool explained;              /* err holds a dead end. The first is kept, since it is about the newest versions. */
 };
 
@@ -140,7 +140,8 @@ static enum outcome add_requirements(struct search *search, const struct project
 static bool is_met(const struct demand *demand, const struct project *project, const struct version *version) {
     if (demand->requirement->has_url)
         return false;
-    /* The sandbox does not say what its packages' extras need, so that takes a wheel of the same version. */
+    /* The sandbox does not report what an installed package's extras require. So a demand with extras needs a wheel of
+     * the pinned version, whose metadata says that. */
     return specifier_matches(demand->requirement->specifier, version) &&
            (!demand->requirement->extras.count || !project->pin || project->wheel);
 }
@@ -201,7 +202,7 @@ static int list_wheels(struct search *search, struct project *project) {
     if (project->listed)
         return 0;
     project->listed = true;
-    struct error err; /* Not the search's, whose explanation a retried request would overwrite. */
+    struct error err; /* Not search->err: a request that fails and is retried would overwrite the explanation there. */
     if (search->provider->list(search->provider->arg, project->name, &project->wheels, &err) == 0)
         return 0;
     *search->err = err;

@@ -100,7 +100,7 @@ static void add_pure_tags(json_t *tags, const struct interpreter *it, const stru
 static json_t *list_tags(const struct interpreter *it) {
     json_t *tags = must(json_object());
     bool cpython = strcmp(it->implementation, "cp") == 0;
-    const char *stable_abi = strchr(it->abi, 't') ? "abi3t" : "abi3"; /* The former is a free-threaded build's. */
+    const char *stable_abi = strchr(it->abi, 't') ? "abi3t" : "abi3"; /* Free-threaded builds use abi3t. */
     add_tags(tags, it->implementation, it->major, it->minor, it->abi, &it->platforms);
     if (cpython)
         add_tags(tags, "cp", it->major, it->minor, stable_abi, &it->platforms);

@@ -96,7 +96,8 @@ json_t *events_read_call(struct events *events, json_t *frame, int64_t now_ms) {
         return value_pack("{sssOss}", "type", "answer", "call", call, "error", refusal);
     events->calls[events->open++] = (struct tool_call){json_incref(event), size, now_ms};
     events->open_bytes += size;
-    events->passed -= 2; /* The guest sends what each stream holds before a call, however soon after the last. */
+    /* Allow two extra events: the guest flushes stdout and stderr before each call, regardless of the rate limit. */
+    events->passed -= 2;
     return NULL;
 }
 
@@ -110,7 +111,8 @@ json_t *events_answer(struct events *events, const json_t *body) {
         memmove(call, call + 1, (size_t)(events->calls + events->open - call) * sizeof *call);
         return answer_of(body);
     }
-    /* If the oldest was still wanted, its call goes out again and is answered again. */
+    /* Keep the answer in case its call opens later. Dropping the oldest is safe: its call is sent and answered
+     * again. */
     if (name && value_get(events->job->body, "tools") && find_early(events, name) == json_array_size(events->early)) {
         if (!events->early)
             events->early = must(json_array());

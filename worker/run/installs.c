@@ -59,7 +59,8 @@ void installs_resolve(struct run *run, const json_t *frame) {
     if (!value_is_text(call) || json_string_length(call) > NAME_MAX_BYTES || json_equal(call, installs->call) ||
         run->cancelled)
         return;
-    /* The kernel chooses when and how often to ask, and it may have run code, so these two are not `rejected`. */
+    /* These two errors are not `rejected`, which would mean that no code ran: the kernel may ask at any point in a
+     * job. */
     if (installs->call || installs->source) {
         error = error_of("error", "NotAllowed", "packages: another install is under way");
     } else if (++installs->count > INSTALLS_MAX_COUNT) {
@@ -108,7 +109,7 @@ bool installs_serve(struct run *run, const char *source, int64_t offset, size_t 
     if (!installs->install || install_wheel_size(installs->install, filename) < 0) {
         if (installs->count)
             refuse_input(run, source, offset, false, "NotAllowed", "another install has begun");
-        else /* An earlier run of this job chose it. The kernel takes this error's name as a reason to ask again. */
+        else /* An earlier run of this job chose the wheel. This error's name makes the kernel ask again. */
             refuse_input(run, source, offset, true, "InstallInterrupted", "the worker changed during the install");
         return true;
     }

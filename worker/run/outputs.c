@@ -42,7 +42,8 @@ static void take_failure(struct uploader *uploader, const struct error *err) {
     if (!outputs->logged)
         log_warn("store_failed", "{ssss}", "namespace", run->order.namespace, "error", err->message);
     outputs->logged = true;
-    /* A full disk may still take a smaller payload, and says so at once. A silent server would cost a wait for each. */
+    /* Give up on later payloads only if the store is not answering, since each would cost another wait. A full disk
+     * fails at once, and may still take a smaller payload. */
     if (err->kind == ERROR_TRANSIENT) {
         outputs->store_is_down = true;
         outputs->store_error = *err;

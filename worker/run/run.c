@@ -4,7 +4,7 @@
 #include "worker/run/internal.h"
 
 #define GUEST_SLACK_MS 50000   /* Past the job's own time. The guest promises 45 s. */
-#define STORING_SLACK_MS 60000 /* Without progress, and on top of what the bytes earn. */
+#define STORING_SLACK_MS 60000 /* How long storing may go without progress, beyond the time allowed for its bytes. */
 #define CALL_TICK_MS 500
 #define CHUNKS_TOTAL_BYTES (4 * MIB)
 #define CHUNK_MIN_BYTES (32 * KIB)

@@ -99,7 +99,7 @@ int credential_source_find(struct credential_source *source, const struct aws_co
         return 0;
     if ((source->token_file = aws_setting("AWS_WEB_IDENTITY_TOKEN_FILE", NULL, "web_identity_token_file")))
         return find_web_identity(source, config, err);
-    /* To pass over these would be to act as someone other than the AWS tools do. */
+    /* Refuse these settings. If we ignored them, the worker would use another identity than the AWS tools do. */
     static const char *const unsupported[] = {"role_arn", "credential_process", "sso_session", "sso_start_url"};
     for (size_t i = 0; i < COUNT_OF(unsupported); i++)
         if (profile_has(unsupported[i]))

@@ -10,7 +10,8 @@
 #include "common/base/memory.h"
 #include "common/base/outages.h"
 
-#define RENEWAL_MIN_MS 1000 /* An agent may give the same ones until they are about to expire. */
+/* Avoids a busy loop: an agent may return the same credentials until they are about to expire. */
+#define RENEWAL_MIN_MS 1000
 #define RETRY_MAX_MS 5000
 #define REREAD_MS 60000 /* For those that do not say when they expire. */
 

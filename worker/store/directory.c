@@ -14,7 +14,8 @@
 #include "worker/store/backend.h"
 
 #define SPOOL_FOLDER "tmp"
-#define SPOOL_MAX_AGE_MS ((int64_t)3600 * 1000) /* Unwritten for so long, it is a dead worker's. */
+/* A spool file that has not been written for this long was left by a dead worker. */
+#define SPOOL_MAX_AGE_MS ((int64_t)3600 * 1000)
 
 struct directory {
     struct backend base;

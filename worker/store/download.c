@@ -183,8 +183,8 @@ static void hand_over(struct store_download *download) {
     download->done(download->arg, err.kind ? NULL : &chunk, err.kind ? &err : NULL);
 }
 
-/* For a caller that is waiting. Nothing is read ahead for its first chunk unless that needs it, since many want no
- * second. */
+/* Works towards the chunk that the caller is waiting for. Reading ahead starts only once a chunk needs more than has
+ * been read, since many callers want just the first chunk. */
 static void advance(struct store_download *download) {
     bool remote = download->store->backend->ops->remote;
     if (!download->err.kind) {
@@ -218,7 +218,7 @@ static void settle(struct range *range) {
     store_count_failure(range->err.kind ? &range->err : NULL);
     if (!range->err.kind) {
         range->state = RANGE_READ;
-        range->len = range->bytes.len; /* The first may have asked for more than there is. */
+        range->len = range->bytes.len; /* The first range may have asked for more than the object holds. */
         size_t bytes = download->range_bytes;
         if (range->ahead)
             download->range_bytes =

@@ -113,7 +113,8 @@ static int s3_read(struct backend *base, const char *key, struct cursor *cursor,
     bool whole = s3_request(self, key, request, &fetch, err) == 0;
     if (fetch.status == 416)
         return read_end(self, key, cursor, err);
-    if (!whole && err->kind == ERROR_INVALID && fetch.status / 100 == 2) /* It was too long, which no job caused. */
+    /* The answer was longer than the range. That is the server's fault, and not the job's. */
+    if (!whole && err->kind == ERROR_INVALID && fetch.status / 100 == 2)
         error_set(err, ERROR_SYSTEM, "S3 did not send the range that was asked for");
     if (!whole && out->len == before)
         return -1;
@@ -127,7 +128,7 @@ static int s3_read(struct backend *base, const char *key, struct cursor *cursor,
 /* Asks for an object that cannot exist. Unlike a HEAD, a GET has an answer that says why it was refused. */
 static void s3_check(struct backend *base, const char *namespace) {
     struct s3 *self = (struct s3 *)base;
-    struct error noted; /* By credentials.c, if it concerns them. */
+    struct error noted; /* Ignored here: credentials.c records any failure that concerns the credentials. */
     scoped_credentials struct aws_credentials keys = {0};
     if (credentials_get(base->credentials, base->stopping, &keys, &noted) < 0)
         return;

@@ -15,7 +15,7 @@
 struct commit {
     const char *key;
     struct error
-        outage; /* What an earlier one met. To wait for a silent server again in each turn would take minutes. */
+        outage; /* Set if an earlier commit of this key met an outage. Waiting again in each turn would take minutes. */
     struct commit *prev, *next;
 };
 

@@ -88,7 +88,8 @@ static int judge(const struct s3 *self, const char *key, const struct aws_creden
         error_wrap(err, "the credentials from %s were refused", credential_source_name(source));
         err->kind = source->kind == SOURCE_VARIABLES ? ERROR_SYSTEM : ERROR_TRANSIENT;
         credentials_refused(credentials, keys, err);
-    } else if (fetch->status == 404 || strcmp(code, "AccessDenied") == 0) { /* S3 knows who is asking. */
+    } else if (fetch->status == 404 || strcmp(code, "AccessDenied") == 0) {
+        /* These errors show that S3 accepted the credentials. */
         credentials_accepted(credentials, keys);
     }
     return -1;

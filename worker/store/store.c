@@ -50,7 +50,7 @@ char *store_checkpoint_space(const char *namespace) {
     return text_format("%s" CHECKPOINT_SUFFIX, namespace);
 }
 
-/* A session whose sandbox lives may have had no job end for its idle timeout and one job's time. */
+/* A checkpoint must outlast a live session, which can go for its idle timeout plus one job's timeout without saving. */
 static int64_t checkpoint_life_ms(const struct settings *settings) {
     return MAX(settings->checkpoint_ttl_ms, settings->caps.idle_timeout_ms + settings->caps.timeout_ms);
 }

@@ -138,7 +138,8 @@ static void add_inline_data(struct draft *draft) {
 
 bool draft_fit(struct draft *draft) {
     size_t count = draft->count;
-    bool small = shape_of(draft->result).most_bytes <= RESULT_MAX_BYTES; /* Spares most results two encodings. */
+    /* This upper bound is cheap, and saves encoding most results twice just to measure them. */
+    bool small = shape_of(draft->result).most_bytes <= RESULT_MAX_BYTES;
     while (!small && draft->count == count && shape_largest_size(draft->result) > RESULT_MAX_BYTES)
         shrink(draft);
     if (draft->count > count)

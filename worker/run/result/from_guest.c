@@ -69,8 +69,9 @@ static void copy_number(json_t *to, const json_t *from, const char *key) {
         json_object_set(to, key, number);
 }
 
-/* A guest gives `execution_time` only if it has handed the job to a kernel. The first release's guest then passes on
- * whatever status the kernel states, which is true only if it repeats this worker's refusal of an install. */
+/* A guest sets `execution_time` only if it has handed the job to a kernel. The guest of release 0.1.0 then passes on
+ * whatever status the kernel states. We believe that nothing ran only if that status repeats this worker's own refusal
+ * of an install. */
 static bool has_started(const json_t *frame, const struct draft_order *order) {
     return value_get(frame, "execution_time") &&
            !(order->install_refusal && value_has_text(frame, "status", order->install_refusal));
@@ -201,7 +202,7 @@ static void read_text(struct reading *reading, enum draft_text text, const json_
     struct text_ends *ends = &reading->draft->texts[text];
     *ends = text_ends_of(value);
     draft_set_text(reading->draft, text, TEXT_MAX_BYTES);
-    if (full_size > ends->size) /* If it must be cut again, the marker counts from the whole. */
+    if (full_size > ends->size) /* If the text is cut again, its marker must count from the original size. */
         ends->size = full_size;
 }
 
@@ -223,7 +224,8 @@ static void read_value(struct reading *reading, json_t *history) {
     }
 }
 
-/* Callers may save an artifact under its path, so it must stay below wherever they are, unless they chose it. */
+/* Callers may save an artifact under its path, so the path must not lead out of their folder. The exception is the
+ * job's own `path`, which the caller chose. */
 static json_t *read_path(const struct reading *reading, const json_t *value) {
     size_t len;
     const char *path = value_bytes(value, &len);
@@ -276,7 +278,7 @@ int draft_read(struct draft *draft, json_t *frame, const struct draft_order *ord
     read_measures(&reading);
     read_hosts(&reading, "reached_hosts");
     read_hosts(&reading, "refused_hosts");
-    read_artifacts(&reading); /* First, so that they have the first claim on `data`. */
+    read_artifacts(&reading); /* First, so that artifacts get the room for inline `data` before anything else. */
     if (read_stream(&reading, TEXT_STDOUT, err) < 0 || read_stream(&reading, TEXT_STDERR, err) < 0)
         return -1;
     read_value(&reading, order->history);
