@@ -5,7 +5,7 @@
 #define FOR_TENANTS(fleet, count, each)                                                                                \
     for (const struct tenant *each = fleet_tenant(fleet, 0); (each) < fleet_tenant(fleet, 0) + (count); (each)++)
 
-/* Rows of one name are neighbours, and the first has the help. */
+/* Rows with the same metric name must be adjacent. Only the first of them has the help text. */
 static const struct {
     const char *name;
     size_t at;

@@ -15,7 +15,7 @@
 #include "worker/fleet/forward/forwards.h"
 #include "worker/fleet/metrics/exposition.h"
 
-#define OWN_CONNECTIONS 64 /* Beside those that are forwarded. */
+#define OWN_CONNECTIONS 64 /* In addition to the connections of forwarded ports. */
 #define CENSUS_PATIENCE_MS 2000
 #define CENSUS_FRESH_MS 500 /* However often it is scraped, Kafka and Redis are asked no more often than this. */
 

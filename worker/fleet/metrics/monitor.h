@@ -9,7 +9,7 @@
 struct monitor;
 
 struct monitor_hooks {
-    bool (*has_failed)(void *arg);           /* It cannot go on, and will exit. */
+    bool (*has_failed)(void *arg);           /* The worker cannot go on, and will exit. */
     const char *(*why_not_ready)(void *arg); /* Why the worker takes no jobs, or NULL. It names no address. */
     void (*write_metrics)(void *arg, struct buffer *out);
     struct forwards *(*forwards)(void *arg); /* NULL until there is a fleet. */

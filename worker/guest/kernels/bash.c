@@ -25,7 +25,8 @@ int bash_check(const json_t *job, struct error *err) {
     return 0;
 }
 
-/* Text as it is, null as nothing, and anything else as JSON. Escapes keep it on one line, in any locale. */
+/* Appends a value as one quoted shell word: text unchanged, null as an empty word, and anything else as JSON. Escapes
+ * keep the word on one line, in any locale. */
 static void append_word(struct buffer *out, const json_t *value) {
     scoped_buffer struct buffer json = {0};
     size_t len;
@@ -56,7 +57,7 @@ static void append_variables(struct buffer *out, const char *command, json_t *va
     }
 }
 
-/* Among lines that end in LF, a carriage return is more likely to be meant. */
+/* True only if every line ends in CRLF. If some end in a bare LF, a carriage return is probably deliberate. */
 static bool has_windows_line_ends(const char *code) {
     for (const char *end = code; (end = strchr(end, '\n')); end++)
         if (end == code || end[-1] != '\r')
@@ -76,7 +77,8 @@ int bash_store_cell(int fd, const json_t *message) {
     return io_replace(fd, text.data, text.len);
 }
 
-/* The script runs at the top level, where `declare` makes globals. `||` keeps `set -e` from ending the shell. */
+/* A checkpoint is a script. It is sourced at the top level, where `declare` makes globals. `||` keeps `set -e` from
+ * ending the shell. */
 static void append_checkpoint(const json_t *message, struct buffer *out) {
     scoped_buffer struct buffer path = {0};
     append_word(&path, value_get(message, "path"));
@@ -89,7 +91,8 @@ static void append_checkpoint(const json_t *message, struct buffer *out) {
 }
 
 void bash_encode(const json_t *message, struct buffer *out) {
-    /* As a terminal's shell would. Without PS1, many start-up files return at once. */
+    /* A writable sandbox sources ~/.bashrc, as an interactive shell would. Without PS1, many such files return at
+     * once. */
     if (value_has_text(message, "type", "setup") && value_get_flag(value_get(message, "options"), "writable"))
         buffer_printf(out, "[[ -r ~/.bashrc ]] && { PS1='$ '; . ~/.bashrc; set +eu; unset PS1; } </dev/null\n");
     if (value_has_text(message, "type", "setup"))
@@ -103,7 +106,8 @@ void bash_encode(const json_t *message, struct buffer *out) {
         buffer_printf(out, "_sf_as_script;");
     append_variables(out, "_sf_global", value_get(message, "globals"));
     append_variables(out, "_sf_env", value_get(message, "env"));
-    /* Given an empty file, programs such as ripgrep would search that in place of the folder. */
+    /* A job with no input gets /dev/null. If stdin were an empty file, programs such as ripgrep would search it instead
+     * of the folder. */
     buffer_printf(out, ". /dev/fd/253 <%s >&251 2>&252;_sf_out\n_sf_end\n_sf_end\n",
                   value_get_flag(message, "stdin") ? "&250" : "/dev/null");
 }

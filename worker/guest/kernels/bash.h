@@ -5,7 +5,8 @@
 #include "common/base/buffer.h"
 #include "common/base/value.h"
 
-/* Writes the message's code to the kernel's cell file, without the marks of a Windows editor. Fails with errno. */
+/* Writes the message's code to the kernel's cell file, without a byte order mark or Windows line endings. Fails with
+ * errno. */
 int bash_store_cell(int fd, const json_t *message);
 /* Appends the commands for a `setup` or an `execute`, whose code must be in the kernel's cell file by then. */
 void bash_encode(const json_t *message, struct buffer *out);

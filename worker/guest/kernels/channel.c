@@ -19,7 +19,8 @@ static void take_part_bytes(struct channel *channel, struct result *result) {
     buffer_consume(&channel->in, len);
 }
 
-/* A call whose arguments pass the codec's limits comes back without them, to be refused. */
+/* Decodes one message. If a tool call cannot be decoded, as when its arguments exceed the codec's limits, it is
+ * returned without them so that the guest can refuse it. */
 static json_t *read_line(const char *line, size_t len, struct error *err) {
     static const char *const envelope[] = {"type", "count", "call", NULL};
     scoped_json json_t *message = codec_decode(ENCODING_JSON, line, len, err);

@@ -23,7 +23,8 @@
 
 #define DIAGNOSTIC_MAX_BYTES 350
 #define LAST_READS 64
-/* Output in small pieces gathers in the pipe for this long, to save a wake-up for each. `done` never waits for it. */
+/* After a message or a small read, the guest leaves output in the pipe for this long, so that it does not wake for
+ * every small write. This never delays `done`. */
 #define QUIET_MS 2
 #define SMALL_READ_BYTES (8 * KIB)
 

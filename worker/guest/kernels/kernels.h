@@ -24,7 +24,8 @@ void kernels_init(struct kernels *kernels);
 /* By its name, which for a language's own kernel is the language's. NULL if there is none. */
 struct kernel *kernels_find(struct kernels *kernels, const char *name);
 const char *kernel_name(const struct kernel *kernel);
-/* Adds a named one, which is down. The name must be free. cwd is absolute, or NULL. NULL if there are too many. */
+/* Adds a named interpreter without starting it. The name must be unused, and cwd is absolute or NULL. Returns NULL if
+ * there are too many. */
 struct kernel *kernels_add(struct kernels *kernels, const char *name, const struct language *language, const char *cwd);
 /* Kills its process group, without setting `lost`. */
 void kernels_stop(struct kernels *kernels, struct kernel *kernel);
@@ -34,7 +35,8 @@ struct kernel *kernels_command(struct kernels *kernels);
 void kernels_watch(const struct kernels *kernels, struct watches *watches, int64_t now_ms);
 /* For any child that the guest reaps. */
 void kernels_take_exit(struct kernels *kernels, pid_t child, int status, const struct rusage *used);
-/* Moves bytes. The messages and the exit of `busy`, which may be NULL, are left to its job. */
+/* Does the pending I/O of every kernel. `busy` is the kernel that is running a job, or NULL. That job handles its
+ * messages and its exit. */
 void kernels_pump(struct kernels *kernels, const struct kernel *busy, const struct watches *watches, int64_t now_ms);
 void kernels_discard(struct kernels *kernels, struct kernel *kernel); /* Closes it, and sets `lost` if it was used. */
 /* Kills every kernel and every other process of the jobs, and forgets the named interpreters. */

@@ -8,7 +8,7 @@
 #include "worker/guest/process/spawn.h"
 
 const struct language languages[] = {
-    /* -u reaches C's stdio too, which would keep an extension's output for a later job. */
+    /* -u also unbuffers C's stdio, which would otherwise hold an extension module's output until a later job. */
     {.name = "python", .extension = "py", .programs = {"python3", "python"}, .arguments = {"-u", "@/main.py"}},
     {.name = "bash", .extension = "sh", .programs = {"bash"}, .arguments = {"@/main.sh"}, .dialect = DIALECT_BASH},
     {.name = "javascript",

@@ -20,7 +20,7 @@ struct language {
     enum dialect dialect;
     bool forks_to_start;
     bool rounds_integers; /* It reads integers as doubles. */
-    int least_processes;  /* With fewer it hangs or crashes, and does not say why. */
+    int least_processes;  /* With a lower process limit, the interpreter hangs or crashes silently. */
 };
 
 struct driver_file {
@@ -28,7 +28,7 @@ struct driver_file {
 };
 
 extern const struct language languages[];       /* Python first. Ends with one that has no name. */
-extern const struct driver_file driver_files[]; /* Likewise. */
+extern const struct driver_file driver_files[]; /* Also ends with an entry that has no name. */
 
 const struct language *language_find(const char *name); /* NULL if there is none. */
 /* The interpreter's path, which the caller frees, or NULL with ERROR_GONE. */

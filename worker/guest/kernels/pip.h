@@ -4,6 +4,5 @@
 
 #include "worker/guest/process/sandbox.h"
 
-/* Call it whenever Python starts, so that what code has removed comes back. Code does without what cannot be written.
- */
+/* Call this whenever Python starts, to restore any files that a job has removed. A failure to write them is ignored. */
 void pip_offer(const struct sandbox *sandbox);

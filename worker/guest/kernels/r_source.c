@@ -7,7 +7,8 @@
 #define PARSER_MAX_DEPTH 50 /* Of parentheses. */
 #define SYMBOL_MAX_BYTES 10000
 
-/* Bytes, because R limits the length of a string that has Unicode escapes. It has no NUL: U+FFFD stands in. */
+/* Escapes bytes rather than characters, because R limits the length of a string that has Unicode escapes. An R string
+ * cannot hold a NUL, so U+FFFD replaces it. */
 static void append_string(struct buffer *out, const char *bytes, size_t len) {
     buffer_append(out, "\"", 1);
     for (size_t i = 0; i < len; i++) {

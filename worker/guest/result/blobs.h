@@ -18,7 +18,8 @@ struct blobs {
 };
 
 int64_t blobs_add(struct blobs *blobs, struct blob blob); /* Copies the path. Returns the blob's number. */
-/* A content: `size`, with `data` while the result has room for it and `blob` after that. */
+/* Describes a blob for the frame, as a map with its `size`. The map has the bytes as `data` if the result still has
+ * room for them, and otherwise the blob's number as `blob`. */
 json_t *blobs_content(struct blobs *blobs, struct blob blob);
 /* The `chunk` frame that answers a `read`, without its count. */
 json_t *blobs_read(const struct blobs *blobs, const json_t *request);

@@ -8,8 +8,8 @@
 
 struct capture {
     int64_t size, kept, limit;
-    struct buffer recent; /* Everything, until that passes CAPTURE_INLINE_BYTES; then at least the tail. */
-    int spill_fd;         /* From then on, the first `kept` bytes. */
+    struct buffer recent; /* All the output, until it exceeds CAPTURE_INLINE_BYTES. Then at least its tail. */
+    int spill_fd;         /* After that point, a memfd with the first `kept` bytes. */
 };
 
 void capture_init(struct capture *capture, int64_t limit);

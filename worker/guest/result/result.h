@@ -18,7 +18,7 @@ struct result {
     int spool_fd; /* Holds the parts, one after another. */
     int64_t spooled, allowance;
     int64_t spool_bytes; /* The file's size, which stays when a part is dropped. */
-    json_t *part;        /* The header of the one that is arriving. */
+    json_t *part;        /* The header of the part that is arriving. */
     int64_t part_at;
 };
 
@@ -40,11 +40,11 @@ void result_warn_of_rounding(struct result *result, json_t *data);
 void result_set_value(struct result *result, json_t *value);
 /* Adds as artifacts the files that have changed since changes_begin(). The other arguments are changes_collect()'s. */
 void result_add_changes(struct result *result, struct changes *changes, pid_t mapper, const json_t *patterns);
-/* Takes the descriptor of the range, and adds that as an artifact. At most once. */
+/* Adds the range as an artifact, and takes ownership of its descriptor. Call it at most once for a result. */
 void result_take_file(struct result *result, const char *path, mode_t mode, struct blob range);
 /* Takes the value, the texts and the error of a kernel's `done`, but never a status. */
 void result_take_done(struct result *result, const json_t *done);
 /* Sets the status and the error from a map of `status`, `name` and `message`. A traceback stays. */
 void result_set_error(struct result *result, const json_t *map);
-void result_drop_value(struct result *result); /* And its repr. */
+void result_drop_value(struct result *result); /* Drops the value's repr too. */
 void result_seal(struct result *result);       /* Adds the output and the artifacts to the frame. */

@@ -8,7 +8,7 @@
 # A cell runs at the top level, with no fork and inside no loop or function. It can end early in two ways:
 # - `exit` and an interrupt make bash abandon the line that it is on, and go on with the next.
 # - `set -e`, `set -u` and the like really end the shell, so its EXIT trap hands the state to a new one.
-# The second _sf_end is for a cell's EXIT trap that ends the first in one of those ways.
+# The second _sf_end finishes the job if the cell's EXIT trap, which the first one runs, ends early in either way.
 
 _sf_count='' _sf_running='' _sf_status=0 _sf_on_exit='' _sf_undo='' _sf_options=''
 
@@ -50,7 +50,7 @@ _sf_return() {
 
 _sf_end() {
     [[ $_sf_count ]] || builtin return 0
-    builtin trap '' ERR # Removing it would last only until this function returns.
+    builtin trap '' ERR # Ignore the trap, because bash would restore a removed one when this function returns.
     builtin trap - DEBUG RETURN
     [[ $_sf_options ]] && builtin set "-$_sf_options"
     _sf_options=''
@@ -65,7 +65,8 @@ _sf_end() {
     _sf_count='' _sf_undo=''
 }
 
-# A builtin that is given too many arguments unwinds every function, loop and redirection, and drops the line.
+# Ends the cell with the status $1. `shift 1 1` has too many arguments, and that error makes bash unwind every function,
+# loop and redirection, and drop the current line.
 _sf_abandon() {
     _sf_status=$1 _sf_running=''
     [[ $- == *e* ]] && _sf_options=e
@@ -89,7 +90,7 @@ exit() {
     builtin exit "$1"
 }
 
-# Keeps a cell's EXIT trap for the end of the cell, as the real one is needed here.
+# Wraps the builtin. A cell's EXIT trap is stored and run when the cell ends, because the kernel needs the real one.
 trap() {
     { _sf_trap "$@"; } 248>&2 2>/dev/null
 }
@@ -120,7 +121,7 @@ _sf_trap() {
 _sf_describe() {
     builtin local _sf_name _sf_names IFS=$' \t\n'
     builtin printf 'shopt -s extglob\nunset -v BASH_ENV\n'
-    # shellcheck disable=SC2165,SC2167 # Each further local would hide a variable of the cell's.
+    # shellcheck disable=SC2165,SC2167 # Both loops use one variable, since another local could hide a cell's variable.
     for _sf_name in {A..Z} {a..z} _; do
         builtin eval "_sf_names=(\"\${!$_sf_name@}\")"
         for _sf_name in "${_sf_names[@]}"; do

@@ -3,7 +3,7 @@
 
 _sf_header='# sandfleet bash 1'
 
-# Sets _sf_kept to the names of the variables that belong to the cells, those that have no value yet too.
+# Sets _sf_kept to the names of the cells' variables, including those that are declared but have no value.
 _sf_list_variables() {
     builtin local _sf_line _sf_lines
     _sf_kept=()

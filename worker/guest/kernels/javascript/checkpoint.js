@@ -90,7 +90,7 @@ async function load(path, job) {
   return lost;
 }
 
-// The `lost` of the answer.
+// Runs a `save` or a `load`, and returns the answer's `lost` list.
 async function handle(job) {
   const { type, path } = job.request;
   const lost = (type === 'save' ? save(path) : await load(path, job)).map(shortenedName).sort();

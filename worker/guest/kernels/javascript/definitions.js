@@ -51,7 +51,8 @@ function usesItsSurroundings(node, ancestors) {
   return node.type === 'ArrowFunctionExpression' && hasOwner && inside.some(isLexical);
 }
 
-// Making the class again must run none of its code: the parent is handed in, and static values are restored.
+// Recreating a class must run none of its code. So its `extends` expression is replaced by the saved parent, and its
+// static initializers by null. The static values are restored afterwards.
 function classRecipe(node, script) {
   const members = node.body.body;
   const isPrivate = (member) => member.key?.type === 'PrivateIdentifier';

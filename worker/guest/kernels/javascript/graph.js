@@ -13,7 +13,7 @@ const { Array, Date, Error, Map, Object, Reflect, RegExp, Set, Symbol, Uint8Arra
 const { Buffer } = require('node:buffer');
 
 const VIEWS = /^(DataView|(Big)?(Int|Uint|Float)\d+(Clamped)?Array)$/;
-// The built-in classes whose whole state a node holds. Any other may keep some where no one can read it.
+// The built-in classes whose whole state fits in a node. Any other may have internal state that cannot be read.
 const UNDERSTOOD = /^(Object|Array|Map|Set|Date|RegExp|ArrayBuffer|Buffer|\w*Error)$/;
 const [WRITABLE, ENUMERABLE, CONFIGURABLE, ACCESSOR] = [1, 2, 4, 8];
 const SLOTS = ['value', 'get', 'set'];
@@ -192,7 +192,8 @@ function spread(broken, nodes) {
   for (const number of broken) for (const holder of holders[number]) broken.add(holder);
 }
 
-// `isBroken` tells a reference that leads to something which could not be made, such as a module that is gone.
+// Rebuilds the values. `isBroken` says whether a reference leads to something that could not be rebuilt, such as a
+// module that is gone.
 async function decode(nodes) {
   const [values, broken] = [[], new Set()];
   const resolve = (reference) => (Array.isArray(reference) ? values[reference[0]] : reference);

@@ -62,7 +62,7 @@ async function follow({ how, name, options, keys }) {
   const root = how === 'import' ? await runtime.import(name, options) : how === 'require' ? roots.require(name) : roots;
   const found = keys.reduce((owner, key) => owner[key], root);
   if (!hasIdentity(found)) throw new TypeError(`${keys.join('.')} is gone`);
-  return [found]; // Boxed, lest it be taken for a promise.
+  return [found]; // In an array, so that `await` does not unwrap a value that has a `then`.
 }
 
 module.exports = { follow, hasIdentity, waysToLibrary };

@@ -5,7 +5,8 @@ const { imported, runtime } = require('./runtime.js');
 
 const { Date, clearInterval, process, setImmediate, setInterval, setTimeout } = globalThis;
 const LISTED = /^(Timeout|Immediate|ProcessWrap)$|Req/;
-const STARTS_UNLISTED = /fetch|crypto|Stream|Blob|module/; // Without an import or require() of the cell's own.
+// Code that may start work which Node does not list, even though the cell imports nothing.
+const STARTS_UNLISTED = /fetch|crypto|Stream|Blob|module/;
 const ALL_LISTED = /^(node:)?(assert|buffer|events|fs|os|path|perf_hooks|process|readline|timers|url|util)(\/|$)/;
 const POLL_MS = 5;
 const limits = { lingerMs: 1000 };
@@ -66,7 +67,8 @@ function drain(job, untilMs, then) {
   release();
 }
 
-// Calls `then` with whether all has finished, unless the job ends first.
+// Waits for the cell's pending work, and calls `then` with whether it finished in time. If the job ends first, `then`
+// is not called.
 function linger(job, then, untilMs = Date.now() + limits.lingerMs) {
   setImmediate(() => {
     if (runtime.job !== job) return undefined;

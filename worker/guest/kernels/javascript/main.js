@@ -30,7 +30,7 @@ class ToolError extends Error {
 const maxPartBytes = () => Math.min(32 << 20, (options.memory_mb ?? 1024) * (1 << 16));
 const warn = (text) => channel.writeAll(2, Buffer.from(text));
 
-// Sends a long text as a part, and otherwise returns it.
+// Returns a short text for the `done` message. A long one is sent as a part instead, and the result is undefined.
 function inline(job, name, text) {
   if (text === undefined || Buffer.byteLength(text) <= INLINE_BYTES) return text;
   const body = Buffer.from(text);
@@ -188,7 +188,7 @@ async function run(job) {
   }
 }
 
-// An error in a callback fails the job, unless it may come from what an earlier one left running.
+// An uncaught error in a callback fails the job, unless it may come from work that an earlier job left running.
 function onUncaught(thrown) {
   const { job } = runtime;
   if (!job?.filename || thrown === EXITED) return;

@@ -71,7 +71,7 @@ function followNodePath(path) {
   }
   return () => {
     Module._initPaths();
-    // require() would go on finding a name for as long as its file is in the cache.
+    // Take these modules out of the cache, or require() would still find them without the job's NODE_PATH.
     for (const file of Object.keys(Module._cache).filter((one) => isInside(one) && !earlier[one])) {
       setAside.set(file, Module._cache[file]);
       delete Module._cache[file];

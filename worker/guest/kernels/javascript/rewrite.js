@@ -6,7 +6,7 @@ const acorn = require('internal/deps/acorn/acorn/dist/acorn');
 
 const { Array, JSON, Object, Reflect, SyntaxError } = globalThis;
 const global = globalThis;
-// The parser looks these up as it runs, and a cell may have declared them for itself.
+// The parser uses these globals, which a cell may have redefined. parseScript() restores them while it parses.
 const BORROWED = ['Array', 'BigInt', 'Error', 'Object', 'RegExp', 'String', 'Symbol', 'SyntaxError']
   .concat('parseFloat', 'parseInt')
   .map((name) => [name, global[name]]);
@@ -92,7 +92,7 @@ class Rewriter {
   // Edits must be made in the order of the source.
   visit(node, parent, inFunction) {
     if (node.type === 'AwaitExpression') {
-      // Parks the code of a job that was stopped meanwhile, and adds no tick for any other.
+      // If the job was stopped during this await, its code never resumes. The check adds no tick for a live job.
       this.insert(node.start, ` ${RUNTIME}.unbox(${RUNTIME}.boxIfLive(${RUNTIME}.job, `);
       this.visitChildren(node, inFunction);
       this.insert(node.end, `) ?? await ${RUNTIME}.never)`);

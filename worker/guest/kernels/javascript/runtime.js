@@ -23,7 +23,7 @@ let stdin = null;
 // What a checkpoint needs to know.
 const initialEnv = { ...process.env };
 const declared = new Set();
-const constants = new WeakSet(); // Their getters.
+const constants = new WeakSet(); // The getters that stand for the cells' `const` variables.
 const scripts = new Set(); // As they ran, after rewriting.
 const imported = new Map();
 
@@ -93,7 +93,8 @@ function runCell(job) {
   return cell.call(global);
 }
 
-// Writes at once, so that order holds with children, and keeps no state that a break could leave half changed.
+// The stream writes synchronously, so its output stays in order with that of child processes. It keeps no state that
+// the watchdog could leave half changed when it stops a cell.
 function openOutput(fd) {
   const stream = Object.assign(new Writable(), { fd, _isStdio: true });
   stream.write = (data, encoding, callback = encoding) => {

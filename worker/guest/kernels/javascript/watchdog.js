@@ -1,4 +1,4 @@
-// A thread that breaks the main one out of a loop which never lets its SIGINT listener run.
+// A thread that stops the main thread's code when a busy loop keeps the SIGINT listener from running.
 'use strict';
 
 const { isMainThread, Worker, workerData } = require('node:worker_threads');
@@ -10,7 +10,7 @@ const state = isMainThread ? new Int32Array(new SharedArrayBuffer(4)) : workerDa
 
 function watch() {
   const { Session } = require('node:inspector');
-  // Node gives signals only to the main thread, unless asked from inside.
+  // Node's public API delivers signals only to the main thread, so this uses an internal one.
   require('internal/process/signal').startListeningIfSignal('SIGINT');
   process.on('SIGINT', () => {
     if (Atomics.wait(state, 0, BREAKABLE, PATIENCE_MS) !== 'timed-out') return;
@@ -32,7 +32,7 @@ function start() {
   worker.unref();
 }
 
-// Until allowBreak(), the main thread is not broken into. If a break is on its way, it happens here.
+// Keeps the watchdog from stopping the main thread until allowBreak(). If a stop has already begun, it happens here.
 function protect() {
   while (Atomics.compareExchange(state, 0, BREAKABLE, PROTECTED) === BREAKING) Atomics.wait(state, 0, BREAKING, 10);
   Atomics.notify(state, 0);

@@ -53,7 +53,7 @@ def main(arguments: Sequence[str]) -> None:
     if sys.path[0] in ("", os.getcwd()):  # As in pip, so that a stray random.py breaks nothing.
         del sys.path[0]
     left = load_command().main([*arguments], SOCKET, f"{STATE}/packages", HAS_REAL, NETWORK == "online", HOSTS)
-    # The image is read-only, so pip installs into the home folder, and can break nothing.
+    # The image is read-only, so pip installs into the home folder and cannot break the system's packages.
     for name in "PIP_BREAK_SYSTEM_PACKAGES", "PIP_DISABLE_PIP_VERSION_CHECK":
         os.environ.setdefault(name, "1")
     sys.argv[1:] = left

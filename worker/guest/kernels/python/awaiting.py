@@ -22,7 +22,8 @@ _loop: asyncio.AbstractEventLoop | None = None
 async def _outcome(
     awaitable: Awaitable[object], context: dict[contextvars.ContextVar[Any], object]
 ) -> tuple[object, BaseException | None]:
-    """A task that lets SystemExit or KeyboardInterrupt out leaves its loop half stopped."""
+    """Returns (value, error) instead of raising, because SystemExit or KeyboardInterrupt escaping from a task would
+    leave the loop half stopped."""
     try:
         return await awaitable, None
     except BaseException as error:
@@ -40,8 +41,9 @@ def _make_current() -> asyncio.AbstractEventLoop:
 
 
 def offer_loop() -> None:
-    """What a cell makes outside the loop, such as a gather(), must belong to the loop that will await it. There is
-    also no current loop once an earlier cell has called asyncio.run() or closed it."""
+    """Makes sure that there is a current event loop. An object that a cell creates outside the loop, such as a
+    gather(), must belong to the loop that will await it. An earlier cell may have left no loop, by calling
+    asyncio.run() or by closing it."""
     global _loop
     with contextlib.suppress(RuntimeError), warnings.catch_warnings():
         warnings.simplefilter("ignore")
@@ -52,7 +54,7 @@ def offer_loop() -> None:
 
 
 def starts_task(pieces: list[CodeType]) -> bool:
-    """Whether a cell that does not await makes a task for a later one, and so needs the loop all the same."""
+    """Whether a cell with no `await` seems to create a task for a later cell, and so must run in the loop anyway."""
     names = {name for piece in pieces for name in piece.co_names}
     return not job.current.last and {"asyncio", "create_task"} <= names and names.isdisjoint(RUN_A_LOOP)
 
@@ -99,7 +101,7 @@ def run(pieces: list[CodeType], namespace: dict[str, Any]) -> object:
     if raised:
         raise raised
     if job.current.last and asyncio.all_tasks(_loop):
-        wait(asyncio.sleep(0))  # Ends those that the cell has cancelled.
+        wait(asyncio.sleep(0))  # Lets the tasks that the cell has cancelled finish.
     if (job.current.last or not cell.awaits(pieces)) and asyncio.all_tasks(_loop):
         job.warn("Tasks run only while a cell awaits. Await them to get their output.")
     return value

@@ -22,7 +22,8 @@ _waiting: dict[int, tuple[threading.Event, dict[str, Any]]] = {}
 
 
 def _take_answers(current: job.Job) -> bool:
-    """Reads for all the waiting threads, unless one already does. The interrupt handler knows this by name."""
+    """Reads one answer on behalf of all waiting threads. Returns False if another thread is already reading.
+    kernel._on_interrupt() looks for this function's name on the stack."""
     if not _reading.acquire(blocking=False):
         return False
     try:
@@ -38,7 +39,8 @@ def _take_answers(current: job.Job) -> bool:
 
 
 def _stop_reading() -> None:
-    """The job is over, so once the present reader leaves, the channel is the main loop's again."""
+    """Runs at the end of the job. Waits for any thread that is reading the channel, so that the main loop can have
+    it."""
     with _reading:
         pass
 

@@ -32,7 +32,7 @@ def remember(source: str, kind: str) -> str:
 
 
 def adopt(filename: str, source: str) -> None:
-    """Keeps a source under its name, which may be an earlier kernel's."""
+    """Keeps a source under an existing file name, which may come from the kernel that wrote a checkpoint."""
     global _last_number
     _last_number = max(_last_number, int(filename[:-1].rpartition(" ")[2]))
     _keep(filename, source)
@@ -46,7 +46,7 @@ def _keep(filename: str, source: str) -> None:
 
 
 def publish_sources(linecache: Any = None) -> None:
-    """linecache is slow to import, so it is filled only once something else has wanted it."""
+    """Adds the cells' sources to linecache. That is slow to import, so this waits until other code has imported it."""
     cache = getattr(linecache or sys.modules.get("linecache"), "cache", None)
     while cache is not None and _unpublished:
         filename = _unpublished.pop()
@@ -87,8 +87,8 @@ def _mentions_ipython(source: str) -> bool:
 
 
 def _compile_expression(source: str, filename: str) -> CodeType | None:
-    """Spares the usual one-line cell its syntax tree. Lines that may be statements are not tried, and nor are those
-    with an escape, about which a second parse would warn again."""
+    """A fast path that compiles a one-line expression without building a syntax tree. It skips a line that may be a
+    statement, and a line with a backslash, since a second parse would repeat any warning about an escape."""
     line = source.rstrip("\n")
     if "\n" in line or "=" in line or ";" in line or "\\" in line:
         return None

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
 
 MAX_LINE_BYTES = 1 << 20
 
-# High up, where neither a cell's own numbers nor its closing of the first few hundred will reach.
+# The kernel keeps its descriptors at high numbers, out of reach of a cell that opens or closes the first few hundred.
 SPARE = min(sysconf("SC_OPEN_MAX"), 1024) - 5
 NO_STDIN, INPUT, OUTPUT = SPARE - 1, SPARE + 3, SPARE + 4
 
@@ -36,7 +36,8 @@ def take_descriptors() -> None:
 
 
 def restore_standard_descriptors(has_stdin: bool) -> None:
-    """Given an empty file as their stdin, programs such as ripgrep would search that in place of the folder."""
+    """Resets descriptors 0 to 2. A job with no input gets /dev/null: if stdin were an empty file, programs such as
+    ripgrep would search it instead of the folder."""
     dup2(SPARE if has_stdin else NO_STDIN, 0)
     dup2(SPARE + 1, 1)
     dup2(SPARE + 2, 2)
@@ -71,7 +72,7 @@ def receive() -> dict[str, Any]:
         data = read(INPUT, 1 << 16)
         if not data:
             raise EOFError
-        if not _received and data.find(b"\n") == len(data) - 1:  # As nearly every message comes.
+        if not _received and data.find(b"\n") == len(data) - 1:  # The usual case: exactly one whole message.
             return plain.decode(data)  # type: ignore[no-any-return]
         _received.extend(data)
     line = _received[:end]

@@ -40,7 +40,8 @@ PRELUDE = b"\x80\x05%sN." % b"".join(
 
 
 class Sink(FileIO):
-    """Unbuffered, so that a failed variable can be cut off. Pickle does not look for short writes."""
+    """The checkpoint's file. It is unbuffered, so that a variable that fails can be truncated away. write() loops
+    because pickle does not check for short writes."""
 
     def write(self, data: Any) -> int:
         rest = pickle.PickleBuffer(data).raw()
@@ -66,7 +67,8 @@ def _importing_from(folders: list[str]) -> Iterator[None]:
 
 
 def _read_settings() -> dict[str, Any]:
-    """Only changes, as the next sandbox's own paths and variables may differ."""
+    """The process's settings. Paths and environment variables are saved only as changes since the kernel started,
+    because the next sandbox may start with different ones."""
     path, environment, folder = (job.initial[name] for name in ("path", "environment", "folder"))
     settings: dict[str, Any] = {
         "path_added": [(at, str(entry)) for at, entry in enumerate(sys.path) if entry not in path],
@@ -197,7 +199,7 @@ def _read_index(file: BinaryIO) -> dict[str, Any]:
 
 
 def _read_at_once(file: BinaryIO, names: list[str]) -> bool:
-    """The fast way, which cannot go on past a failure."""
+    """Loads the variables with the fast C unpickler. That cannot skip a failure, so any failure loads none of them."""
     unpickler = pickle.Unpickler(file)
     try:
         unpickler.load()
@@ -211,7 +213,7 @@ def _read_at_once(file: BinaryIO, names: list[str]) -> bool:
 
 
 def read_variables(file: BinaryIO, names: list[str]) -> None:
-    """Puts those that load into the cells' namespace."""
+    """Puts the variables that can be loaded into the cells' namespace."""
     start = file.tell()
     if not _read_at_once(file, names):
         from . import salvage
@@ -242,7 +244,7 @@ def load(path: str) -> list[str]:
 
 
 def handle(request: dict[str, Any]) -> list[str]:
-    """The `lost` of the answer."""
+    """Runs a `save` or a `load`, and returns the answer's `lost` list."""
     work, failure = (save, "SaveFailed") if request["type"] == "save" else (load, "LoadFailed")
     collects = gc.isenabled()
     gc.disable()  # Creating many long-lived objects would trigger the collector again and again.

@@ -26,7 +26,7 @@ class Source:
             return hash(file.read())
 
     def has_changed(self) -> bool:
-        """Clients often send the same files with each job, so only other contents count."""
+        """Compares contents and not just times, because clients often send the same files again with each job."""
         if (version := self._read_version()) != self.version and os.path.isfile(self.path):
             self.version, self.present = version, self._read_hash()
         return self.present != self.loaded
@@ -54,7 +54,7 @@ def _is_used(name: str) -> bool:
 
 
 def _report() -> None:
-    """Once for each change, and again after each cell that uses the module."""
+    """Warns once for each change to a module's file, and again after each cell that uses the module."""
     for name, source in [*_sources.items()]:
         try:
             if name not in sys.modules or not source.has_changed():

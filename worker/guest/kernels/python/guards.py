@@ -57,7 +57,8 @@ def limit_imports(allowed: Sequence[str]) -> None:
 
 
 def _acts_for_cell(frame: FrameType | None) -> bool:
-    """False during an import and in the kernel's own work. A thread with neither was started by a cell."""
+    """Whether the call comes from a cell's code, rather than from an import or from the kernel. A stack that shows none
+    of the three belongs to a thread that a cell started."""
     while frame:
         filename = frame.f_code.co_filename
         if filename in cell.sources:

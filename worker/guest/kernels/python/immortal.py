@@ -36,7 +36,8 @@ def _mark_parts(one: object, immortal_count: int) -> None:
 
 
 def mark_all() -> None:
-    """Python has no function for this, so it is done only in the versions whose objects begin with their count."""
+    """Python has no API for this, so it overwrites reference counts directly. It does so only on the versions where the
+    count is known to be an object's first field."""
     if not (3, 12) <= sys.version_info < (3, 16) or sys.abiflags:
         return
     immortal_count = c_uint32.from_address(id(None)).value

@@ -12,7 +12,8 @@ PROFILE = "/etc/profile.d/sandfleet-packages.sh"
 
 
 def _extend_login_path(scripts: str) -> None:
-    """A login shell sets PATH anew. In a sandbox that is not writable, the guest's ~/.profile sees to that."""
+    """Adds the packages' scripts to the PATH of login shells, which reset PATH. Only a writable sandbox needs this: in
+    any other, the guest's ~/.profile does it."""
     line = f'PATH="$PATH:{scripts}"\n'
     for path in PROFILE, os.path.expanduser("~/.profile"):
         try:

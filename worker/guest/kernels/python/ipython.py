@@ -49,12 +49,13 @@ class Publisher(DisplayPublisher):  # type: ignore[misc]
 
 class TextFormatter(PlainTextFormatter):  # type: ignore[misc]
     def __call__(self, value: object) -> object:
-        """A value's text is its repr, with IPython and without, unless it has one only for IPython."""
+        """Uses repr(), as the kernel does without IPython, unless the value's own class defines _repr_pretty_."""
         return pretty(value) if "_repr_pretty_" in vars(type(value)) else super().__call__(value)
 
 
 def _names_of_caller() -> dict[str, Any]:
-    """The variables that a command may name, unless a magic has filled those in already."""
+    """The variables to expand in a shell command. There are none if a magic is calling, as IPython has expanded them
+    already."""
     frame = sys._getframe(2)
     is_magic = str(frame.f_globals.get("__name__")).startswith("IPython.")
     return {} if is_magic else {**frame.f_globals, **frame.f_locals}
@@ -84,7 +85,8 @@ class Shell(InteractiveShell):  # type: ignore[misc]
         return outcome
 
     def showtraceback(self, exc_tuple: Any = None, *_: object, **__: object) -> None:
-        """Magics such as %run report an error here and go on, which would make a failed job `ok`."""
+        """Raises the error again. Magics such as %run report an error here and go on, which would make a failed job
+        `ok`. A formatter's error only gives a warning."""
         error = (exc_tuple or sys.exc_info())[1]
         if isinstance(error, Exception) and sys._getframe(1).f_globals.get("__name__") == "IPython.core.formatters":
             rich.warn("An object", error)
@@ -105,8 +107,9 @@ def _pip(line: str) -> None:
 
 
 def _run_directly(started: Any, name: str) -> None:
-    """IPython 8 decodes a program's output in pieces of 100 bytes, which breaks the characters between them. It also
-    only prints that a program is missing, which would make the job `ok`."""
+    """Makes a script magic, such as %%bash, run its program directly. IPython 8 decodes output in pieces of 100 bytes,
+    which corrupts a character that spans two. It also only prints that a program is missing, which would make the job
+    `ok`."""
     with_options = started.find_cell_magic(name)
 
     def run(line: str, body: str) -> object:
@@ -127,7 +130,8 @@ def _start() -> Any:
     config.HistoryManager.hist_file = ":memory:"
     folder = f"{os.path.dirname(job.setup['packages'])}/ipython"
     os.makedirs(folder, exist_ok=True)
-    module = type(sys)("__main__")  # IPython fills its namespace as it starts, so it gets the cells' afterwards.
+    # IPython adds names to its namespace as it starts, so it starts with a scratch module and gets the cells' later.
+    module = type(sys)("__main__")
     options = {"colors": "nocolor", "cache_size": 0, "display_page": True, "display_pub_class": Publisher}
     main, own_display = sys.modules["__main__"], vars(builtins).get("display")
     try:
@@ -199,7 +203,8 @@ def publish_value(value: object) -> None:
 
 
 def schedule_reload(name: str) -> bool:
-    """If %autoreload covers this module. By itself it would miss a change from before it was turned on."""
+    """Makes %autoreload reload the module, and returns whether %autoreload covers it. By itself, %autoreload would miss
+    a change made before it was turned on."""
     reloader = getattr(shell.magics_manager.registry.get("AutoreloadMagics"), "_reloader", None)
     if not reloader or not reloader.enabled or name in reloader.skip_modules:
         return False

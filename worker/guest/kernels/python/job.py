@@ -49,7 +49,7 @@ class Job:
         self.fields: dict[str, bytes] = {}  # Of `done`, as JSON.
 
     def check_interrupt(self) -> None:
-        """Raises the interrupt that had to wait for the channel."""
+        """Raises a KeyboardInterrupt that was held back while the main thread was using the channel."""
         if self.interrupted and get_ident() == MAIN_THREAD:
             raise KeyboardInterrupt
 
@@ -68,7 +68,8 @@ class Job:
             self.fields["value"] = encoded
 
     def inline_text(self, name: str, text: str) -> str | None:
-        """The text made valid for `done`, or None if it was long and has gone as a part."""
+        """Returns the text as valid UTF-8 for the `done` message. A long text is sent as a part instead, and gives
+        None."""
         data = valid_utf8(text, max_part_bytes() // 2)
         if len(data) <= INLINE_BYTES:
             return data.decode()
@@ -93,8 +94,9 @@ def max_part_bytes() -> int:
 
 
 def run_package_hooks() -> bool:
-    """Takes in what has been installed since the last call, by any process or by a restore: the .pth files, and the
-    user's folder, where the image's pip puts local wheels. Returns whether there was any."""
+    """Applies what any process or a restore has installed since the last call. It runs new .pth files, and adds new
+    folders to sys.path, such as the user's site folder, where the image's pip puts local wheels. Returns whether it
+    found anything new."""
     site: Any = sys.modules["site"]
     before = len(package_hooks)
     for folder in setup["packages"], site.ENABLE_USER_SITE and site.USER_SITE:
@@ -111,7 +113,8 @@ def run_package_hooks() -> bool:
 
 
 class LateInstalls:
-    """The last finder, so only an import that is about to fail pays for it."""
+    """Retries an import after run_package_hooks(). It is the last finder on sys.meta_path, so it slows only an import
+    that is about to fail."""
 
     @staticmethod
     def find_spec(name: str, path: Any = None, target: Any = None) -> Any:
@@ -136,7 +139,7 @@ def warn(text: str) -> None:
 
 
 def has_ipython() -> bool:
-    """Whether cells may use it. Magics would lead around the guard rails."""
+    """Whether cells may use IPython. They may not under guard rails, which magics could bypass."""
     from importlib.util import find_spec
 
     spec = None if guarded() else find_spec("IPython")
@@ -146,7 +149,7 @@ def has_ipython() -> bool:
 def start_ipython() -> Any:
     """Returns the module ipython.py. Importing IPython, here or in a cell, is what starts its shell."""
     if not ipython:
-        run_package_hooks()  # Or LateInstalls would add to the path below, which is dropped.
+        run_package_hooks()  # Do this first, or LateInstalls would add folders to the temporary sys.path below.
         path = sys.path
         sys.path = [entry for entry in path if is_library(f"{entry}/")]  # It must not find a cell's own parso.py.
         try:

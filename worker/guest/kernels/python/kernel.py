@@ -53,7 +53,8 @@ def _interruptible(work: Callable[[], object]) -> None:
 
 
 def _on_interrupt(_: int, frame: FrameType | None) -> None:
-    """Decides by the stack, because a flag could not be set and cleared without a gap on either side."""
+    """Raises KeyboardInterrupt only inside _interruptible(), and never while the channel is in use. It checks the
+    stack, because a signal could arrive just before a flag was set or cleared."""
     job.current.interrupted = True
     while frame and frame.f_code is not channel.send.__code__ and frame.f_code.co_name != "_take_answers":
         if frame.f_code is _interruptible.__code__:
@@ -117,7 +118,8 @@ def _run() -> None:
     request = current.request
     if request["type"] == "execute":
         _prepare(current, job.namespace)
-        if current.last and "__file__" in request["code"]:  # Only then, as libraries would try to read it.
+        # Define __file__ only for code that mentions it, because libraries would try to read that file.
+        if current.last and "__file__" in request["code"]:
             job.namespace.setdefault("__file__", f"{WORKSPACE}/main.py")
         if job.before_cell:
             _call_each(job.before_cell)
@@ -152,7 +154,8 @@ def _exit_code(error: BaseException) -> int:
 
 
 def _report_error(current: job.Job, error: BaseException) -> None:
-    """Each step runs code of the cell's, such as __str__, and so may fail or hang. What came before it stands."""
+    """Fills in the `error` of `done`. Each step may run the cell's code, such as __str__, and so may fail or hang. The
+    results of the earlier steps are then kept."""
     report: dict[str, str | None] = {"name": job.shortened_name(type(error).__name__), "message": ""}
 
     def add_message() -> None:
@@ -179,7 +182,8 @@ def _report_error(current: job.Job, error: BaseException) -> None:
 def _handle(request: dict[str, Any]) -> None:
     current = job.current = job.Job(request)
     streams.reset()
-    sys.path_importer_cache.pop(WORKSPACE, None)  # Its listing may be older than a file of the same clock tick.
+    # Drop the cached listing of the workspace, which misses a file that was created in the same clock tick.
+    sys.path_importer_cache.pop(WORKSPACE, None)
     error = _attempt(_run)
     exit_code = 0 if error is None else _exit_code(error)
     _attempt(streams.flush)
@@ -234,7 +238,8 @@ def _adapt(module: Any) -> None:
 
 
 def _watch_sources() -> None:
-    """The loader asks for a file's times just before it loads or reloads it."""
+    """Has edits.py watch the source files that are not a library's. It hooks path_stats(), which the loader calls just
+    before it loads or reloads a file."""
     loader = sys.modules["_frozen_importlib_external"].SourceFileLoader
     read_times = loader.path_stats
 
@@ -275,7 +280,8 @@ def _start(standard_library: list[str]) -> None:
 
 
 def _remember_driver(files: dict[str, bytes]) -> None:
-    """Modules load on first use, and by then a cell may have removed their folder."""
+    """Reads the driver's files into memory. They load on first use, and by then a cell may have removed their
+    folder."""
     folder = __file__.rpartition("/")[0]
     for name in listdir(folder):
         with open(f"{folder}/{name}", "rb") as file:

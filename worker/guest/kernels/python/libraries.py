@@ -24,7 +24,7 @@ CJK_ALIASES = (
 
 
 def pandas(module: Any) -> None:
-    """It would take the pipe for a terminal, and drop the columns that do not fit 80 characters."""
+    """Raises pandas' column limit. pandas would treat the pipe as a terminal, and hide columns beyond 80 characters."""
     module.set_option("display.max_columns", MAX_COLUMNS)
     known = sys.modules["pandas._config.config"]._registered_options  # reset_option() goes back to these.
     known["display.max_columns"] = known["display.max_columns"]._replace(defval=MAX_COLUMNS)
@@ -43,7 +43,8 @@ def pyplot(module: Any) -> None:
 
 
 def fonts(module: Any) -> None:
-    """Adds a last fallback to every text. A setting would not do, since themes and cells replace `font.family`."""
+    """Adds a CJK font as the last fallback for all text. A setting would not last, since themes and cells replace
+    `font.family`."""
     find = module.FontManager._find_fonts_by_props
     installed = {font.name for font in module.fontManager.ttflist}
     family = next((name for name in CJK_FAMILIES if name in installed), None)
@@ -63,14 +64,14 @@ def fonts(module: Any) -> None:
 
 
 def pillow(module: Any) -> None:
-    """Its own show() would start a viewer, and there is none."""
+    """Makes show() return the image as an artifact. Pillow's own would start a viewer, and there is none."""
     from . import rich
 
     module.Image.show = lambda image, title=None: rich.publish(image)
 
 
 def plotly(module: Any) -> None:
-    """Its own show() needs a browser or Jupyter's front end."""
+    """Makes show() return HTML as an artifact. Plotly's own needs a browser or Jupyter's front end."""
     from . import rich
 
     @functools.wraps(module.show)
@@ -82,7 +83,8 @@ def plotly(module: Any) -> None:
 
 
 def altair(module: Any) -> None:
-    """Its own show() needs IPython. Most of its other renderers need Jupyter's front end."""
+    """Makes show() return the chart as an artifact, since Altair's own needs IPython. Renderers that need a front end,
+    such as Jupyter's, are replaced by the HTML one."""
     from . import rich
 
     def enable(name: str | None = None, **options: object) -> object:
@@ -94,18 +96,21 @@ def altair(module: Any) -> None:
 
 
 def ipython(_: object) -> None:
-    """Without a shell, its display() would only print. A template has no session yet, so its forks start their own."""
+    """Starts IPython's shell, without which IPython's display() would only print. A template has no session yet, so
+    each of its forks starts its own shell."""
     if job.setup:
         job.start_ipython()
 
 
 def start_method(module: Any) -> None:
-    """A fork starts sooner and has all of the cells' variables, but Python 3.14 no longer forks by default."""
+    """Keeps `fork` as multiprocessing's default, which Python 3.14 changed. A fork starts sooner, and has all of the
+    cells' variables."""
     module._default_context._default_context = module._concrete_contexts["fork"]
 
 
 class UnbufferedOutput:
-    """For a spawned process to unpickle. A pool kills its processes or keeps them, so they may never flush."""
+    """Unpickling this makes a spawned process's stdout line-buffered. A pool kills its processes or keeps them alive,
+    so they might otherwise never flush."""
 
     def __reduce__(self) -> tuple[object, ...]:
         return exec, ("import sys; sys.stdout and sys.stdout.reconfigure(line_buffering=True)", {})
@@ -117,7 +122,8 @@ def loky(module: Any) -> None:
 
 
 def pytest(module: Any) -> None:
-    """It has its own loader for test files, and pytest.main() in a cell loads each only once."""
+    """Has edits.py watch test files. pytest uses its own loader for them, and pytest.main() in a cell loads each only
+    once."""
     load = module.AssertionRewritingHook.exec_module
 
     def load_watched(hook: object, loaded: Any) -> None:
@@ -131,7 +137,8 @@ def pytest(module: Any) -> None:
 
 
 def spawn(module: Any) -> None:
-    """A spawned process would look for the cells' definitions in a main script, and there is none."""
+    """Sends the cells' definitions to each spawned process, which would otherwise look for them in a main script that
+    does not exist."""
     describe = module.get_preparation_data
 
     def describe_with_definitions(name: str) -> dict[str, object]:

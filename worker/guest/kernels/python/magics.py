@@ -22,7 +22,8 @@ from . import job
 SUPPORTED = "!command, %matplotlib, %time, %%time and %pip install"
 SELF = "__sandfleet_magics__"
 
-# What can make a line end something other than the end of a statement.
+# Matches newlines, and all that can keep a newline from ending a statement: brackets, strings and continuations. It
+# also matches comments, so that their text is skipped.
 TOKEN = re.compile(
     r"""
     \#[^\n]* | \\\n | [][(){}\n]
@@ -115,7 +116,8 @@ def install() -> None:
 
 
 def translate(source: str) -> str:
-    """Python for the cell, line for line. It touches only what no Python statement can start with."""
+    """Translates a cell's magics to Python, and keeps its line numbers. It changes only the lines that start as no
+    Python statement can."""
     install()
     statements = list(_statements(source))
     theirs = [_is_for_ipython(statement, source) for statement in statements]
@@ -172,7 +174,8 @@ def _expand(command: str, names: dict[str, Any]) -> str:
 
 
 def run(argv: list[str], stdin: bytes | None, capture: bool = False) -> subprocess.CompletedProcess[bytes]:
-    """Its output follows sys.stdout and sys.stderr where they hold text in memory, as under %%capture."""
+    """Runs a program. If sys.stdout or sys.stderr is a StringIO, as under %%capture, the program's output goes
+    there."""
     held = [isinstance(stream, io.StringIO) for stream in (sys.stdout, sys.stderr)]
     stdout, stderr = (subprocess.PIPE if piped else None for piped in (held[0] or capture, held[1]))
     done = subprocess.run(argv, input=stdin, stdout=stdout, stderr=stderr, check=False)

@@ -79,7 +79,8 @@ def prepare(tree: ast.Module) -> None:
 
 
 def _redirect_imports(tree: ast.Module) -> None:
-    """Only the cell's own, since a library that found an IPython in sys.modules would expect all of it."""
+    """Points the cell's imports of IPython.display at this module. No stand-in goes into sys.modules, since a library
+    that found IPython there would expect all of it."""
     for node in ast.walk(tree):
         if not isinstance(node, ast.ImportFrom) or node.level:
             continue

@@ -100,8 +100,9 @@ def _receive(link: _socket.socket) -> dict[str, Any]:
 
 
 def _link_from_user_folder(folder: str) -> None:
-    """So that a Python whose PYTHONPATH was replaced, as in `PYTHONPATH=src pytest`, still finds the packages and pip's
-    stand-in. It also runs their .pth files. A home folder that is not the guest's is left alone."""
+    """Writes a .pth file in the user's site folder. A Python whose PYTHONPATH was replaced, as in `PYTHONPATH=src
+    pytest`, then still finds the packages and pip's stand-in, and runs the packages' .pth files. It does nothing unless
+    the home folder is the one that the guest made."""
     state, own = os.path.dirname(folder), site.getusersitepackages()
     if own.startswith(f"{state}/home/"):
         with contextlib.suppress(OSError):

@@ -107,13 +107,13 @@ def _name_of(requirement: str) -> str:
 
 
 def _is_met(requirement: str, installed: dict[str, str]) -> bool:
-    """A bare name or an exact version that is here already needs no asking for."""
+    """Whether the requirement is a bare name or an exact version that is already installed."""
     match, name = PLAIN.fullmatch(requirement), _name_of(requirement)
     return bool(match and (name in installed or name == "pip") and match[2] in (None, installed.get(name)))
 
 
 def _missing_needs(paths: list[str], installed: dict[str, str]) -> list[str]:
-    """What the local wheels require, and neither they nor the sandbox have in any version."""
+    """The requirements of the local wheels that are neither installed, in any version, nor among those wheels."""
     needs, known = [], set(installed)
     for path in filter(zipfile.is_zipfile, paths):
         with zipfile.ZipFile(path) as archive:
@@ -126,8 +126,8 @@ def _missing_needs(paths: list[str], installed: dict[str, str]) -> list[str]:
 
 
 def install(request: Request, fetch: Callable[..., list[wheels.Wheel]], quiet: bool = False) -> list[str]:
-    """`fetch` is packages.install() with its place filled in. If the image's pip has work left, returns the options to
-    add for it."""
+    """`fetch` is packages.install() with its socket and folder filled in. If the image's pip has work left, returns the
+    options to add for it."""
     if not request.names and not request.paths and not request.has("--requirement"):
         raise InstallError("You must give at least one requirement to install")
     offline = ["--no-index", "--no-build-isolation"]
@@ -139,7 +139,8 @@ def install(request: Request, fetch: Callable[..., list[wheels.Wheel]], quiet: b
     wanted = request.names + ([] if alone else _missing_needs(request.paths, installed))
     only = set(map(_name_of, wanted)) if alone else None
     unpacked = []
-    if not all(_is_met(one, installed) for one in wanted):  # A version that is met must stay so, whatever else comes.
+    # Exact versions are requested even if they are installed, so that the other packages cannot change them.
+    if not all(_is_met(one, installed) for one in wanted):
         unpacked = fetch([one for one in wanted if "==" in one or not _is_met(one, installed)], only)
     if unpacked and not quiet:
         print("Successfully installed", *(f"{wheel.name}-{wheel.version}" for wheel in unpacked))

@@ -36,7 +36,7 @@ def _covers(hosts: Sequence[str], url: str) -> bool:
 
 
 def _read(path: str) -> str:
-    if not os.path.isfile(path):  # What is read from a pipe would be missing from the install.
+    if not os.path.isfile(path):  # Reading a pipe here would use up input that the install needs.
         return ""
     try:
         with open(path, errors="replace") as file:

@@ -17,7 +17,8 @@ DECIMAL = "decimal.getcontext()"
 
 
 def _logger(logging: Any, logger: Any) -> dict[str, Any] | None:
-    """None for one that nothing has set up. Libraries add a NullHandler themselves."""
+    """A logger's settings, or None if nothing has configured it. A NullHandler does not count, since libraries add that
+    themselves."""
     handlers = [handler for handler in logger.handlers if type(handler) is not logging.NullHandler]
     if logger.parent and logger.propagate and not (handlers or logger.level or logger.filters or logger.disabled):
         return None
@@ -51,7 +52,7 @@ def read() -> dict[str, object]:
 
 
 def _restore_logger(logging: Any, state: dict[str, Any]) -> None:
-    if state["owner"]:  # If it were imported later, it would add its handler a second time.
+    if state["owner"]:  # Import the logger's library now. Imported later, it would add its handler a second time.
         with contextlib.suppress(Exception):
             importlib.import_module(state["owner"])
     logger = logging.getLogger(state["name"])

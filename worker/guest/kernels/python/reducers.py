@@ -1,4 +1,5 @@
-"""Teaches pickle what it knows only by name, or not at all: above all the functions and classes that cells define."""
+"""Teaches pickle to save objects that it would save only by name, or not at all. The main ones are the functions and
+classes that cells define."""
 
 from __future__ import annotations
 
@@ -156,7 +157,8 @@ def _descriptor(descriptor: Any) -> Any:
 
 
 def _method(method: types.MethodType) -> Any:
-    """Pickle's own way looks the name up, which fails while the method's class is still being filled."""
+    """Saves a bound method as its function and its object. Pickle would look the method up by name, which fails while
+    its class is still being restored."""
     function: Any = method.__func__
     if type(function) is types.FunctionType and not _is_importable(function):
         return types.MethodType, (function, method.__self__)
@@ -196,14 +198,15 @@ BY_NAME: dict[str, Callable[[Any], Any]] = {
 
 
 def _file_handler(handler: Any) -> Any:
-    """It opens its file again for the next record, and must then add to it."""
+    """Saves a logging.FileHandler without its stream. It reopens its file for the next record, and must then append."""
     if handler.stream is None:
         return NotImplemented
     return vars(copyreg)["__newobj__"], (type(handler),), {**vars(handler), "stream": None, "mode": "a"}
 
 
 def _singletons(kind: type) -> Callable[[Any], Any]:
-    """Keeps the identity of such as dataclasses.MISSING, os.environ and the generator behind random.randint."""
+    """Returns a reducer that saves a module's own instances of `kind` by name, so that they keep their identity.
+    Examples are dataclasses.MISSING, os.environ and the generator behind random.randint."""
     home = sys.modules.get(kind.__module__)
     file = getattr(home, "__file__", None) or ""
     is_library = job.is_library(file) or not file.startswith(job.initial["folder"] + "/")
@@ -216,10 +219,11 @@ def _singletons(kind: type) -> Callable[[Any], Any]:
         if id(one) not in names:
             return NotImplemented
         arguments = (kind.__module__, names[id(one)], kind)
-        with contextlib.suppress(Exception):  # Only the name is left for what does not pickle.
-            if job.is_package(file):  # It may set the name only once it is used.
+        with contextlib.suppress(Exception):  # An object that cannot be pickled is saved by name alone.
+            if job.is_package(file):  # A package may define the name lazily, so save a copy as a fallback.
                 return rebuild.singleton_or_copy, (*arguments, pickle.dumps(one, 5))
-            if file and not job.is_library(file) and pickle.dumps(one, 5):  # Cells may have changed it.
+            # Cells may have changed an object of a user's module, so save it by value.
+            if file and not job.is_library(file) and pickle.dumps(one, 5):
                 return NotImplemented
         return rebuild.singleton, arguments
 

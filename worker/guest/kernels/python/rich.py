@@ -76,7 +76,7 @@ def draw_now(figure: Any) -> bytes | None:
 
 
 def publish_figures() -> None:
-    """Closes them first, so that not even an interrupt leaves one for a later job."""
+    """Sends the open figures. It closes them first, so that not even an interrupt can leave one for a later job."""
     registry = sys.modules["matplotlib._pylab_helpers"].Gcf
     figures = [manager.canvas.figure for _, manager in sorted(registry.figs.items())]
     if figures:
@@ -116,7 +116,8 @@ def publish(value: Any) -> None:
 
 
 def _publish_own_form(value: Any) -> None:
-    """Asking the type leaves out classes, mocks and proxies, which claim to have every method."""
+    """Looks for the methods on the value's type. Classes, mocks and proxies may appear to have them, but do not
+    work."""
     for method, media_type in RICH_FORMS:
         if hasattr(type(value), method) and send(media_type, getattr(value, method)()):
             return

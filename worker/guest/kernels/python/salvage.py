@@ -62,7 +62,9 @@ class Unpickler(Base):  # type: ignore[misc]
                 has_target, target = True, operands[1][0]
             with contextlib.suppress(BaseException):
                 is_sound = not any(id(one) in self.broken for one in (target, *operands))
-                if is_sound or step in (Base.load_tuple1, Base.load_tuple2):  # A state setter's target is in one.
+                # A state setter's arguments come in such a tuple, which must be built so that the setter's target can
+                # be found.
+                if is_sound or step in (Base.load_tuple1, Base.load_tuple2):
                     step(self)
                     failed = False
             if failed:

@@ -58,12 +58,13 @@ class Handover(SystemExit):
 
 
 def note_modules() -> None:
-    """Any that is imported after this has been preloaded."""
+    """Records the template's own modules. Any module that is imported after this counts as preloaded."""
     _template_modules.update(sys.modules)
 
 
 def _buffer_streams() -> None:
-    """The kernel runs with -u, and a script's output is buffered: it comes after that of its children."""
+    """Buffers the standard streams as `python3 FILE` would. The kernel runs with -u, but a script's buffered output
+    must come after that of its children."""
     for descriptor, (name, first) in enumerate(_first_streams.items()):
         binary: Any = open(descriptor, "wb" if descriptor else "rb", closefd=False)
         binary.raw.name = f"<{name}>"

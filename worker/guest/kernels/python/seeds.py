@@ -5,7 +5,8 @@ import sys
 
 
 def renew(everything: bool = True) -> None:
-    """A session's copy keeps the generators that its code may have seeded, but must not share its keys."""
+    """Reseeds OpenSSL, and with `everything` the other generators too. A copy of a session keeps those, since its code
+    may have seeded them, but must not generate the same keys as the original."""
     for name in "random", "numpy.random", "torch.random":
         if everything and name in sys.modules:
             sys.modules[name].seed()

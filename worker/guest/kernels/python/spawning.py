@@ -15,7 +15,7 @@ from typing import Any
 
 from . import checkpoint, job, libraries, process_state
 
-# In an order in which each finds those that it imports.
+# Each module comes after those that it imports.
 MODULES = "plain channel job cell rebuild reducers salvage process_state checkpoint libraries spawning".split()
 IN_CHILD = """
 import sys
@@ -62,7 +62,7 @@ def _needed(used: set[str]) -> Iterator[tuple[str, object]]:
 
 
 class Definitions:
-    """Unpickling this defines them."""
+    """Unpickling this in the spawned process recreates the cells' definitions there."""
 
     def __init__(self) -> None:
         if not sources:

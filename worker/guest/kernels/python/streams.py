@@ -16,7 +16,8 @@ ARCHIVES = {"gzip": "GzipFile", "bz2": "BZ2File", "lzma": "LZMAFile", "zipfile":
 
 
 class Output(FileIO):
-    """Unbuffered, so that order holds with children and a kill loses nothing. It outlives a cell's close()."""
+    """An unbuffered stream, so that output stays in order with that of child processes, and a kill loses none. It
+    ignores a cell's close()."""
 
     def close(self) -> None:
         pass
@@ -39,7 +40,8 @@ _empty_input: TextIOWrapper | None = None
 
 
 def _input(has_text: bool) -> TextIOWrapper:
-    """A new one takes a quarter of a short cell's time, so jobs with no stdin share one while it is left alone."""
+    """The job's sys.stdin. Creating one takes a quarter of a short cell's time, so jobs with no input share one until a
+    cell closes, changes or replaces it."""
     global _empty_input
     stream = _empty_input
     try:
@@ -73,7 +75,7 @@ def flush() -> None:
 
 
 def flush_files(objects: list[Any]) -> None:
-    """So that a file that was left open is not returned short."""
+    """Flushes the open files among the objects, so that a file that a cell left open is returned whole."""
     if FILE_TYPES.isdisjoint(map(type, objects)):
         return
     for file in [one for one in objects if type(one) in FILE_TYPES]:
@@ -89,7 +91,8 @@ def flush_variables() -> None:
 
 
 def finish_files() -> None:
-    """Only the last job can afford to look everywhere. An archive is not valid until it is closed."""
+    """Flushes every open file in the process, which is too slow for any job but the sandbox's last. It also closes
+    archives, which are not valid until then."""
     from gc import get_objects
 
     objects = get_objects()

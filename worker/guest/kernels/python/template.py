@@ -58,7 +58,8 @@ def _receive(channel: _socket.socket) -> tuple[bytes, list[int]]:
 
 
 def _keep_only(fds: list[int]) -> None:
-    """Each becomes the descriptor of its index. Any other would be shared with the template's other sandboxes."""
+    """Moves fds[i] to descriptor i, and closes all others, which would be shared with the template's other
+    sandboxes."""
     spare = max(*fds, len(fds)) + 1
     for index, fd in enumerate(fds):
         os.dup2(fd, spare + index)
@@ -90,7 +91,8 @@ def _filter_calls(code: bytes) -> None:
 
 
 def _isolate(setup: dict[str, Any], order: dict[str, Any], joins: list[int]) -> None:
-    """Leaves this process as Bubblewrap would. The rest of the root is read-only, and so can be shared."""
+    """Isolates this process as Bubblewrap would. Only the writable folders, /proc and /dev/pts are mounted anew: the
+    rest of the root is read-only, and so can be shared."""
     for fd in joins:
         os.write(fd, b"0")
     _write("/proc/self/uid_map", setup["map"])
@@ -142,7 +144,7 @@ def _become_sandbox(setup: dict[str, Any], order: dict[str, Any], fds: list[int]
         os.set_inheritable(report, False)
         program = order["argv"][0].encode()
         argv = _c_texts([*order["argv"], "--kernel-fd", str(len(passed))])
-        # After a fork both sides copy each page that they write, so this one does no more than it must.
+        # After a fork, each side copies every page that it writes, so the parent does as little as possible.
         before_fork()
         if _check(fork(), "fork"):
             os.write(report, b"ok")
@@ -171,13 +173,14 @@ def _prepare(control: _socket.socket) -> dict[str, Any]:
     setup: dict[str, Any] = plain.decode(_receive(control)[0])
     setup.update(filter=bytes.fromhex(setup["filter"]), map=b"%d %d 1" % (os.getuid(), os.getuid()))
     setup["environment"] = _c_texts([f"PATH={setup['path']}"])
-    if setup["for_sessions"]:  # Or its first save would cost each fork 4 MB and 20 ms.
+    if setup["for_sessions"]:  # Import these now, or the first save would cost each fork 4 MB and 20 ms.
         __import__(f"{__package__}.checkpoint")
         __import__(f"{__package__}.reducers")
     script.note_modules()
     immortal.mark_all()
     missing = _preload(setup["preload"])
-    # A clone runs no library's fork handlers, so it is made from a fork, which has one thread and holds no lock.
+    # A raw clone runs no library's fork handlers. So if a preloaded module has started threads, the template goes on in
+    # a forked child, which has one thread and holds no lock.
     if len(os.listdir("/proc/self/task")) > 1 and (child := os.fork()):
         control.close()
         os.waitpid(child, 0)

@@ -49,7 +49,7 @@ def compile_returning(body: list[ast.stmt], result: ast.expr | None, filename: s
     body = [statement for node in body if isinstance(statement := _ForFunctionBody().visit(node), ast.stmt)]
     if result:
         body.append(ast.copy_location(ast.Return(result), result))
-    # A coroutine function accepts all that a plain one does, so it is the one to find the names with.
+    # Compile a draft to find the local names. It is `async def`, which accepts the body whether or not it awaits.
     draft = _compile("async def", body, filename, flags)
     if draft.co_flags & GENERATOR_FLAGS:
         raise SyntaxError("'yield' outside function")

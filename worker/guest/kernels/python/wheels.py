@@ -66,7 +66,7 @@ def _write_launchers(info: Path, staging: Path, folder: Path) -> None:
                 LAUNCHER.format(python=sys.executable, folder=str(folder), module=match[1], function=match[2])
             )
             script.chmod(0o755)
-            recorded.append(f"bin/{name},,".encode())  # So that it goes with its package.
+            recorded.append(f"bin/{name},,".encode())  # So that an uninstall removes the script too.
             (info / "RECORD").write_bytes(b"\n".join([*recorded, b""]))
 
 
@@ -102,7 +102,7 @@ def _infos(folder: Path, names: set[str]) -> list[Path]:
 
 
 def _files_of(folder: Path, names: set[str]) -> list[Path]:
-    """Those of the installed versions of these distributions, with their compiled forms."""
+    """The files of the installed versions of these distributions, and their __pycache__ folders."""
     files = []
     for info in _infos(folder, names):
         with contextlib.suppress(FileNotFoundError), (info / "RECORD").open(encoding="utf-8") as record:
@@ -114,7 +114,8 @@ def _files_of(folder: Path, names: set[str]) -> list[Path]:
 
 
 def _commit(staging: Path, folder: Path, replaced: list[Path], attic: Path) -> None:
-    """Only renames, each of which is undone if a later one fails or is interrupted."""
+    """Moves the replaced files to `attic`, and the staged ones into `folder`. It uses only renames, and undoes them all
+    if one fails or is interrupted."""
     moves: list[tuple[Path, Path]] = []
 
     def move(source: Path, target: Path) -> None:

@@ -17,7 +17,7 @@ parse_cell <- function(code) {
   )
 }
 
-# Tracebacks begin below this function's frame. `returned` tells a top-level return(), which skips the wrapper.
+# Tracebacks begin below this function's frame. `returned` is set after a top-level return(), which skips the wrapper.
 evaluate <- function(.statement) {
   outcome <- NULL
   wrapper <- function(.cell) outcome <<- withVisible(.cell)

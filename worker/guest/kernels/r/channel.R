@@ -10,7 +10,8 @@ is_open <- function(connection) {
     identical(attr(getConnection(connection), "conn_id"), attr(connection, "conn_id"))
 }
 
-# Opens it anew after a cell's closeAllConnections(). Only a fifo() reads what has come without waiting for more.
+# Returns a pipe, and reopens it if a cell has called closeAllConnections(). The input is a fifo(), because only that
+# kind of connection returns the available bytes without waiting for more.
 pipe_named <- function(name) {
   if (!is_open(pipes[[name]])) {
     pipes[[name]] <<- switch(name,
@@ -37,7 +38,7 @@ read_blocking <- function() {
   bytes
 }
 
-# No interrupt ends a blocking read, so a running cell waits this way.
+# An interrupt cannot end a blocking read, so a cell that waits for a tool's answer polls instead.
 read_polling <- function() {
   pause_s <- 0.0002
   repeat {

@@ -17,13 +17,13 @@ refuse_pointers <- function(reference) {
   NULL
 }
 
-# The null pointer, and the mere tag that S4 puts on each class.
+# The external pointers that are safe to save: the null pointer, and the one that S4 puts on each class as a tag.
 idle_pointers <- function(names) {
   classes <- mget(grep("^\\.__C__", names, value = TRUE), globalenv())
   c("<pointer: (nil)>", "<pointer: 0>", vapply(classes, function(class) format.default(attr(class, "versionKey")), ""))
 }
 
-# A data.table's pointer is to itself, and the package renews it.
+# Drops a data.table's pointer to itself, which the package recreates.
 without_self_reference <- function(value) {
   if (inherits(value, "data.table")) attr(value, ".internal.selfref") <- NULL
   value
@@ -83,7 +83,7 @@ save_state <- function(path) {
   write <- function() write_state(path, list(variables = variables, settings = settings, lost = lost()))
   if (!succeeds(write())) {
     variables <- Filter(can_serialize, variables)
-    # What still fails is a full disk, so the largest go first.
+    # If the write still fails, the disk is full. Drop the largest variables until the rest fit.
     while (length(variables) && !succeeds(write())) {
       variables[[which.max(vapply(variables, utils::object.size, 0))]] <- NULL
     }

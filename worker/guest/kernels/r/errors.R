@@ -9,7 +9,7 @@ one_line <- function(call) {
   paste0(substr(text[1L], 1L, MAX_CALL_CHARACTERS), if (is_cut) " ...")
 }
 
-# NULL for a condition of the top level.
+# The call that raised a condition, as text. NULL if the cell raised it at the top level.
 call_text <- function(condition) {
   call <- conditionCall(condition)
   if (is.call(call) && !is.function(call[[1L]]) && !any(c(".cell", ".statement") %in% all.names(call))) one_line(call)
@@ -25,7 +25,8 @@ show_warning <- function(warning) {
   invokeRestart("muffleWarning")
 }
 
-# R's own step from a failing primitive to the handlers. It has that primitive's place.
+# Whether this is the call that R inserts between a failing primitive and the handlers. It carries that primitive's
+# source position.
 is_signal <- function(call) {
   identical(call[[1L]], quote(.handleSimpleError)) || identical(call[[1L]], quote(.signalSimpleWarning))
 }
@@ -39,7 +40,8 @@ is_kernel_function <- function(fun) {
   FALSE
 }
 
-# Called by a handler while the stack still stands: keeps the calls from the cell's statement to the kernel's next one.
+# A calling handler, so it runs before the stack unwinds. It saves the calls from the cell's statement up to the first
+# one that belongs to the kernel.
 note_stack <- function(condition) {
   calls <- sys.calls()
   first <- Position(function(call) identical(call, quote(withVisible(.cell))), calls)

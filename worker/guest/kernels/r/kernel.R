@@ -24,7 +24,7 @@ shortened <- function(text, most) {
 
 shortened_names <- function(names) ifelse(nchar(names) > 200L, paste0(substr(names, 1L, 197L), "..."), names)
 
-# The text as JSON for `done`, or NULL if it was long and has gone as a part.
+# Returns the text as JSON for the `done` message. A long text is sent as a part instead, and gives NULL.
 inline_text <- function(name, text) {
   text <- valid_text(text)
   if (nchar(text, "bytes") <= INLINE_BYTES) return(json_strings(text))
@@ -62,14 +62,15 @@ set_environment <- function(values) {
   if (!all(is.na(values))) do.call(Sys.setenv, as.list(values[!is.na(values)]))
 }
 
-# R reads these variables only as it starts.
+# Adds a job's R_LIBS and R_LIBS_USER to .libPaths() until the job ends. R itself reads them only as it starts.
 add_libraries <- function(paths) {
   before <- .libPaths()
   added <- setdiff(.libPaths(c(unlist(strsplit(as.character(paths), ":", fixed = TRUE)), before)), before)
   at_end(function() .libPaths(setdiff(.libPaths(), added)))
 }
 
-# R's usual library of a user, which Rscript and a checkpoint find too. Outside a terminal, R never offers to make it.
+# Creates R's usual user library if the first library is not writable. Rscript and a restored session find it too. R
+# itself offers to create it only in a terminal.
 make_user_library <- function() {
   if (file.access(.libPaths()[1L], 2L) == 0L) return()
   folder <- path.expand(strsplit(Sys.getenv("R_LIBS_USER"), ":", fixed = TRUE)[[1L]][1L])
@@ -101,7 +102,7 @@ checkpoint <- function(request) {
   job$fields <- c(lost = lost_as_json(lost))
 }
 
-# The condition that ended the work, if any. Only here can an interrupt arrive.
+# Runs `work`, and returns the condition that ended it, or NULL. Interrupts are allowed only in here.
 attempt <- function(work) {
   callCC(function(leave) {
     job$leave <- leave
@@ -129,7 +130,7 @@ tidy_up <- function() {
   if (isTRUE(job$request[["last"]])) try(finish_files())
 }
 
-# As R does when a script ends. A device writes nothing, and a connection not all, until then.
+# Closes graphics devices and files, as R does when a script ends. Until then, their output may not be on disk.
 finish_files <- function() {
   if (any(nzchar(unlist(get(".Devices", baseenv()))[-1L]))) grDevices::graphics.off()
   for (number in getAllConnections()) {
@@ -143,7 +144,7 @@ finish_files <- function() {
 handle <- function(request) {
   job <<- list2env(list(request = request, count = sprintf("%.0f", request[["count"]]), exit_code = 0L, devices = 0L))
   if (is.null(request[["unreadable"]])) {
-    tryCatch(Sys.sleep(0), interrupt = identity) # Takes one that was meant for the last job.
+    tryCatch(Sys.sleep(0), interrupt = identity) # Discard an interrupt that was meant for the previous job.
     failure <- attempt(if (request[["type"]] == "execute") execute(request) else checkpoint(request))
     if (Sys.getpid() != KERNEL_PID) tools::pskill(Sys.getpid(), tools::SIGKILL) # quit() would remove tempdir().
     if (!is.null(failure)) report_error(failure)
@@ -197,7 +198,8 @@ cell_readline <- function(prompt = "") {
   c(readLines(cell_stdin(), 1L, warn = FALSE), "")[1L]
 }
 
-# A script runs its main part if this is 0. main.R and evaluate() each make a global frame, and source() a third.
+# Replaces sys.nframe(), so that it gives 0 at a cell's top level, where scripts test it to run their main part. There,
+# main.R and evaluate() each have a frame in the global environment. source() would add a third.
 cell_nframe <- function() {
   is_top <- identical(parent.frame(), globalenv()) && sum(vapply(sys.frames(), identical, NA, globalenv())) == 2L
   if (is_top) 0L else do.call(sys.nframe, list(), envir = parent.frame())
