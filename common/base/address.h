@@ -17,4 +17,5 @@ struct address {
 };
 
 int address_parse(struct address *address, const char *host, int64_t port, struct error *err);
-int address_of_socket(int fd, char host[INET6_ADDRSTRLEN]); /* Its own end. Returns the port, or -1 with errno. */
+/* Gives the socket's local address. Returns the port, or -1 with errno. */
+int address_of_socket(int fd, char host[INET6_ADDRSTRLEN]);

@@ -23,7 +23,7 @@ struct backend_row {
     const char *default_image;
     /* Options that it can never enforce, so a job that states one is rejected. NULL ends the list. */
     const char *unenforceable[4];
-    bool always_proof; /* Its guests listen on a network, so even a default one admits workers by proof. */
+    bool always_proof; /* Its guests listen on a network, so workers must authenticate even to a default sandbox. */
     bool snapshots;    /* It can save and restore a whole sandbox. */
 };
 
@@ -44,5 +44,6 @@ struct backend_row {
 
 /* The name must be in the table, as one from the settings or from a valid job is. */
 const struct backend_row *backend_table_row(const char *name);
-bool backend_table_always_proves(const char *name); /* Any name will do, as one that a later release stored. */
-bool backend_table_has_snapshots(const char *name); /* Likewise. */
+/* These two accept an unknown name, such as one that a later release stored, and return false for it. */
+bool backend_table_always_proves(const char *name);
+bool backend_table_has_snapshots(const char *name);

@@ -21,7 +21,7 @@ int descriptors_send(int socket, const void *bytes, size_t len, const int *fds, 
     return sendmsg(socket, &message, MSG_DONTWAIT | MSG_NOSIGNAL) == (ssize_t)len ? 0 : -1;
 }
 
-/* There is room for the one wanted item alone, so Linux closes any other descriptor that was sent. */
+/* The control buffer has room for only the wanted item, so Linux closes any other descriptor that was sent. */
 static ssize_t receive(int socket, void *bytes, size_t room, int type, void *item, size_t item_size) {
     union {
         struct cmsghdr header;

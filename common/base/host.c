@@ -15,7 +15,7 @@ static bool read_port(const char *text, int *port) {
     return *port >= 1 && *port <= UINT16_MAX;
 }
 
-/* Resolvers and URL parsers take a name that ends in one for an address, as in 127.1 or 0x7f000001. */
+/* Resolvers and URL parsers treat a name whose last label is a number as an address, as in 127.1 or 0x7f000001. */
 static bool is_number(const char *label) {
     return strncmp(label, "0x", 2) == 0 ? !label[2 + strspn(label + 2, DIGITS "abcdef")]
                                         : !label[strspn(label, DIGITS)];

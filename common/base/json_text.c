@@ -60,7 +60,7 @@ static int exact_digits(double number) {
     return digits;
 }
 
-/* By Jansson, which is proof against the locale. */
+/* Jansson prints the number, because its output does not depend on the locale. */
 static void append_real(struct buffer *out, const json_t *value, int digits) {
     size_t flags =
         JSON_ENCODE_ANY | (size_t)JSON_REAL_PRECISION(digits ? digits : exact_digits(json_real_value(value)));

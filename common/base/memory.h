@@ -33,6 +33,6 @@ static inline void free_text(char **text) {
     free(*text);
 }
 
-/* Not for what a callback will use later. */
+/* These release a variable at the end of its scope, so do not use them for anything that a callback needs later. */
 #define scoped_fd __attribute__((cleanup(close_fd)))
 #define scoped_text __attribute__((cleanup(free_text)))

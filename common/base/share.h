@@ -25,7 +25,7 @@ static inline size_t share_most(const struct share *share) {
     return limit->divided ? left * 3 / 4 : left;
 }
 
-/* A user who holds nothing may take the last of it. */
+/* A user who holds nothing may take all that is free. */
 static inline bool share_has_room(const struct share *share, size_t amount) {
     return share->used ? share->used + amount <= share_most(share)
                        : share->limit->used + amount <= share->limit->capacity;

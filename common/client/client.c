@@ -251,7 +251,8 @@ static bool read_mark(const struct client *client, const rd_kafka_message_t *rec
     return true;
 }
 
-/* `continues` counts as content, and whoever first sent the id may have known the session better, or less well. */
+/* After an IdConflict, queues the job once more with `continues` flipped. That field is part of a job's hash, and the
+ * client that first sent this id may have set it differently. */
 static bool reword(struct client_call *call, const json_t *result) {
     if (call->reworded || !call->envelope.may_continue || call->client->options.forgetful ||
         !value_has_text(result, "status", "rejected") ||
@@ -295,7 +296,8 @@ static struct client_call *find_call(const struct client *client, uint64_t numbe
     return call;
 }
 
-/* After such a result, another copy of the job may still run. So only the result of the last copy sent is the truth. */
+/* Whether the result leaves the job's id free, so that another copy of the job may still run. The client accepts such a
+ * result only for the last copy that it sent. */
 static bool leaves_id_unused(const json_t *result) {
     static const char *const statuses[] = {"rejected", "expired", "unavailable", "session_lost"};
     for (size_t i = 0; i < COUNT_OF(statuses); i++)
@@ -311,7 +313,7 @@ static void on_record(void *arg, const rd_kafka_message_t *record) {
         client_end_silence(client);
     share_tool_call(client, record, mark.number);
     struct client_call *call = find_call(client, mark.number);
-    if (call && call->accepted) { /* A reply can overtake the broker's word that it has the job. */
+    if (call && call->accepted) { /* A reply can arrive before the job's delivery report. */
         report_accepted(call);
         call = find_call(client, mark.number);
     }
@@ -409,7 +411,7 @@ struct client *client_open(uv_loop_t *loop, const struct settings *settings, con
     return client;
 }
 
-/* Signals have room of their own on top, since the jobs in flight may be waiting for them. */
+/* Cancels and tool answers get extra room, since the jobs in flight may be waiting for them. */
 static bool has_room(const struct client *client, const struct envelope *envelope) {
     size_t jobs = client->options.max_jobs * (envelope->signal ? 2 : 1);
     size_t bytes = client->options.max_bytes + (envelope->signal ? MIB : 0);

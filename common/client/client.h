@@ -30,7 +30,7 @@ struct client_options {
     size_t max_jobs, max_bytes; /* Of calls that have not ended: 1024 and 32 MiB. Less on the embedded stack. */
     bool unlimited;             /* max_jobs and max_bytes do not apply, because the caller has limits of its own. */
     bool forgetful;             /* Never sets `continues`: for one of several clients that share their sessions. */
-    /* Says, once for each spell, what the calls have been waiting for. May be NULL. */
+    /* Called once for each long wait, with what the calls are waiting for. May be NULL. */
     void (*waiting)(void *arg, const char *reason);
     void *arg;
 };
@@ -68,11 +68,11 @@ struct client_call *client_submit(struct client *client, const void *job, size_t
 void client_on_accepted(struct client_call *call, void (*accepted)(void *arg));
 /* Gives the job that traceparent header, if it is valid. Call it before the loop runs again. */
 void client_set_trace(struct client_call *call, const char *traceparent);
-/* Inside an on_reply that has err, and before it uses the client. */
+/* Says why a call failed. Call it from an on_reply that was given err, before any other use of the client. */
 struct client_failure client_failure_of(const struct client *client);
 void client_note_workers(struct client *client, enum client_workers workers); /* For a caller who can ask Redis. */
 /* Whether the jobs and replies topics have been found. If not, it looks for them. */
 bool client_is_ready(struct client *client);
-void client_abandon(struct client_call *call);       /* Ends it without a word. A job that was sent still runs. */
-bool client_has_unsent(const struct client *client); /* Whether any job still needs the loop in order to leave. */
+void client_abandon(struct client_call *call);       /* Ends it with no callback. A job that was sent still runs. */
+bool client_has_unsent(const struct client *client); /* Whether any job is still queued to be sent. */
 void client_close(struct client *client);            /* Takes it. Calls end with an error before this returns. */

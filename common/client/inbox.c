@@ -147,7 +147,8 @@ struct inbox *inbox_open(uv_loop_t *loop, const struct settings *settings, const
     return inbox;
 }
 
-/* "From the end" would be resolved some time after the first job is sent, and so could skip its reply. */
+/* Looks up each partition's end offset now. librdkafka would resolve "from the end" some time after the first job is
+ * sent, and so could skip its reply. */
 static int resolve_ends(struct topic *topic) {
     topic->ends = rd_kafka_topic_partition_list_new(topic->found);
     for (int i = 0; i < topic->found; i++)

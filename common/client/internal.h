@@ -24,7 +24,7 @@ struct client_call {
     void *arg;
     bool queued, was_sent, ended, reworded;
     unsigned copy;  /* Counts the times that it has been queued again. */
-    unsigned sends; /* Unanswered by the producer, which holds a pointer for each. */
+    unsigned sends; /* Sends that await a delivery report. The producer points to the call for each. */
     struct client_call *prev, *next;
     UT_hash_handle hh;
 };
@@ -66,7 +66,7 @@ enum blame { BLAME_JOB, BLAME_QUEUE, BLAME_WORKERS };
 
 /* Fails every call, except those that the callbacks submit meanwhile. */
 void client_fail_all(struct client *client, enum blame blame, const char *reason);
-/* A probe has no call. */
+/* Sends a record with the header that identifies its call. `call` is NULL for a probe. */
 void client_send_marked(struct client *client, struct message message, const struct client_call *call, done_fn *done,
                         void *arg);
 void client_notice(struct client *client, bool *noticed, const char *reason);

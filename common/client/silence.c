@@ -20,7 +20,8 @@ static void on_probe_delivered(void *arg, const struct error *err) {
     client->undelivered--;
 }
 
-/* Silence may be a long job or a long queue. Any live worker answers a cancel at once, and this one stops nothing. */
+/* Checks for a live worker, since silence may only mean a long job or a long queue. The probe is a cancel for a job
+ * that does not exist, which any live worker answers at once. */
 static void probe(struct client *client, const char *reply_topic) {
     char id[7 + TOKEN_DIGITS] = "probe-";
     random_hex(id + 6, TOKEN_DIGITS);
@@ -39,7 +40,7 @@ void client_note_workers(struct client *client, enum client_workers workers) {
     client->workers = workers;
 }
 
-/* Why the silence may be Kafka's doing and pass, although Kafka answers; or NULL. */
+/* A reason to think that a Kafka failover is causing the silence, so that it will pass. NULL if there is none. */
 static const char *sign_of_failover(const struct client *client) {
     if (client->kafka_impaired && client->workers != WORKERS_ABSENT)
         return "a Kafka broker is down";
@@ -65,7 +66,8 @@ void client_watch_silence(struct client *client, int64_t elapsed_ms) {
     client->silent_ms += elapsed_ms;
     int64_t wait_ms = client->options.wait_ms, probe_ms = wait_ms / 4 < PROBE_AFTER_MS ? wait_ms / 4 : PROBE_AFTER_MS;
     client->unchecked_ms += elapsed_ms;
-    if (client->unchecked_ms >= probe_ms) { /* Other calls' replies end a silence, so this does not wait for one. */
+    /* Check the topics even when there is no silence, since replies to other calls could hide a lost one. */
+    if (client->unchecked_ms >= probe_ms) {
         client->unchecked_ms = 0;
         inbox_refresh(client->inbox);
     }

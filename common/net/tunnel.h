@@ -21,12 +21,13 @@
 
 struct tunnel;
 
-/* None runs after tunnel_close(), which any but `send` may call. */
+/* No hook runs after tunnel_close(). Any hook except `send` may call tunnel_close(). */
 struct tunnel_hooks {
     void (*send)(void *arg, const char *bytes, size_t len); /* For the other end. It may run inside any call. */
     void (*secured)(void *arg);                             /* The other end has the key. Frames may now be sent. */
     void (*frame)(void *arg, const json_t *frame);
-    void (*broken)(void *arg, const struct error *err); /* The last: it is silent, lacks the key or makes no sense. */
+    /* The last hook to run. The other end is silent, lacks the key or has sent something invalid. */
+    void (*broken)(void *arg, const struct error *err);
 };
 
 /* Copies key, which is text. Borrows hooks. */

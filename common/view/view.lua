@@ -7,7 +7,7 @@ local FORMAT, LEVEL = 1, 2
 local SESSION = 'session:'
 local TICKET_TTL_MS = 30000
 local MAX_EXAMINED = 5000 -- Sessions, for one page.
-local MAX_LABEL_BYTES = 1024 * 1024 -- Of those.
+local MAX_LABEL_BYTES = 1024 * 1024 -- Of the sessions examined for one page.
 
 local args = cmsgpack.unpack(ARGV[1])
 
@@ -86,7 +86,7 @@ function queries.fleet()
     }
 end
 
-local label_bytes = 0 -- That have been examined.
+local label_bytes = 0 -- Of the sessions examined so far.
 
 local function is_wanted(name)
     local ref, checkpoint, user, labels, suspended_by =

@@ -9,7 +9,8 @@
 #include "common/wire/job/fields.h"
 #include "common/wire/job/paths.h"
 
-/* What a rejection needs in order to reach its caller, and the audit record to name them. */
+/* The fields that a rejected job keeps, so that the reply can reach the caller and the audit record can name the
+ * caller. */
 static const char *const envelope[] = {"id", "session", "user", "reply_to", "meta", "op", NULL};
 
 static int read_op(struct job *job, struct error *err) {

@@ -115,7 +115,8 @@ static void lend(const struct json_stream *stream, struct json_item *item) {
                                stream->start.line, stream->array};
 }
 
-/* Goes back, because whole lines may have been taken for the rest of a line that was cut short. */
+/* Reports the error and rewinds to just after the item's first byte. If the item was cut short, the scan may have run
+ * on into later lines that hold valid items. */
 static enum json_stream_step syntax_error(struct json_stream *stream, struct json_item *item, struct error *err,
                                           const char *message) {
     lend(stream, item);

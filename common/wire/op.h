@@ -55,4 +55,4 @@ const char *op_name(enum op op);
 /* Reads the `op` of a job that has not been validated. False, with *op left alone, if it is absent or unknown. */
 bool op_read(const json_t *body, enum op *op);
 bool op_is_concurrent(const json_t *body);  /* Whether such a job does not wait for its session's current job. */
-bool op_is_for_control(const json_t *body); /* Whether it goes to the control topic: it is that, or a signal. */
+bool op_is_for_control(const json_t *body); /* Whether it goes to the control topic: it is concurrent or a signal. */

@@ -7,8 +7,8 @@
 
 #include "common/base/memory.h"
 
-/* Like a frame, it begins with a zero, by which Docker's backend tells the guest from the engine. As a frame's length
- * it is over the limit, so a guest without keys hangs up. */
+/* The magic begins with a zero byte, as a frame does. The Docker backend uses that byte to tell the guest's output from
+ * the engine's. Read as a frame's length, the magic is over the limit, so a guest without keys hangs up. */
 #define MAGIC "\0SF1"
 #define MAGIC_BYTES 4
 #define TAG_BYTES crypto_aead_chacha20poly1305_ietf_ABYTES

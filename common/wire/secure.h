@@ -28,7 +28,7 @@ struct secure;
 
 /* Copies keys. Each call appends to `out` what must be sent to the peer, even one that fails. */
 struct secure *secure_open(enum secure_side side, const struct secure_keys *keys, struct buffer *out);
-/* Bytes that come before the handshake has given keys wait for them. The caller bounds how many. */
+/* Bytes that are sent before the handshake has finished are queued until it does. The caller must limit how many. */
 void secure_send(struct secure *secure, const void *bytes, size_t len, struct buffer *out);
 size_t secure_waiting_bytes(const struct secure *secure);
 /* Appends to `plain` what the peer has provably sent. Keeps at most one incomplete record. After a failure

@@ -17,7 +17,7 @@ struct duplex {
     struct curl_slist *addresses;
     void (*prepare_tls)(void *ssl_context, void *tls_arg);
     void *tls_arg;
-    bool may_buffer; /* As TLS does, so a short read does not show that nothing is left. */
+    bool may_buffer; /* A layer such as TLS may buffer input, so more may follow a short read. */
 
     uv_poll_t poll;
     uv_idle_t again;

@@ -5,7 +5,7 @@
 
 struct duplex;
 
-/* None runs inside a call to this module, nor after duplex_close(), which any may call. */
+/* No hook runs inside a call to this module, or after duplex_close(). Any hook may call duplex_close(). */
 struct duplex_hooks {
     void (*data)(void *arg, const char *bytes, size_t len);
     void (*ended)(void *arg, const struct error *err); /* Once, and never ERROR_GONE. */

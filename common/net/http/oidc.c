@@ -57,8 +57,8 @@ int oidc_read_answer(long status, const struct buffer *body, int64_t now_ms, str
         if (*at <= ' ' || *at >= 0x7F)
             return error_set(err, ERROR_SYSTEM, "the token endpoint's access_token is not one word of ASCII");
     scoped_json json_t *claims = claims_of(value);
-    /* The sooner of the two, but an `exp` that has passed beside a good expires_in only shows that our clock is ahead.
-     */
+    /* Use the sooner of expires_in and the JWT's `exp`. If `exp` has passed but expires_in is positive, our clock is
+     * ahead, so use expires_in. */
     double stated_s = seconds_of(answer, "expires_in"), exp = seconds_of(claims, "exp");
     double claimed_s = exp - (double)now_ms / 1000;
     double left_s = stated_s > 0 && claimed_s > 0 ? MIN(stated_s, claimed_s) : MAX(stated_s, claimed_s);

@@ -21,6 +21,6 @@ typedef bool abandoned_fn(void *arg);
 /* Blocks for a few seconds at most, and for a second at most once `abandoned` is true. Sets token only on success. */
 int oidc_get_token(const struct oidc_client *client, abandoned_fn *abandoned, void *arg, struct oidc_token *token,
                    struct error *err);
-/* The part of that which reads the endpoint's answer. No I/O. */
+/* The part of oidc_get_token() that parses the endpoint's answer. No I/O. */
 int oidc_read_answer(long status, const struct buffer *body, int64_t now_ms, struct oidc_token *token,
                      struct error *err);

@@ -61,7 +61,7 @@ char *httpd_unescape(const char *text, size_t len) {
 }
 
 void httpd_escape(struct buffer *out, const char *text) {
-    bool only_dots = !text[strspn(text, ".")]; /* Which a client would resolve. */
+    bool only_dots = !text[strspn(text, ".")]; /* A client would resolve "." and ".." as path segments. */
     for (const unsigned char *at = (const unsigned char *)text; *at; at++)
         if (isalnum(*at) || *at == '-' || *at == '_' || (*at == '.' && !only_dots))
             buffer_append(out, at, 1);
@@ -77,7 +77,8 @@ void *exchange_data(const struct exchange *exchange) {
     return exchange->data;
 }
 
-/* What a peer that has been cut still holds is about to be freed. */
+/* Updates the bytes that count against the share. A peer that has been cut counts for none, since its buffers are about
+ * to be freed. */
 void exchange_count_bytes(struct exchange *exchange) {
     share_give_back(exchange->share, exchange->counted_bytes);
     exchange->counted_bytes = exchange->peer->cut ? 0 : exchange->body.len + exchange->out.len;

@@ -21,7 +21,8 @@ static bool goes_before(const struct exchange *a, const struct exchange *b) {
     return a->share->used != b->share->used ? a->share->used > b->share->used : a->written_at_ms < b->written_at_ms;
 }
 
-/* Refusing new requests does not stop the answers to those that wait already. The heaviest user's go first. */
+/* Disconnects clients with unread responses while their user is over its share, heaviest user first. Refusing new
+ * requests is not enough, because those already accepted still get responses. */
 static void shed_unread(struct httpd *httpd) {
     const struct shared_limit *room = httpd->options.share->limit;
     while (room->used > room->capacity / 2) { /* Below that, nobody can be over their share. */
@@ -106,7 +107,8 @@ static void on_hangups(uv_poll_t *poll, int status, int events) {
     }
 }
 
-/* A client may close its side and still read, so what is under way gets a moment, and what is being sent goes on. */
+/* Whether to treat the client as gone. A client may shut down its sending side and still read, so its request gets a
+ * short grace period, and a response that is being sent continues. */
 static bool has_left(struct peer *peer) {
     bool sending = peer->exchange && peer->exchange->status && peer->exchange->arrived && !peer->suspended;
     unsigned grace_ticks = peer->exchange && peer->exchange->upgraded ? HTTPD_LINGER_MS / TICK_MS : 1;
@@ -134,7 +136,8 @@ static struct peer *peer_of(struct MHD_Connection *connection) {
     return MHD_get_connection_info(connection, MHD_CONNECTION_INFO_SOCKET_CONTEXT)->socket_context;
 }
 
-/* A request that was turned away counts against nobody's share, so it must not hold a connection that is wanted. */
+/* Whether the connection may be closed to make room: it is idle, or its request was refused. A refused request counts
+ * against nobody's share, so it must not keep out a new connection. */
 static bool is_dispensable(const struct peer *peer) {
     return !peer->exchange || peer->refused || peer->exchange->status == MHD_HTTP_TOO_MANY_REQUESTS ||
            (peer->exchange->status >= MHD_HTTP_BAD_REQUEST && !peer->exchange->arrived);
@@ -160,7 +163,8 @@ static void on_connection(void *arg, struct MHD_Connection *connection, void **c
         httpd->peer_count--;
         free(peer->query);
         free(peer);
-        uv_idle_start(&httpd->runner, on_runner); /* At its limit, only another run makes it accept again. */
+        /* At its connection limit, libmicrohttpd accepts again only after another run. */
+        uv_idle_start(&httpd->runner, on_runner);
         return;
     }
     if (httpd->peer_count++ >= httpd->options.max_connections)

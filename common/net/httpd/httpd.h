@@ -88,5 +88,6 @@ void exchange_relay(struct exchange *exchange, int status, int64_t size, void (*
 void exchange_upgrade(struct exchange *exchange, const char *protocol, body_fn *on_bytes,
                       void (*drained)(struct exchange *exchange));
 void exchange_write(struct exchange *exchange, const void *bytes, size_t len);
-bool exchange_is_behind(const struct exchange *exchange); /* Whether to leave out what the client can do without. */
+/* Whether the client lags, so optional output should be dropped. */
+bool exchange_is_behind(const struct exchange *exchange);
 void exchange_end(struct exchange *exchange, bool whole); /* If not whole, the client sees a broken response. */

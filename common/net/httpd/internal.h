@@ -76,7 +76,8 @@ void peer_time_out(struct peer *peer);
 /* Appends a status line and the headers, without the empty line that ends them. */
 void httpd_write_head(struct buffer *out, int status, const struct buffer *headers);
 
-/* direct.c. Each is for an exchange that has `direct`, but the first, which gives it that and queues its head. */
+/* direct.c. direct_begin() sets the exchange's `direct` and queues the response's head. The others need `direct` to be
+ * set. */
 void direct_begin(struct exchange *exchange);
 void direct_write(struct exchange *exchange, const void *bytes, size_t len);
 void direct_update(struct exchange *exchange); /* After it has finished, arrived, been paused or been resumed. */

@@ -12,7 +12,7 @@
 /* Our defaults for that kind of client, then the -X options, which win. Errors and librdkafka's log go to ours, with
  * "dependency":"kafka" and without repeats. NULL and ERROR_INVALID for a bad option, whose value is never quoted. */
 rd_kafka_conf_t *kafka_configure(const struct settings *settings, rd_kafka_type_t type, struct error *err);
-/* Whether kafka_configure() would take this name=value, whatever it would make of the others beside it. */
+/* Checks one name=value option as kafka_configure() would, but not whether it conflicts with other options. */
 int kafka_check_option(const char *option, struct error *err);
 /* One more default for conf, which -X also wins over. */
 void kafka_prefer(rd_kafka_conf_t *conf, const struct settings *settings, const char *name, const char *value);

@@ -9,4 +9,4 @@ void kafka_log_attach(rd_kafka_conf_t *conf);
 void kafka_log_hide(const char *name, const char *value);
 void kafka_log_error(const char *message); /* As if librdkafka had reported it. */
 char *kafka_log_latest(void);              /* The process's latest Kafka error, for the caller to free, or NULL. */
-void kafka_log_scrub(char *text);          /* Blanks those values. */
+void kafka_log_scrub(char *text);          /* Blanks the values that kafka_log_hide() has recorded. */

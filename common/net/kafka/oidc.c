@@ -84,7 +84,8 @@ static bool is_closing(void *kafka) {
 }
 
 void kafka_oidc_end(rd_kafka_t *kafka, void (*destroy)(rd_kafka_t *kafka)) {
-    struct closing closing = {.name = text_copy(rd_kafka_name(kafka))}; /* Unlike its address, never used again. */
+    /* A client is identified by its name, because its address may be reused. */
+    struct closing closing = {.name = text_copy(rd_kafka_name(kafka))};
     pthread_mutex_lock(&lock);
     DL_APPEND(shared.closing, &closing);
     pthread_mutex_unlock(&lock);
@@ -152,7 +153,8 @@ static void give_token(rd_kafka_t *kafka, const json_t *login) {
     const char *why = shared.failure.kind ? shared.failure.message : given ? NULL : "librdkafka refused the token";
     if (!why)
         return;
-    /* In librdkafka's words, so that its own report counts as a repeat. It makes one only to a client that polls. */
+    /* Use librdkafka's wording, so that the log drops its own report as a repeat. librdkafka reports the failure only
+     * to a client that polls. */
     scoped_text char *report = text_format("Failed to acquire SASL OAUTHBEARER token: %s", why);
     kafka_log_error(report);
     if (!given)

@@ -56,8 +56,9 @@ static int read_creation(rd_kafka_event_t *event, struct error *err) {
     return error_set(err, ERROR_TRANSIENT, "%s", reason ? reason : rd_kafka_err2str(code));
 }
 
-/* The broker's work grows with these. Each fetch of jobs also names every control partition, each client fetches every
- * partition of the replies, and a batch of records is a request for each partition. */
+/* The control, replies and audit topics get fewer partitions, because each one adds to the broker's work. Each fetch of
+ * jobs also names every control partition, each client fetches every partition of the replies, and a batch of records
+ * is a request for each partition. */
 static int partitions_for(const char *name, int wanted) {
     const char *suffix = strrchr(name, '.');
     if (!suffix ||

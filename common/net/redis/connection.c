@@ -108,7 +108,8 @@ static void fail(struct redis_connection *connection, const char *why) {
     redis_connection_close(connection, &err);
 }
 
-/* Each of the two gives the bytes moved, or 0 if it would block or has closed the connection. */
+/* Interprets the result of a read or a write. Returns the bytes moved, or 0 if the call would block or has failed. A
+ * failure closes the connection. */
 static size_t moved(struct redis_connection *connection, ssize_t count, bool *wants_write) {
     if (count > 0)
         return (size_t)count;

@@ -244,7 +244,7 @@ static void on_reconsider(uv_timer_t *timer) {
     }
 }
 
-/* By way of the timers, because a hook may close any of the primaries. */
+/* Acts through each primary's timer, because a hook that ran in this loop could close any of the primaries. */
 static void on_sentinels_changed(void *arg) {
     const struct redis_servers *servers = arg;
     struct redis_primary *primary;

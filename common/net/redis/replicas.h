@@ -19,7 +19,8 @@ struct redis_replicas_hooks {
 /* Borrows all. */
 struct redis_replicas *redis_replicas_open(uv_loop_t *loop, struct redis_primary *primary, int minimum,
                                            const struct redis_replicas_hooks *hooks, void *arg);
-/* Call these from the primary's hooks, and the first before any script is sent. No round ends after the second. */
+/* Call these from the primary's `up` and `down` hooks. Call start before any script is sent. No round ends after
+ * stop. */
 void redis_replicas_start(struct redis_replicas *replicas);
 void redis_replicas_stop(struct redis_replicas *replicas);
 

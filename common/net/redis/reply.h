@@ -14,7 +14,8 @@ void redis_read_refusal(const redisReply *reply, struct error *err);
  * moving or down. If so, err is set. */
 bool redis_read_not_served(const redisReply *reply, struct error *err);
 
-/* Whether it is a MOVED that names a node. *address comes in as the node that sent it, and goes out as that one. */
+/* Whether the reply is a MOVED that names a node. On entry *address is the node that replied, and on success it is the
+ * node named. */
 bool redis_read_moved(const redisReply *reply, struct redis_address *address);
 /* Gives how many distinct nodes of a reply to CLUSTER SLOTS it has put in `nodes`. */
 size_t redis_read_nodes(const redisReply *reply, const struct redis_address *sender, struct redis_address *nodes,

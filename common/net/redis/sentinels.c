@@ -13,7 +13,7 @@ struct sentinel {
     struct redis_connection *connection;
     unsigned attempt, polls_until_dial;
     bool asking, has_answer;
-    struct redis_address named, answer; /* The first becomes the second once its epoch is known. */
+    struct redis_address named, answer; /* `named` is copied to `answer` once its epoch is known. */
     long long epoch;
     struct error fault;
 };

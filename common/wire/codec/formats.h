@@ -13,7 +13,8 @@ struct span {
     size_t len;
 };
 typedef void member_fn(void *arg, struct span key, struct span value);
-/* Each visits the whole members of the map that opens the input, at any size and depth, until it loses its way. */
+/* Each visits the complete members of the map that opens the input, whatever their size and depth. It stops at the
+ * first one whose end it cannot find. */
 void codec_json_members(const char *bytes, size_t len, member_fn *visit, void *arg);
 void codec_msgpack_members(const char *bytes, size_t len, member_fn *visit, void *arg);
 

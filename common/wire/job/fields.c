@@ -68,7 +68,8 @@ static json_t *rule_time(struct reading *reading, const struct field *field, jso
     return json_incref(value);
 }
 
-/* Asks the decoder, since an opaque map hides its depth. Each level takes a byte, so most need not ask. */
+/* Measures the depth by decoding the value, since an opaque map hides its depth. Each level takes at least a byte, so a
+ * short value needs no decoding. */
 static bool is_too_deep(const json_t *value) {
     scoped_buffer struct buffer wrapped = {0};
     for (int level = DATA_MAX_DEPTH; level < CODEC_MAX_DEPTH; level++)

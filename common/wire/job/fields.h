@@ -10,5 +10,5 @@ int job_fields_normalise(json_t *body, enum op op, enum encoding encoding, const
 int job_field_normalise(json_t *body, const char *name, enum encoding encoding, const char *namespace,
                         struct error *err);
 bool job_fields_are_level_2(const json_t *body); /* Whether a body in normal form uses a field that 0.1.0 lacks. */
-/* Whether a field of a body in normal form makes it another job than one without it. */
+/* Whether a field of a body in normal form counts towards the job's hash. */
 bool job_field_is_content(const char *name, const json_t *value);
