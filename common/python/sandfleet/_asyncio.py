@@ -71,7 +71,7 @@ class AsyncJob:
         self._exchange.result()
 
     async def result(self) -> Result:
-        """Waits for it. Cancelling this wait leaves the job running."""
+        """Waits for the job's result. Cancelling this wait leaves the job running."""
         while not self._exchange.outcome:
             await self._advance()
         result = self._exchange.result()
@@ -80,7 +80,7 @@ class AsyncJob:
         return result
 
     def cancel(self) -> None:
-        """Asks for it to stop. Its result still comes."""
+        """Asks the job to stop. Its result still comes."""
         self._exchange.cancel()
 
     async def __aenter__(self) -> Self:
@@ -111,7 +111,8 @@ class _Awaiting(Ops[Pending, AsyncJob]):
         return await asyncio.to_thread(_downloads.read, self._scope.connection.transport, artifact)
 
     async def save(self, source: Artifact | str, to: str | os.PathLike[str], **options: Unpack[FileOptions]) -> Path:
-        """Streams the same to a file, or under its own path into a directory that exists."""
+        """Like download(), but streams to the file `to`. If `to` is a directory, the file goes under its own path
+        there."""
         artifact = await self._find(source, options)
         return await asyncio.to_thread(_downloads.save, self._scope.connection.transport, artifact, to)
 

@@ -60,14 +60,14 @@ class Job:
         self._exchange.result()
 
     def result(self, timeout: float | None = None) -> Result:
-        """Waits for it. After `timeout` seconds, raises TimeoutError and leaves the job running."""
+        """Waits for the job's result. After `timeout` seconds, raises TimeoutError and leaves the job running."""
         deadline = None if timeout is None else time.monotonic() + timeout
         while not self._exchange.outcome:
             self._advance(deadline)
         return _downloads.complete(self._exchange.transport, self._exchange.result())
 
     def cancel(self) -> None:
-        """Asks for it to stop. Its result still comes."""
+        """Asks the job to stop. Its result still comes."""
         self._exchange.cancel()
 
     def __enter__(self) -> Self:
@@ -97,7 +97,8 @@ class _Blocking(Ops[Result, Job]):
         return _downloads.read(self._scope.connection.transport, self._find(source, options))
 
     def save(self, source: Artifact | str, to: str | os.PathLike[str], **options: Unpack[FileOptions]) -> Path:
-        """Streams the same to a file, or under its own path into a directory that exists."""
+        """Like download(), but streams to the file `to`. If `to` is a directory, the file goes under its own path
+        there."""
         return _downloads.save(self._scope.connection.transport, self._find(source, options), to)
 
 
@@ -157,7 +158,7 @@ class Watch(Process):
     """The changes in a folder. It is a spawned program whose output is events."""
 
     def events(self, timeout: float | None = 0) -> list[dict[str, Any]]:
-        """Those that follow the last read, each with `event` and `path`. Empty if none comes in time."""
+        """The events since the last read, each with `event` and `path`. Empty if none comes in time."""
         return self._follow(self._read_events(timeout))
 
     def stop(self) -> None:

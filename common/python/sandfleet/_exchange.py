@@ -63,7 +63,8 @@ class Exchange:
         if isinstance(reply, dict) and reply["type"] != "result":
             self._post(reply)
         elif isinstance(reply, dict) and self._may_flip and _is_conflict(reply):
-            # `continues` counts as content, and the id's first sender may have known the session better, or less well.
+            # `continues` is part of a job's hash, and the id's first sender may have set it differently. Retry once
+            # with it flipped.
             self._may_flip = False
             self._job["continues"] = not self._job["continues"] or None
             self.transport.send(Call(self._job, self._deliver))
@@ -91,7 +92,7 @@ class Exchange:
         return None
 
     def _add_missed_output(self, result: dict[str, Any]) -> None:
-        """Events may be missing, and a repeated id has none."""
+        """Adds the output that the result has but no event brought. Events can be lost, and a repeated id gets none."""
         for stream in STREAMS:
             seen, whole = self._streamed[stream], result[stream]
             if whole != seen and whole.startswith(seen):
@@ -104,7 +105,7 @@ class Exchange:
         if call not in self._called:
             self._called.add(call)
             return ToolCall(name, call, functools.partial(self._tools[name], *event["args"], **event["kwargs"]))
-        if call in self._answers:  # It is asked again until an answer gets through.
+        if call in self._answers:  # The worker repeats a call until an answer reaches it.
             self._send_answer(call, self._answers[call])
         return None
 

@@ -29,7 +29,7 @@ SILENCE_S = 40.0  # After that, it checks that the gateway lives, and asks again
 LONG_ATTEMPT_S = 5.0
 IDLE_S = 30.0
 POST_PAUSE_S = 0.5
-SIGNAL_CONNECTIONS = 8  # On top, because the other calls may be waiting for these.
+SIGNAL_CONNECTIONS = 8  # Extra connections for cancels and tool answers, which other calls may be waiting for.
 RETRIED = (408, 429, 502, 503, 504)
 
 
@@ -162,7 +162,7 @@ class GatewayTransport:
         return self._patience_s if self._proven else min(self._patience_s, FIRST_PATIENCE_S)
 
     def _carry(self, connection: http.client.HTTPConnection, call: Call) -> None:
-        """Sends it until it has a result. That is safe, because a job takes effect once."""
+        """Sends the job again and again until it has a result. That is safe, because a job takes effect once."""
         failing_since, pause_s = None, 0.0
         while not self._closed.wait(pause_s):
             began, kind = time.monotonic(), Unreachable
@@ -184,7 +184,8 @@ class GatewayTransport:
             connection.close()
             now = time.monotonic()
             if not told and now - began >= LONG_ATTEMPT_S and self._is_alive():
-                failing_since, pause_s = None, 0.0  # Only a long job, which outlasted somebody's timeout.
+                # The gateway is alive, so a long job merely outlasted a timeout on the way.
+                failing_since, pause_s = None, 0.0
                 continue
             failing_since = failing_since or now
             if now - failing_since >= self._current_patience_s():
@@ -310,4 +311,5 @@ class GatewayTransport:
             pool.close()
         for sock in filter(None, sockets):
             with contextlib.suppress(OSError):
-                socket.socket.shutdown(sock, socket.SHUT_RDWR)  # Under any TLS, which another thread is reading.
+                # Shut down the socket beneath any TLS layer, since another thread is reading that layer.
+                socket.socket.shutdown(sock, socket.SHUT_RDWR)

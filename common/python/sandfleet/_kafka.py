@@ -32,7 +32,7 @@ from ._results import Artifact
 from ._transport import CLOSE_WAIT_S, Call
 
 HEADER = "sandfleet-call"
-JOB_HEADER = "sandfleet-job"  # By which a job's tool calls reach whoever has sent it again.
+JOB_HEADER = "sandfleet-job"  # This header lets a job's tool calls reach a client that has sent the same job again.
 TICK_S = 0.1
 LOOK_UP_S = 2.0
 PROBE_AFTER_S = 5.0
@@ -83,7 +83,7 @@ logging.getLogger("sandfleet").addHandler(logging.NullHandler())
 
 
 def _environment_options() -> dict[str, str]:
-    """Those of the sandfleet program: the variable's, and then the file's."""
+    """The Kafka options from the same variables that the sandfleet program reads. The file's options win."""
     lines = re.split("[;\n]", os.environ.get("SANDFLEET_KAFKA_OPTIONS", ""))
     if path := os.environ.get("SANDFLEET_KAFKA_OPTIONS_FILE"):
         with open(path, encoding="utf-8-sig") as file:
@@ -294,7 +294,8 @@ class KafkaTransport:
         return {answer.partition: answer.offset for answer in found if answer.error is None}
 
     def _check_replies_topic(self, consumer: Consumer) -> None:
-        """Starts to read any partitions that it has gained, and checks that it has not been made again."""
+        """Starts to read any partitions that the replies topic has gained, and checks that it has not been
+        recreated."""
         try:
             count = self._count_partitions(consumer, self._replies)
             if count < self._partitions or 0 in self._search(consumer, self._began_before_ms).values():
@@ -350,12 +351,14 @@ class KafkaTransport:
             call.deliver(reply)
 
     def _watch(self, consumer: Consumer, producer: Producer, elapsed_s: float) -> None:
-        """Silence may be a long job or a long queue. A live worker answers a cancel at once, and this stops nothing."""
-        elapsed_s = min(elapsed_s, LOOK_UP_S + 1)  # Time in which we stood still says nothing of the fleet.
+        """Checks for a live worker when no replies come, since silence may only mean a long job or a long queue. The
+        probe is a cancel for a job that does not exist, which any live worker answers at once."""
+        elapsed_s = min(elapsed_s, LOOK_UP_S + 1)  # Do not blame the fleet for a pause of this process.
         self._silent_s += elapsed_s
         self._unchecked_s += elapsed_s if self._calls else 0
         probe_after_s = min(PROBE_AFTER_S, self._patience_s / 4)
-        if self._unchecked_s >= probe_after_s:  # Other calls' replies end a silence, so this does not wait for one.
+        # Check the topic even when there is no silence, since replies to other calls could hide a lost one.
+        if self._unchecked_s >= probe_after_s:
             self._unchecked_s = 0
             self._check_replies_topic(consumer)
         if not self._calls:

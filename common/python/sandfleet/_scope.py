@@ -113,7 +113,9 @@ class Scope:
         in_queue = op not in SIGNAL_OPS and not is_concurrent(fields)
         if op in SIGNAL_OPS:
             usual = {"user": self._fields["user"]}
-        elif not in_queue:  # It may overtake the job that creates or closes the session, so it knows nothing of either.
+        # A concurrent job may overtake the job that creates or closes the session, so it gets no sandbox options and no
+        # `continues`.
+        elif not in_queue:
             usual = {"user": self._fields["user"], "session": self.name}
         else:  # Options that the fleet refuses must not stand in the way of a close.
             usual = {**self._fields, "sandbox": None if op == "close" else self._sandbox or None}

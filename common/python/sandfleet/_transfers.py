@@ -52,7 +52,8 @@ def _contents(transport: Transport, file: IO[bytes]) -> Iterator[dict[str, Any]]
 
 
 def _run_on_pieces(run: Run, folder: str, pieces: Iterator[dict[str, Any]], script: str, *arguments: str) -> None:
-    """The pieces wait inside the folder, so the fleet judges its path, and makes it, as for any file."""
+    """Writes the pieces to a staging folder inside `folder`, and runs the script on them. The fleet thus checks and
+    creates `folder` as it does for any file."""
     name = f".sandfleet-{new_name()}"
     staging = posixpath.join(folder, name)
     try:
@@ -153,7 +154,7 @@ def unpack(file: IO[bytes], root: Path) -> None:
     except tarfile.TarError as error:
         raise DownloadError(f"the sandbox's tar made a bad archive: {error}") from error
     finally:
-        # Only now is it known where each leads, since it may pass through a later one.
+        # Check the links last, because a link may lead through another that comes later in the archive.
         for link in [link for link in links if _is_inside(root, link.parent) and not _is_inside(root, link)]:
             link.unlink(missing_ok=True)
             warnings.warn(f"{link} was left out, because it is a link that leads outside {root}", stacklevel=4)

@@ -44,7 +44,7 @@ EXIT_CANNOT_RUN = 126
 
 # The errors that a task's own commands and paths can cause, apart from those with the status `error`.
 _TASKS_REJECTIONS = ("InvalidJob", "InvalidPath", "FileNotFound", "InputTooLarge")
-# Those of them that are about what the plug-in adds to a job, by how the message begins.
+# The rejections among those that the plug-in's own fields cause, recognised by the start of the message.
 _FLEETS_REJECTIONS = {"InvalidJob": ("timeout_s:", "sandbox."), "FileNotFound": ("files: uri ",)}
 
 
@@ -273,7 +273,8 @@ class TaskSandbox:
 
     async def _follow(self, name: str) -> Completed:
         stdout, stderr = _Tail("stdout"), _Tail("stderr")
-        reads_left = OUTPUT_MAX // READ_LEAST_BYTES  # After its end, for what it left in the background may write on.
+        # Limits the reads after the command has ended, because its background processes may go on writing.
+        reads_left = OUTPUT_MAX // READ_LEAST_BYTES
         while True:
             offsets = {"stdout_offset": stdout.offset, "stderr_offset": stderr.offset}
             result = await self._send(op="process", process=name, wait_s=WAIT_MAX_S, **offsets)

@@ -79,7 +79,8 @@ class SandfleetEnvironment(BaseEnvironment):
     async def start(self, force_build: bool) -> None:
         sandbox = TaskSandbox(self._read_options(), RuntimeRequestError)
         if self.context_id:
-            # Harbor records only a trial's first error. If that is the agent's timeout, it ignores the one of stop().
+            # Raise any fault of the agent's sandbox again here. Harbor records only a trial's first error, so after an
+            # agent's timeout it ignores the error from stop().
             _agents_sandboxes.setdefault(self.context_id, sandbox).check()
         await sandbox.start()
         self._sandbox, self._is_running = sandbox, True

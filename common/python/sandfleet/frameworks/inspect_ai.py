@@ -30,7 +30,7 @@ from .._errors import JobError
 from . import _compose
 from ._sandbox import SandboxOptions, TaskSandbox
 
-# It writes in place, which `write_files` does not, so that the file's own permissions decide.
+# This script writes in place, unlike `write_files`, so the file's own permissions decide whether the write is allowed.
 _WRITE = 'command -p mkdir -p -- "$1" && command -p cat >"$2"'
 WRITE_TIMEOUT_S = 600  # The path may be a pipe that nobody reads.
 _CAUSES = {"permission denied": errno.EACCES, "is a directory": errno.EISDIR, "does not exist": errno.ENOENT}
@@ -71,7 +71,7 @@ class SandfleetSandbox(SandboxEnvironment):
 
     @classmethod
     def config_files(cls) -> list[str]:
-        """With the Dockerfile, so that a task that has one is refused instead of running in another image."""
+        """Includes Dockerfile, so that a task that has one is refused instead of running in another image."""
         return ["compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml", "Dockerfile"]
 
     @classmethod

@@ -93,7 +93,7 @@ class SandfleetEnvironment:
 
 
 class _StatusRecorder:
-    """Stands in for the batch's progress display, which is all that is told an instance's exit status."""
+    """Wraps the batch's progress display to record an instance's exit status, which the runner reports only there."""
 
     def __init__(self, display: Any) -> None:
         self._display = display
@@ -108,7 +108,8 @@ class _StatusRecorder:
 
 
 def main() -> None:
-    """The batch runner names an image only to its own environments, and records any error as an empty patch."""
+    """Runs the batch with two fixes. The runner passes an image only to its own environments, so this passes it to
+    ours. It also records any error as an empty patch, so this removes that prediction after a FleetError."""
     from minisweagent.run.benchmarks import swebench
 
     process_instance = swebench.process_instance
