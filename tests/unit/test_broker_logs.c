@@ -56,7 +56,7 @@ static void a_reader_keeps_what_it_has_yet_to_fetch_up_to_the_limit(void **state
     for (size_t i = 1; i < (LOGS_MAX_BYTES + LOGS_HISTORY_BYTES) / MIB; i++)
         append(logs, log, 0);
     assert_int_equal(logs_offset_at(logs, log, LOGS_EARLIEST), 0);
-    logs_set_position(logs, state, log, 2);
+    assert_int_equal(fetch(logs, state, log, 2), 2);
     append(logs, log, 0);
     assert_int_equal(logs_offset_at(logs, log, LOGS_EARLIEST), 2);
     assert_false(logs_have_lost_records(logs));
@@ -72,20 +72,38 @@ static void a_reader_keeps_what_it_has_yet_to_fetch_up_to_the_limit(void **state
 static void what_has_been_read_does_not_push_out_what_has_not(void **state) {
     struct logs *logs = logs_open();
     struct log *paused = logs_find(logs, "t", 1, 0), *busy = logs_find(logs, "t", 1, 1);
-    logs_set_position(logs, state, paused, 0);
+    logs_set_worker_position(logs, paused, 0);
     append(logs, paused, 0);
     append(logs, paused, 0);
     for (size_t i = 0; i < 2 * LOGS_MAX_BYTES / MIB; i++)
-        logs_set_position(logs, state, busy, append(logs, busy, 0) + 2);
+        logs_set_worker_position(logs, busy, append(logs, busy, 0) + 2);
     assert_int_equal(fetch(logs, state, paused, 0), 0);
     assert_int_equal(logs_offset_at(logs, busy, LOGS_EARLIEST), logs_offset_at(logs, busy, LOGS_LATEST) - 8);
     assert_false(logs_have_lost_records(logs));
     logs_close(logs);
 }
 
+static void a_stalled_client_does_not_push_out_the_workers_jobs(void **state) {
+    struct logs *logs = logs_open();
+    struct log *jobs = logs_find(logs, "jobs", 4, 0), *replies = logs_find(logs, "replies", 7, 0);
+    logs_set_worker_position(logs, jobs, 0);
+    assert_int_equal(fetch(logs, state, replies, 0), -1);
+    append(logs, jobs, 0);
+    append(logs, jobs, 0);
+    for (size_t i = 0; i < 2 * LOGS_MAX_BYTES / MIB; i++)
+        append(logs, replies, 0);
+    assert_true(logs_have_lost_records(logs));
+    assert_int_equal(logs_offset_at(logs, jobs, LOGS_EARLIEST), 0);
+    for (size_t i = 0; i < 2 * LOGS_MAX_BYTES / MIB; i++)
+        append(logs, jobs, 0);
+    assert_true(logs_offset_at(logs, jobs, LOGS_EARLIEST) > 0); /* The limit holds for jobs too. */
+    logs_close(logs);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {cmocka_unit_test(history_is_shared_by_all_partitions),
                                        cmocka_unit_test(a_reader_keeps_what_it_has_yet_to_fetch_up_to_the_limit),
-                                       cmocka_unit_test(what_has_been_read_does_not_push_out_what_has_not)};
+                                       cmocka_unit_test(what_has_been_read_does_not_push_out_what_has_not),
+                                       cmocka_unit_test(a_stalled_client_does_not_push_out_the_workers_jobs)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

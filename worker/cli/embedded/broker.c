@@ -26,10 +26,9 @@ static void wait_until_idle(int port) {
 }
 
 void embedded_broker_keep_from(const char *topic, int32_t partition, int64_t offset) {
-    static const char worker = 0;
     struct log *log = logs_find(logs, topic, strlen(topic), partition);
     if (log)
-        logs_set_position(logs, &worker, log, offset);
+        logs_set_worker_position(logs, log, offset);
 }
 
 int embedded_broker_start(const struct settings *settings, struct error *err) {

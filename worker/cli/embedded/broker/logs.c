@@ -52,6 +52,7 @@ struct log {
     struct batch *batches;
     int64_t end;
     struct position *positions;
+    bool is_for_worker;
     UT_hash_handle hh;
 };
 
@@ -60,7 +61,7 @@ struct logs {
     pthread_cond_t appended;
     struct log *all;
     /* A batch that leaves the history is held for as long as it is awaited, and so are the later ones of its log. */
-    struct queue history, held;
+    struct queue history, held_for_worker, held_for_clients;
     bool has_held_much, has_lost;
 };
 
@@ -133,23 +134,32 @@ static bool is_awaited(const struct batch *batch) {
 }
 
 static void release_held(struct logs *logs, struct log *log) {
-    while (log->batches && log->batches->queue == &logs->held && !is_awaited(log->batches))
+    while (log->batches && log->batches->queue != &logs->history && !is_awaited(log->batches))
         drop_first(log);
 }
 
+static size_t held_bytes(const struct logs *logs) {
+    return logs->held_for_worker.bytes + logs->held_for_clients.bytes;
+}
+
 /* A log's last batch is never lost, because it is the gap before it that tells a reader of the loss. */
-static void make_room(struct logs *logs, size_t len) {
-    for (struct batch *batch; (batch = logs->history.batches) && logs->history.bytes + len > LOGS_HISTORY_BYTES;) {
-        dequeue(batch);
-        enqueue(&logs->held, batch);
-        release_held(logs, batch->log);
-    }
-    for (struct batch *batch = logs->held.batches, *newer; batch && logs->held.bytes > LOGS_MAX_BYTES; batch = newer) {
+static void drop_excess(struct logs *logs, struct queue *held) {
+    for (struct batch *batch = held->batches, *newer; batch && held_bytes(logs) > LOGS_MAX_BYTES; batch = newer) {
         newer = batch->newer;
         logs->has_lost |= batch->next != NULL;
         if (batch->next)
             drop_first(batch->log);
     }
+}
+
+static void make_room(struct logs *logs, size_t len) {
+    for (struct batch *batch; (batch = logs->history.batches) && logs->history.bytes + len > LOGS_HISTORY_BYTES;) {
+        dequeue(batch);
+        enqueue(batch->log->is_for_worker ? &logs->held_for_worker : &logs->held_for_clients, batch);
+        release_held(logs, batch->log);
+    }
+    drop_excess(logs, &logs->held_for_clients);
+    drop_excess(logs, &logs->held_for_worker);
 }
 
 bool logs_have_lost_records(struct logs *logs) {
@@ -176,8 +186,8 @@ int64_t logs_append(struct logs *logs, struct log *log, const char *bytes, size_
     field_store(batch->bytes + AT_FIRST_OFFSET, 8, first);
     DL_APPEND(log->batches, batch);
     enqueue(&logs->history, batch);
-    bool has_shrunk = logs->has_held_much && logs->held.bytes < LOGS_HISTORY_BYTES / 4;
-    logs->has_held_much = !has_shrunk && (logs->has_held_much || logs->held.bytes > LOGS_HISTORY_BYTES);
+    bool has_shrunk = logs->has_held_much && held_bytes(logs) < LOGS_HISTORY_BYTES / 4;
+    logs->has_held_much = !has_shrunk && (logs->has_held_much || held_bytes(logs) > LOGS_HISTORY_BYTES);
     pthread_mutex_unlock(&logs->lock);
     pthread_cond_broadcast(&logs->appended);
     if (has_shrunk) /* The C library keeps freed memory that lies below newer batches. */
@@ -197,9 +207,11 @@ static void note_position(struct logs *logs, struct log *log, const void *reader
     release_held(logs, log);
 }
 
-void logs_set_position(struct logs *logs, const void *reader, struct log *log, int64_t offset) {
+void logs_set_worker_position(struct logs *logs, struct log *log, int64_t offset) {
+    static const char worker = 0;
     pthread_mutex_lock(&logs->lock);
-    note_position(logs, log, reader, offset);
+    log->is_for_worker = true;
+    note_position(logs, log, &worker, offset);
     pthread_mutex_unlock(&logs->lock);
 }
 

@@ -2,7 +2,7 @@
  *
  * All the logs together keep the newest LOGS_HISTORY_BYTES. Beyond that the oldest batch is dropped, unless a connected
  * reader of its partition has yet to fetch it. Up to LOGS_MAX_BYTES of such batches are kept besides, and always
- * the last one of a partition. */
+ * the last one of a partition. Over that limit, the logs that the worker reads are the last to lose a batch. */
 #pragma once
 
 #include <stdbool.h>
@@ -40,7 +40,8 @@ bool logs_have_lost_records(struct logs *logs); /* That a reader awaited, since 
  * order. It exceeds a read's max_bytes, or the total's, only to give the first batch. `reader` is any address. */
 void logs_read(struct logs *logs, const void *reader, struct log_read *reads, size_t count, size_t max_bytes,
                int64_t wait_ms, struct buffer *out);
-void logs_set_position(struct logs *logs, const void *reader, struct log *log, int64_t offset); /* As a read does. */
+/* Notes that the worker has yet to read the log from this offset on. */
+void logs_set_worker_position(struct logs *logs, struct log *log, int64_t offset);
 void logs_forget_reader(struct logs *logs, const void *reader);
 /* For a time, an offset with no record of that time or later before it, or -1 if there is no such record. Also takes
  * LOGS_LATEST and LOGS_EARLIEST. */
