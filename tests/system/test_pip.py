@@ -110,6 +110,15 @@ def test_requirements_files_and_refusals(start, image):
 
 
 @bwrap_only
+def test_a_removed_pip_command_comes_back_with_the_next_kernel(start):
+    session = start(image=images.minimal()).session()
+    bash(session, "rm /tmp/.sandfleet/bin/pip3")
+    assert session.run("import os\nos._exit(1)")["status"] == "error"
+    session.ok("pass")
+    assert bash(session, "pip3 install one") == "Successfully installed one-2\n"
+
+
+@bwrap_only
 def test_local_wheels_and_virtual_environments(start, tmp_path):
     session = start().session()
     (tmp_path / "local").mkdir()

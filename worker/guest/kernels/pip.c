@@ -1,5 +1,6 @@
 #include "worker/guest/kernels/pip.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <string.h>
 
@@ -39,7 +40,7 @@ void pip_offer(const struct sandbox *sandbox) {
     write_stand_in(sandbox, path);
     for (size_t i = 0; i < COUNT_OF(commands); i++) { /* For an image that has no pip. */
         scoped_text char *link = text_format("%s/%s", folder, commands[i]);
-        if (symlink("pip.py", link) < 0)
+        if (symlink("pip.py", link) < 0 && errno != EEXIST)
             return;
     }
 }
