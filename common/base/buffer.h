@@ -2,6 +2,7 @@
  * size limit of its own, so its user must enforce one. */
 #pragma once
 
+#include <stdbool.h>
 #include <stddef.h>
 #include <string.h>
 
@@ -23,7 +24,8 @@ void buffer_free(struct buffer *buffer);                /* Leaves it empty and u
 
 /* Inline, because the encoders append a few bytes at a time. */
 static inline void buffer_append(struct buffer *buffer, const void *bytes, size_t len) {
-    char *room = buffer->capacity - buffer->len > len ? buffer->data + buffer->len : buffer_reserve(buffer, len);
+    bool fits = buffer->data && buffer->capacity - buffer->len > len;
+    char *room = fits ? buffer->data + buffer->len : buffer_reserve(buffer, len);
     if (len)
         memcpy(room, bytes, len);
     room[len] = '\0';

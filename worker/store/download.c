@@ -158,7 +158,8 @@ static void fill_chunk(struct store_download *download) {
         struct range *range = download->ranges;
         size_t skip = (size_t)(download->cursor.offset - range->offset),
                len = MIN(range->len - skip, lacking(download));
-        if (!download->chunk.data && len == range->len && len == lacking(download)) {
+        bool ends_range = skip + len == range->len;
+        if (!download->chunk.data && !skip && ends_range && len == lacking(download)) {
             download->chunk = range->bytes;
             range->bytes = (struct buffer){0};
         } else {
@@ -166,7 +167,7 @@ static void fill_chunk(struct store_download *download) {
             buffer_append(&download->chunk, range->bytes.data + skip, len);
         }
         download->cursor.offset += (int64_t)len;
-        if (skip + len == range->len)
+        if (ends_range)
             drop_range(download, range);
     }
 }
