@@ -31,10 +31,13 @@ def shared(name):
 
 # The template sets a sandbox's memory, so a job that states another amount is rejected.
 BEYOND_E2B = ["too much memory is not a timeout", "files are on disk, not in memory"]
+# gVisor charges a thread while it waits for a core, so on a busy machine even starting `sleep` can take the 0.5 s.
+BEYOND_GVISOR = ["a limit on processor time ignores waiting"]
 
 
 def check(fleet, checker, cases, tmp_path):
-    left_out = [f'name = "{name}"' for name in BEYOND_E2B if fleet.backend == "e2b"]
+    beyond = BEYOND_E2B if fleet.backend == "e2b" else BEYOND_GVISOR if fleet.on_gvisor else []
+    left_out = [f'name = "{name}"' for name in beyond]
     blocks = shared(f"cases/{cases}.toml").read_text().split("[[case]]")
     chosen = tmp_path / "cases.toml"
     chosen.write_text("[[case]]".join(block for block in blocks if not any(name in block for name in left_out)))

@@ -50,6 +50,15 @@ sockets = [path for path in paths if works(os.stat, path) and stat.S_ISSOCK(os.s
 
 
 @both_ways
+def test_a_limit_on_processor_time_ends_a_loop_and_ignores_waiting(session):
+    """The job that waits starts no process, since gVisor would charge a start for the time that it waits for a core."""
+    session.ok("import time")
+    session.ok("time.sleep(4)", cpu_timeout_s=3)
+    spun = session.run("while True: pass", cpu_timeout_s=0.5)
+    assert spun["status"] == "timeout" and "processor time" in spun["error"]["message"]
+
+
+@both_ways
 @both_kinds
 def test_code_cannot_harm_the_guest(new_session, writable):
     session = new_session(sandbox={"writable": writable})
