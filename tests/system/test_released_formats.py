@@ -278,7 +278,20 @@ def job_and_save(samples):
     return entries[:start], entries[start:]
 
 
+def hear_save(connection, save, more_credit):
+    write_frame(connection, msgpack.packb(save))
+    credit, frames = save["credit"], [receive(connection)]
+    while frames[-1]["type"] in ("piece", "pieces"):
+        credit -= len(frames[-1].get("data", b""))
+        while credit <= 0:
+            write_frame(connection, msgpack.packb(more_credit))
+            credit += more_credit["credit"]
+        frames.append(receive(connection))
+    return frames
+
+
 def test_a_new_guest_saves_for_an_old_worker(samples, link):
+    """The keys in a sample are another sandbox's, so a second save names those of the first."""
     job, save = job_and_save(samples)
     asked = {frame["type"]: frame for frame in sent_by("worker", save)}
     link.run(op="open")
@@ -286,15 +299,13 @@ def test_a_new_guest_saves_for_an_old_worker(samples, link):
     with socket.socket(socket.AF_UNIX) as connection:
         connection.connect(link.socket.getpeername())
         play(connection, job, "worker")
-        write_frame(connection, msgpack.packb(asked["save"]))
-        credit, pieces = asked["save"]["credit"], []
-        while (frame := receive(connection))["type"] == "piece":
-            pieces.append(frame)
-            credit -= len(frame.get("data", b""))
-            while credit <= 0:
-                write_frame(connection, msgpack.packb(asked["credit"]))
-                credit += asked["credit"]["credit"]
-    assert fields_of([*pieces, frame]) >= fields_of(sent_by("guest", save))
+        first = hear_save(connection, asked["save"], asked["credit"])
+        pieces = [frame for frame in first if frame["type"] == "piece"]
+        known = b"".join(piece["key"] for piece in pieces)
+        second = hear_save(connection, asked["save"] | {"known": known}, asked["credit"])
+    new, old = [*first, *second], sent_by("guest", save)
+    assert {frame["type"] for frame in new} == {frame["type"] for frame in old}
+    assert fields_of(new) >= fields_of(old)
     sizes = [len(piece.get("data", b"")) for piece in pieces]
     assert {len(piece["key"]) for piece in pieces} == {16}
     assert max(sizes) <= 1056 << 10 and sum(sizes) > asked["save"]["credit"]
@@ -306,11 +317,14 @@ def test_a_new_worker_saves_from_an_old_guest(samples):
     session.send(TO_SAVE, id="save")
     with listener, listener.accept()[0] as connection:
         play(connection, job, "guest")
-        heard, credit = [], 0
+        heard = [receive(connection)]
+        credit = heard[0]["credit"]
         for answer in sent_by("guest", save):
             while credit <= 0 and answer["type"] == "piece":
                 heard.append(receive(connection))
                 credit += heard[-1]["credit"]
+            if "keys" in answer:  # The sample's are another sandbox's. This one's archive begins with the same folders.
+                answer["keys"] = heard[0]["known"][: len(answer["keys"])]
             write_frame(connection, msgpack.packb(answer | {"transfer": heard[0]["transfer"]}))
             credit -= len(answer.get("data", b""))
         result = session.client.result("save")
