@@ -54,8 +54,9 @@ def test_the_embedded_stack_runs_a_job_with_little_memory_free(private):
 def test_cached_files_count_as_free(private, new_fleet):
     cgroup, fleet = private(MemoryCgroup(400)), new_fleet("bwrap", images.minimal())
     before = free_mb(memory_finding(fleet, prefix=cgroup.prefix))
-    write = ["sh", "-c", 'head -c 150M /dev/zero >"$0" && exec "$@"', fleet.directory / "cached"]
-    assert free_mb(memory_finding(fleet, prefix=[*cgroup.prefix, *write])) > before - 75
+    run(*cgroup.prefix, "sh", "-c", 'head -c 150M /dev/zero >"$0"', fleet.directory / "cached")
+    # The kernel charges a page at once, but may take two seconds to count it as cached.
+    wait_until(lambda: free_mb(memory_finding(fleet, prefix=cgroup.prefix)) > before - 75, "the file to count", 10)
 
 
 def test_an_engine_elsewhere_is_not_measured_by_this_machine(new_fleet):
