@@ -1,5 +1,6 @@
 """What the chart makes of its values, and that the API server accepts it. Nothing is started."""
 
+import itertools
 import shutil
 
 import pytest
@@ -179,6 +180,11 @@ def test_the_first_release_s_values_keep_their_meaning(tmp_path, values):
     defaults = (old_chart / "values.yaml").read_text()
     new_chart = shutil.copytree(CHART, tmp_path / "new")
     (new_chart / "values.yaml").write_text(defaults)
+    upgraded = render(values, chart=new_chart)
+    for name, field in itertools.product(old, ("selector", "volumeClaimTemplates")):  # An upgrade may change neither.
+        assert upgraded[name].get("spec", {}).get(field) == old[name].get("spec", {}).get(field), name
+
+    shutil.copy(old_chart / "Chart.yaml", new_chart)  # Every object is labelled with the version.
     new = render(values, chart=new_chart)
     changed = {("StatefulSet", "engine"), ("NetworkPolicy", "worker"), ("ScaledObject", "worker")}
     assert {name for name in old if new[name] != old[name]} <= changed
